@@ -1,0 +1,57 @@
+// The table of every libcuda function that we call.
+#pragma once
+
+#include <cuda.h>
+
+namespace ipcrc {
+
+// cuda.h defines some of these names as macros for a versioned one; the table follows it.
+#define IPCRC_CUDA_FUNCTIONS(X)     \
+  X(cuCtxGetCurrent)                \
+  X(cuCtxSetCurrent)                \
+  X(cuCtxSynchronize)               \
+  X(cuDeviceCanAccessPeer)          \
+  X(cuDeviceGet)                    \
+  X(cuDeviceGetAttribute)           \
+  X(cuDeviceGetCount)               \
+  X(cuDeviceGetUuid)                \
+  X(cuDevicePrimaryCtxRetain)       \
+  X(cuEventCreate)                  \
+  X(cuEventDestroy)                 \
+  X(cuEventQuery)                   \
+  X(cuEventRecord)                  \
+  X(cuGetErrorString)               \
+  X(cuInit)                         \
+  X(cuMemAddressFree)               \
+  X(cuMemAddressReserve)            \
+  X(cuMemCreate)                    \
+  X(cuMemExportToShareableHandle)   \
+  X(cuMemGetAllocationGranularity)  \
+  X(cuMemGetInfo)                   \
+  X(cuMemHostGetDevicePointer)      \
+  X(cuMemHostRegister)              \
+  X(cuMemImportFromShareableHandle) \
+  X(cuMemMap)                       \
+  X(cuMemRelease)                   \
+  X(cuMemSetAccess)                 \
+  X(cuMemUnmap)                     \
+  X(cuStreamGetId)                  \
+  X(cuStreamIsCapturing)            \
+  X(cuStreamQuery)                  \
+  X(cuStreamWaitValue64)            \
+  X(cuStreamWriteValue64)           \
+  X(cuThreadExchangeStreamCaptureMode)
+
+struct CudaApi {
+#define IPCRC_DECLARE(name) decltype(&::name) name;
+  IPCRC_CUDA_FUNCTIONS(IPCRC_DECLARE)
+#undef IPCRC_DECLARE
+
+  // Loads and initialises libcuda once. Null where there is no driver or no GPU.
+  static const CudaApi* get();
+
+  // Throws unless `result` is success, saying what could not be done.
+  void check(CUresult result, const char* action) const;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,284 @@
+#include "driver/cuda_driver.h"
+
+#include <fcntl.h>
+
+#include <cstring>
+#include <stdexcept>
+
+#include "driver/cuda_api.h"
+
+namespace ipcrc {
+namespace {
+
+class CudaDriver final : public Driver, private Streams {
+ public:
+  CudaDriver(const CudaApi& api, int index, CUdevice device, const Uuid& uuid)
+      : Driver(index, uuid), api_(api), device_(device) {}
+
+  Streams* streams() override { return this; }
+
+  Capacity capacity() override {
+    const Scope scope(*this);
+    Capacity capacity{};
+    api_.check(api_.cuMemGetInfo(&capacity.free, &capacity.total), "read the GPU's capacity");
+    return capacity;
+  }
+
+  size_t granularity() override {
+    const CUmemAllocationProp kind = extent_kind();
+    size_t size = 0;
+    api_.check(api_.cuMemGetAllocationGranularity(&size, &kind, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+               "read the GPU's page size");
+    return size;
+  }
+
+  std::optional<Address> reserve(size_t size, size_t alignment) override {
+    const Scope scope(*this);
+    CUdeviceptr start = 0;
+    const CUresult result = api_.cuMemAddressReserve(&start, size, alignment, 0, 0);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
+    api_.check(result, "reserve GPU addresses");
+    return start;
+  }
+
+  std::optional<Handle> create(size_t size) override {
+    const Scope scope(*this);
+    const CUmemAllocationProp kind = extent_kind();
+    CUmemGenericAllocationHandle handle = 0;
+    const CUresult result = api_.cuMemCreate(&handle, size, &kind, 0);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
+    api_.check(result, "create GPU memory");
+    return handle;
+  }
+
+  Descriptor export_handle(Handle handle) override {
+    const Scope scope(*this);
+    int fd = -1;
+    api_.check(api_.cuMemExportToShareableHandle(&fd, handle, kHandleType, 0),
+               "export GPU memory (is `ulimit -n` used up?)");
+    ::fcntl(fd, F_SETFD, FD_CLOEXEC);
+    return Descriptor(fd);
+  }
+
+  Handle import_handle(const Descriptor& file) override {
+    const Scope scope(*this);
+    CUmemGenericAllocationHandle handle = 0;
+    void* fd = reinterpret_cast<void*>(static_cast<intptr_t>(file.get()));
+    api_.check(api_.cuMemImportFromShareableHandle(&handle, fd, kHandleType), "import GPU memory");
+    return handle;
+  }
+
+  void map(Range range, Handle handle) override {
+    const Scope scope(*this);
+    api_.check(api_.cuMemMap(range.start, range.size, 0, handle, 0), "map GPU memory");
+  }
+
+  // These fail only once the context is broken or gone, and the memory then goes with it.
+  void unreserve(Range range) noexcept override {
+    const Scope scope(*this, std::nothrow);
+    api_.cuMemAddressFree(range.start, range.size);
+  }
+  void release(Handle handle) noexcept override {
+    const Scope scope(*this, std::nothrow);
+    api_.cuMemRelease(handle);
+  }
+  void unmap(Range range) noexcept override {
+    const Scope scope(*this, std::nothrow);
+    api_.cuMemUnmap(range.start, range.size);
+  }
+
+ private:
+  static constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+  // Makes the device's primary context current, on any thread. It also relaxes the thread's
+  // capture mode, or a query would break a capture that is under way on some other stream.
+  class Scope {
+   public:
+    explicit Scope(CudaDriver& driver) : Scope(driver.api_, driver.context()) {}
+    // For undoing a call, which has made the context already.
+    Scope(CudaDriver& driver, std::nothrow_t) : Scope(driver.api_, driver.context_) {}
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() {
+      api_.cuThreadExchangeStreamCaptureMode(&mode_);
+      if (previous_ != context_) api_.cuCtxSetCurrent(previous_);
+    }
+
+   private:
+    Scope(const CudaApi& api, CUcontext context) : api_(api), context_(context) {
+      api_.cuCtxGetCurrent(&previous_);
+      if (previous_ != context_) api_.cuCtxSetCurrent(context_);
+      api_.cuThreadExchangeStreamCaptureMode(&mode_);
+    }
+
+    const CudaApi& api_;
+    const CUcontext context_;
+    CUcontext previous_ = nullptr;
+    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  };
+
+  static CUstream native(StreamHandle stream) { return static_cast<CUstream>(stream); }
+
+  CUcontext context() {
+    std::call_once(context_once_, [this] {
+      api_.check(api_.cuDevicePrimaryCtxRetain(&context_, device_), "start the GPU");
+    });
+    return context_;
+  }
+
+  bool has(CUdevice_attribute attribute) const {
+    int value = 0;
+    api_.check(api_.cuDeviceGetAttribute(&value, attribute, device_), "query the GPU");
+    return value != 0;
+  }
+
+  CUmemAllocationProp extent_kind() const {
+    if (!has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
+      throw std::runtime_error("GPU " + std::to_string(index()) +
+                               " can't export memory as file descriptors, which torch_ipcrc "
+                               "needs. Set TORCH_IPCRC_AUTO_INSTALL=0 on this machine.");
+    }
+    CUmemAllocationProp kind{};
+    kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    kind.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    kind.location.id = device_;
+    kind.requestedHandleTypes = kHandleType;
+    // cudaMalloc's memory can be registered with a network card, so ours must be too.
+    kind.allocFlags.gpuDirectRDMACapable =
+        has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+    return kind;
+  }
+
+  void open_for_self(Range range) override {
+    const Scope scope(*this);
+    CUmemAccessDesc access{};
+    access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    access.location.id = device_;
+    access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    api_.check(api_.cuMemSetAccess(range.start, range.size, &access, 1), "open GPU memory");
+  }
+
+  bool can_reach(const Driver& home) override {
+    if (home.index() == kHostIndex) return false;
+    int can = 0;
+    const CUdevice other = static_cast<const CudaDriver&>(home).device_;
+    api_.check(api_.cuDeviceCanAccessPeer(&can, device_, other), "query peer access");
+    return can != 0;
+  }
+
+  State state(StreamHandle stream) override {
+    const Scope scope(*this);
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    CUresult result = api_.cuStreamIsCapturing(native(stream), &capture);
+    // The default stream is out of bounds while any blocking stream is capturing.
+    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return State::kCapturing;
+    api_.check(result, "query a stream");
+    if (capture != CU_STREAM_CAPTURE_STATUS_NONE) return State::kCapturing;
+    result = api_.cuStreamQuery(native(stream));
+    if (result == CUDA_ERROR_NOT_READY) return State::kBusy;
+    api_.check(result, "query a stream");
+    return State::kIdle;
+  }
+
+  uint64_t id(StreamHandle stream) override {
+    const Scope scope(*this);
+    unsigned long long id = 0;
+    api_.check(api_.cuStreamGetId(native(stream), &id), "identify a stream");
+    return id;
+  }
+
+  Address attach(void* memory, size_t size) override {
+    const Scope scope(*this);
+    const CUresult result = api_.cuMemHostRegister(
+        memory, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+    // Another device may have been first.
+    if (result != CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) api_.check(result, "pin a page");
+    CUdeviceptr address = 0;
+    api_.check(api_.cuMemHostGetDevicePointer(&address, memory, 0), "map a pinned page");
+    return address;
+  }
+
+  void write_word(StreamHandle stream, Address word, uint64_t value) override {
+    const Scope scope(*this);
+    api_.check(api_.cuStreamWriteValue64(native(stream), word, value, 0), "mark a stream");
+  }
+
+  void wait_word(StreamHandle stream, Address word, uint64_t value) override {
+    const Scope scope(*this);
+    api_.check(api_.cuStreamWaitValue64(native(stream), word, value, CU_STREAM_WAIT_VALUE_GEQ),
+               "queue a wait");
+  }
+
+  Event record_event(StreamHandle stream) override {
+    const Scope scope(*this);
+    CUevent event = nullptr;
+    api_.check(api_.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "create an event");
+    const CUresult result = api_.cuEventRecord(event, native(stream));
+    if (result != CUDA_SUCCESS) api_.cuEventDestroy(event);
+    api_.check(result, "record an event");
+    return event;
+  }
+
+  bool finish_event(Event event) override {
+    const Scope scope(*this);
+    const CUresult result = api_.cuEventQuery(static_cast<CUevent>(event));
+    if (result == CUDA_ERROR_NOT_READY) return false;
+    api_.check(result, "query an event");
+    api_.cuEventDestroy(static_cast<CUevent>(event));
+    return true;
+  }
+
+  void synchronize() override {
+    const Scope scope(*this);
+    api_.check(api_.cuCtxSynchronize(), "wait for the GPU");
+  }
+
+  const CudaApi& api_;
+  const CUdevice device_;
+  std::once_flag context_once_;
+  CUcontext context_ = nullptr;
+};
+
+std::vector<Driver*> list_cuda_drivers() {
+  const CudaApi* api = CudaApi::get();
+  if (api == nullptr) return {};
+  int count = 0;
+  api->check(api->cuDeviceGetCount(&count), "count the GPUs");
+  std::vector<Driver*> drivers;
+  for (int index = 0; index < count; ++index) {
+    CUdevice device = 0;
+    CUuuid name;
+    api->check(api->cuDeviceGet(&device, index), "find a GPU");
+    api->check(api->cuDeviceGetUuid(&name, device), "identify a GPU");
+    Uuid uuid;
+    std::memcpy(uuid.data(), name.bytes, uuid.size());
+    drivers.push_back(new CudaDriver(*api, index, device, uuid));
+  }
+  return drivers;
+}
+
+const std::vector<Driver*>& cuda_drivers() {
+  static const auto* const drivers = new std::vector<Driver*>(list_cuda_drivers());
+  return *drivers;
+}
+
+}  // namespace
+
+Driver& cuda_driver(int index) {
+  const auto& drivers = cuda_drivers();
+  if (index < 0 || static_cast<size_t>(index) >= drivers.size()) {
+    throw std::invalid_argument("there is no cuda:" + std::to_string(index) +
+                                ": this process sees " + std::to_string(drivers.size()) +
+                                " GPU(s). Check the index and CUDA_VISIBLE_DEVICES.");
+  }
+  return *drivers[index];
+}
+
+Driver* find_cuda_driver(const Uuid& uuid) {
+  for (Driver* driver : cuda_drivers()) {
+    if (driver->uuid() == uuid) return driver;
+  }
+  return nullptr;
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,15 @@
+// GPU memory from CUDA's virtual memory calls. libcuda is loaded at first use.
+#pragma once
+
+#include "driver/driver.h"
+
+namespace ipcrc {
+
+// These create no context. Drivers are never destroyed: no CUDA call may run at exit.
+
+// Throws if this process sees no such GPU.
+Driver& cuda_driver(int index);
+// Null if this process sees no such GPU.
+Driver* find_cuda_driver(const Uuid& uuid);
+
+}  // namespace ipcrc

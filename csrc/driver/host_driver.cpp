@@ -1,0 +1,85 @@
+#include "driver/host_driver.h"
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/sysinfo.h>
+
+#include <stdexcept>
+
+#include "driver/shared_memory.h"
+
+namespace ipcrc {
+namespace {
+
+constexpr int kReserveFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+void* pointer_to(Address address) {
+  return reinterpret_cast<void*>(address);
+}
+
+Driver::Handle handle_for(Descriptor file) {
+  return reinterpret_cast<Driver::Handle>(new Descriptor(std::move(file)));
+}
+
+Descriptor* file_of(Driver::Handle handle) {
+  return reinterpret_cast<Descriptor*>(handle);
+}
+
+}  // namespace
+
+Driver::Capacity HostDriver::capacity() {
+  struct sysinfo info;
+  checked(::sysinfo(&info), "read the size of memory");
+  return {(info.freeram + info.freeswap) * info.mem_unit,
+          (info.totalram + info.totalswap) * info.mem_unit};
+}
+
+std::optional<Address> HostDriver::reserve(size_t size, size_t alignment) {
+  void* padded = ::mmap(nullptr, size + alignment, PROT_NONE, kReserveFlags, -1, 0);
+  if (padded == MAP_FAILED) return std::nullopt;
+  const auto first = reinterpret_cast<Address>(padded);
+  const Address start = round_up(first, alignment);
+  if (start != first) ::munmap(padded, start - first);
+  ::munmap(pointer_to(start + size), first + alignment - start);
+  return start;
+}
+
+std::optional<Driver::Handle> HostDriver::create(size_t size) {
+  return handle_for(create_memory_file("ipcrc-extent", size));
+}
+
+Descriptor HostDriver::export_handle(Handle handle) {
+  return Descriptor::duplicate(file_of(handle)->get());
+}
+
+Driver::Handle HostDriver::import_handle(const Descriptor& file) {
+  return handle_for(Descriptor::duplicate(file.get()));
+}
+
+void HostDriver::map(Range range, Handle handle) {
+  const int fd = file_of(handle)->get();
+  struct stat status;
+  checked(::fstat(fd, &status), "inspect an extent");
+  if (static_cast<size_t>(status.st_size) != range.size) {
+    throw std::runtime_error("an extent can only be mapped whole");
+  }
+  if (::mmap(pointer_to(range.start), range.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+             fd, 0) == MAP_FAILED) {
+    throw_errno("map an extent");
+  }
+}
+
+void HostDriver::unreserve(Range range) noexcept {
+  ::munmap(pointer_to(range.start), range.size);
+}
+
+void HostDriver::release(Handle handle) noexcept {
+  delete file_of(handle);
+}
+
+void HostDriver::unmap(Range range) noexcept {
+  // Mapping over it keeps the addresses reserved.
+  ::mmap(pointer_to(range.start), range.size, PROT_NONE, kReserveFlags | MAP_FIXED, -1, 0);
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,45 @@
+// Addresses, sizes and times.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace ipcrc {
+
+using Address = uintptr_t;
+
+inline constexpr size_t kMiB = size_t{1} << 20;
+inline constexpr size_t kGiB = size_t{1} << 30;
+
+constexpr size_t round_up(size_t size, size_t multiple) {
+  return (size + multiple - 1) / multiple * multiple;
+}
+
+struct Range {
+  Address start = 0;
+  size_t size = 0;
+
+  Address end() const { return start + size; }
+  // Safe for any values, a peer's included: nothing here can overflow.
+  bool contains(Range other) const {
+    return other.start >= start && other.size <= size && other.start - start <= size - other.size;
+  }
+  auto operator<=>(const Range&) const = default;
+};
+
+using Clock = std::chrono::steady_clock;
+using Time = Clock::time_point;
+using Duration = Clock::duration;
+
+inline constexpr Time kNever = Time::max();
+
+// Caps at some decades, so that infinity and a clock reading can be added.
+Duration from_seconds(double seconds);
+double to_seconds(Duration duration);
+
+// "512 B", "1.50 MiB", "256 MiB".
+std::string format_size(size_t bytes);
+
+}  // namespace ipcrc
