@@ -1,0 +1,61 @@
+// The blocks that are in use, by their first address: a hash table chained through the records.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "heap/block.h"
+
+namespace ipcrc {
+
+class BlockIndex {
+ public:
+  // Makes sure that the next insert() needs no memory.
+  void make_room() {
+    if (count_ >= buckets_.size()) [[unlikely]] {
+      grow();
+    }
+  }
+
+  void insert(Block& block) {
+    link(block);
+    ++count_;
+  }
+
+  void remove(Block& block) {
+    Block** link = &buckets_[bucket_of(block.address)];
+    while (*link != &block) link = &(*link)->next;
+    *link = block.next;
+    --count_;
+  }
+
+  Block* find(Address address) const {
+    Block* block = buckets_[bucket_of(address)];
+    while (block != nullptr && block->address != address) block = block->next;
+    return block;
+  }
+
+ private:
+  static constexpr unsigned kFirstBits = 6;
+
+  // Fibonacci hashing: addresses differ in their middle bits, and the product's top bits mix them.
+  size_t bucket_of(Address address) const { return (address * 0x9e3779b97f4a7c15) >> (64 - bits_); }
+
+  void link(Block& block) {
+    block.next = std::exchange(buckets_[bucket_of(block.address)], &block);
+  }
+
+  void grow() {
+    const auto old = std::exchange(buckets_, std::vector<Block*>(buckets_.size() * 2));
+    ++bits_;
+    for (Block* block : old) {
+      while (block != nullptr) link(*std::exchange(block, block->next));
+    }
+  }
+
+  unsigned bits_ = kFirstBits;
+  size_t count_ = 0;
+  std::vector<Block*> buckets_ = std::vector<Block*>(size_t{1} << kFirstBits);
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,27 @@
+// The only way that the heap calls outward. It holds no stream's lock when it does.
+#pragma once
+
+#include <span>
+
+#include "heap/block.h"
+#include "heap/extent.h"
+
+namespace ipcrc {
+
+class Hooks {
+ public:
+  enum class Urgency {
+    kBeforeGrowing,  // free what takes no waiting
+    kBeforeFailing,  // also wait briefly for what is about to be free, and give up caches
+  };
+
+  virtual ~Hooks() = default;
+
+  virtual void reclaim(Urgency urgency) = 0;
+  // The program has freed a shared block. It stays in limbo until Heap::end_limbo().
+  virtual void entered_limbo(Slot slot) = 0;
+  // Their memory goes back to the driver once no other process has them mapped.
+  virtual void extents_released(std::span<const ExtentId> extents) = 0;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,232 @@
+#include "heap/pool.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "heap/range_map.h"
+
+namespace ipcrc {
+namespace {
+
+bool is(const Block* block, Block::State state) {
+  return block != nullptr && block->state == state;
+}
+
+bool in_use(const Block& block) {
+  return block.state == Block::State::kLive || block.state == Block::State::kDropped;
+}
+
+size_t free_size(const Block* block) {
+  return is(block, Block::State::kFree) ? block->size : 0;
+}
+
+}  // namespace
+
+Block* Pool::carve(Block* free, size_t size) {
+  if (free == nullptr) return nullptr;
+  // All that can throw comes before the first change.
+  keep_spare_record();
+  index_.make_room();
+  free_.remove(*free);
+  if (free->size > size) free_.insert(split(*free, size));
+  free->state = Block::State::kLive;
+  index_.insert(*free);
+  return free;
+}
+
+void Pool::put_back(Block& block) {
+  index_.remove(block);
+  make_free(block);
+}
+
+Block* Pool::find_around(Address address) const {
+  if (Block* block = find(address)) return block;
+  const Arena* arena = Arena::containing(address);
+  if (arena == nullptr || &arena->pool() != this) return nullptr;
+  Block* block = arena->first;
+  while (block->range().end() <= address) block = block->after;
+  return in_use(*block) ? block : nullptr;
+}
+
+std::optional<Pool::Site> Pool::find_site(Driver& driver, size_t size) {
+  std::optional<Site> best;
+  for (const auto& [address, hole] : holes_) {
+    const size_t missing = size - free_size(hole->before);
+    // Filling a hole joins it to the free block after it, too.
+    if (missing > hole->size + free_size(hole->after)) continue;
+    const size_t shortfall = std::min(missing, hole->size);
+    if (!best || shortfall < best->shortfall) best = Site{hole, shortfall};
+  }
+  if (best) return best;
+  if (Block* hole = add_arena(driver, size)) return Site{hole, size};
+  return std::nullopt;
+}
+
+Block* Pool::add_arena(Driver& driver, size_t size) {
+  // Free blocks can't merge across arenas, so few is better. But a program may have thousands of
+  // pools, and every holder reserves as much again: start small, and grow fast.
+  size_t wanted = std::max(4 * size, size_class_ == SizeClass::kSmall ? kGiB : 16 * kGiB);
+  if (!arenas_.empty()) wanted = std::max(wanted, 4 * arenas_.back()->range().size);
+  wanted = std::min(wanted, std::max(size, 1024 * kGiB));
+  auto arena = Arena::make(driver, wanted, *this);
+  if (!arena) arena = Arena::make(driver, size, *this);
+  if (!arena) return nullptr;
+
+  Block& hole = records_.emplace_back();
+  hole.address = arena->range().start;
+  hole.size = arena->range().size;
+  hole.pool = this;
+  arena->first = &hole;
+  arenas_.push_back(std::move(arena));
+  return holes_[hole.address] = &hole;
+}
+
+Block* Pool::add_extent(Block& hole, std::shared_ptr<Extent> extent) {
+  const size_t size = extent->range().size;
+  keep_spare_record();
+  extents_.emplace(hole.address, std::move(extent));
+  reserved_ += size;
+  auto entry = holes_.extract(hole.address);
+  Block* rest = nullptr;
+  if (hole.size > size) {
+    rest = entry.mapped() = &split(hole, size);
+    entry.key() = rest->address;
+    holes_.insert(std::move(entry));
+  }
+  make_free(hole);
+  return rest;
+}
+
+void Pool::start_departures(std::vector<Departure>& departures) {
+  for (const auto& arena : arenas_) {
+    for (Block* block = arena->first; block != nullptr; block = block->after) {
+      if (block->state != Block::State::kFree) continue;
+      const auto entry = extents_.lower_bound(block->address);
+      if (entry == extents_.end() || !block->range().contains(entry->second->range())) continue;
+
+      // Cut out the first whole extent. What follows it is a free block, which the loop sees next.
+      const Range range = entry->second->range();
+      if (range.start > block->address) {
+        keep_spare_record();
+        free_.remove(*block);
+        free_.insert(split(*block, range.start - block->address));
+        free_.insert(*block);
+        block = block->after;
+      }
+      keep_spare_record();
+      departures.push_back({block, entry->second});
+      extents_.erase(entry);
+      free_.remove(*block);
+      if (block->size > range.size) free_.insert(split(*block, range.size));
+      block->state = Block::State::kLeaving;
+    }
+  }
+}
+
+void Pool::finish_departure(Block& block) {
+  reserved_ -= block.size;
+  make_hole(block);
+}
+
+void Pool::cancel_departure(Departure departure) {
+  extents_.emplace(departure.block->address, std::move(departure.extent));
+  make_free(*departure.block);
+}
+
+// Cuts `block` down to `size`, and returns the rest in the same state. Needs a spare record.
+Block& Pool::split(Block& block, size_t size) {
+  Block& rest = *std::exchange(spare_records_, spare_records_->next);
+  rest.address = block.address + size;
+  rest.size = block.size - size;
+  rest.state = block.state;
+  rest.before = &block;
+  rest.after = block.after;
+  if (rest.after != nullptr) rest.after->before = &rest;
+  block.after = &rest;
+  block.size = size;
+  return rest;
+}
+
+void Pool::absorb_next(Block& block) {
+  Block& next = *block.after;
+  block.size += next.size;
+  block.after = next.after;
+  if (block.after != nullptr) block.after->before = &block;
+  next.next = std::exchange(spare_records_, &next);
+}
+
+void Pool::make_free(Block& block) {
+  Block* merged = &block;
+  block.state = Block::State::kFree;
+  if (is(block.after, Block::State::kFree)) {
+    free_.remove(*block.after);
+    absorb_next(block);
+  }
+  if (is(block.before, Block::State::kFree)) {
+    merged = block.before;
+    free_.remove(*merged);
+    absorb_next(*merged);
+  }
+  free_.insert(*merged);
+}
+
+void Pool::make_hole(Block& block) {
+  block.state = Block::State::kHole;
+  if (is(block.after, Block::State::kHole)) {
+    holes_.erase(block.after->address);
+    absorb_next(block);
+  }
+  if (is(block.before, Block::State::kHole)) {
+    absorb_next(*block.before);
+  } else {
+    holes_[block.address] = &block;
+  }
+}
+
+void Pool::keep_spare_record() {
+  if (spare_records_ != nullptr) return;
+  spare_records_ = &records_.emplace_back();
+  spare_records_->pool = this;
+}
+
+void Pool::validate() const {
+  const auto require = [](bool condition, const char* rule) {
+    if (!condition) throw std::logic_error(std::string("the heap breaks a rule: ") + rule);
+  };
+  size_t holes = 0, mapped = 0, largest = 0;
+  for_each_block([&](const Block& block) {
+    require(block.size > 0 && block.size % kBlockAlignment == 0, "sizes are aligned");
+    const Range arena = Arena::containing(block.address)->range();
+    require((block.before ? block.before->range().end() : arena.start) == block.address &&
+                (block.after ? block.after->address : arena.end()) == block.range().end(),
+            "blocks tile their arena");
+    require(in_use(block) == (find(block.address) == &block), "the index has the blocks in use");
+
+    size_t covered = 0;
+    for_each_overlapping(extents_, block.range(), [&](const auto& extent) {
+      covered += std::min(extent->range().end(), block.range().end()) -
+                 std::max(extent->range().start, block.address);
+    });
+    const bool usable = in_use(block) || block.state == Block::State::kFree;
+    require(covered == (usable ? block.size : 0), "extents lie under exactly the usable blocks");
+
+    if (block.state == Block::State::kHole) {
+      const auto entry = holes_.find(block.address);
+      require(entry != holes_.end() && entry->second == &block, "holes are listed");
+      require(!is(block.after, Block::State::kHole), "holes merge");
+      ++holes;
+    } else {
+      mapped += block.size;
+    }
+    if (block.state == Block::State::kFree) {
+      require(!is(block.after, Block::State::kFree), "free blocks merge");
+      require(free_.find_thoroughly(block.size) != nullptr, "free blocks can be found");
+      largest = std::max(largest, block.size);
+    }
+  });
+  require(holes == holes_.size(), "only holes are listed as holes");
+  require(mapped == reserved_, "the reserved size is exact");
+  require(largest == free_.largest(), "only free blocks are listed as free");
+}
+
+}  // namespace ipcrc

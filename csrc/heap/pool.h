@@ -1,0 +1,103 @@
+// Placement: the blocks of one stream, pool id and size class, over the extents mapped for them.
+// It makes no decision about streams or sharing, and its caller holds the lock.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <vector>
+
+#include "heap/arena.h"
+#include "heap/block_index.h"
+#include "heap/extent.h"
+#include "heap/free_lists.h"
+#include "heap/pool_id.h"
+
+namespace ipcrc {
+
+class StreamPools;
+
+class Pool {
+ public:
+  // Where mapping `shortfall` more bytes at the start of `hole` gives a large enough free block.
+  struct Site {
+    Block* hole;
+    size_t shortfall;
+  };
+
+  // A wholly free extent that is out of use, and whose addresses can't be mapped again yet.
+  struct Departure {
+    Block* block;
+    std::shared_ptr<Extent> extent;
+  };
+
+  Pool(StreamPools& parent, PoolId id, SizeClass size_class)
+      : parent_(parent), id_(id), size_class_(size_class) {}
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+  StreamPools& parent() const { return parent_; }
+  PoolId id() const { return id_; }
+  SizeClass size_class() const { return size_class_; }
+  size_t reserved() const { return reserved_; }
+  size_t largest_free() const { return free_.largest(); }
+  const std::map<Address, std::shared_ptr<Extent>>& extents() const { return extents_; }
+
+  // Each returns a live block of exactly `size`, or null.
+  Block* take(size_t size) { return carve(free_.find(size), size); }
+  Block* take_thoroughly(size_t size) { return carve(free_.find_thoroughly(size), size); }
+  // Frees a block and merges it with its free neighbours.
+  void put_back(Block& block);
+
+  // The live or dropped block that starts at `address`, in constant time.
+  Block* find(Address address) const { return index_.find(address); }
+  // The one that has `address` anywhere in it. Other addresses than its first take a linear search.
+  Block* find_around(Address address) const;
+
+  // Reserves another arena if no hole will do. Nothing if the addresses have run out.
+  std::optional<Site> find_site(Driver& driver, size_t size);
+  // `extent` is mapped at the start of `hole`. Returns what is left of the hole, if anything.
+  Block* add_extent(Block& hole, std::shared_ptr<Extent> extent);
+
+  void start_departures(std::vector<Departure>& departures);
+  // The departure's extent has been unmapped.
+  void finish_departure(Block& block);
+  // The departure's extent stays after all.
+  void cancel_departure(Departure departure);
+
+  // Calls `visit` with every block, holes included, arena by arena in the order of addresses.
+  template <class Visit>
+  void for_each_block(Visit visit) const {
+    for (const auto& arena : arenas_) {
+      for (const Block* block = arena->first; block != nullptr; block = block->after) visit(*block);
+    }
+  }
+
+  // Throws std::logic_error if the records contradict each other.
+  void validate() const;
+
+ private:
+  Block* carve(Block* free, size_t size);
+  Block& split(Block& block, size_t size);
+  void absorb_next(Block& block);
+  void make_free(Block& block);
+  void make_hole(Block& block);
+  void keep_spare_record();
+  Block* add_arena(Driver& driver, size_t size);
+
+  StreamPools& parent_;
+  const PoolId id_;
+  const SizeClass size_class_;
+
+  FreeLists free_;
+  BlockIndex index_;
+  Block* spare_records_ = nullptr;
+  std::deque<Block> records_;
+
+  size_t reserved_ = 0;
+  std::map<Address, Block*> holes_;
+  // Declared before the extents, which must be unmapped first.
+  std::vector<std::unique_ptr<Arena>> arenas_;
+  std::map<Address, std::shared_ptr<Extent>> extents_;
+};
+
+}  // namespace ipcrc

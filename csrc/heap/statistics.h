@@ -1,0 +1,129 @@
+// A device's counts and their peaks, kept without a word that every stream writes.
+//
+// Each stream counts in a Tally of its own, where each count also has a ceiling. The ceilings add
+// up to no more than the peak, so no new peak can be set until some count passes its ceiling. Only
+// then are the tallies added up, and the room below the peak is handed out afresh.
+//
+// Every atomic here is relaxed: each count has one writer at a time, and publishes nothing else.
+// Only allocations that run at the same moment on different streams can make a peak inexact.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "heap/pool_id.h"
+
+namespace ipcrc {
+
+enum class Gauge : uint8_t {
+  // Blocks that are live or in limbo.
+  kAllocatedBlocks,
+  kAllocatedBytes,
+  // Those, and the blocks that wait for other streams.
+  kActiveBlocks,
+  kActiveBytes,
+  kRequestedBytes,
+  kExtents,
+  kReservedBytes,
+};
+
+// In the order of PyTorch's StatType.
+enum class Scope : uint8_t { kAll, kSmall, kLarge };
+
+inline constexpr size_t kGauges = 7;
+inline constexpr size_t kScopes = 3;
+inline constexpr size_t kCells = kGauges * kScopes;
+
+constexpr size_t cell_of(Gauge gauge, Scope scope) {
+  return static_cast<size_t>(scope) * kGauges + static_cast<size_t>(gauge);
+}
+
+constexpr Scope scope_of(SizeClass size_class) {
+  return size_class == SizeClass::kSmall ? Scope::kSmall : Scope::kLarge;
+}
+
+struct Reading {
+  int64_t current = 0;
+  int64_t peak = 0;
+  int64_t raised = 0;
+  int64_t lowered = 0;
+
+  bool operator==(const Reading&) const = default;
+};
+
+struct Readings {
+  std::array<Reading, kCells> cells;
+  // Allocations that had to release cached memory and try again, and those that failed even so.
+  int64_t retries = 0;
+  int64_t failures = 0;
+  int64_t synchronizations = 0;
+
+  const Reading& operator()(Gauge gauge, Scope scope = Scope::kAll) const {
+    return cells[cell_of(gauge, scope)];
+  }
+};
+
+// Its writer holds the stream's lock.
+class Tally {
+ public:
+  // Returns true if the tally must be settled.
+  [[nodiscard]] bool raise(Gauge gauge, SizeClass size_class, size_t amount) {
+    const bool all = raise(cells_[cell_of(gauge, Scope::kAll)], amount);
+    return raise(cells_[cell_of(gauge, scope_of(size_class))], amount) || all;
+  }
+
+  void lower(Gauge gauge, SizeClass size_class, size_t amount) {
+    add(cells_[cell_of(gauge, Scope::kAll)].current, -amount);
+    add(cells_[cell_of(gauge, scope_of(size_class))].current, -amount);
+  }
+
+ private:
+  friend class Statistics;
+  using Count = std::atomic<int64_t>;
+
+  struct Cell {
+    Count current = 0;
+    Count raised = 0;
+    Count ceiling = 0;
+  };
+
+  static int64_t get(const Count& count) { return count.load(std::memory_order_relaxed); }
+
+  static int64_t add(Count& count, size_t amount) {
+    const int64_t sum = get(count) + static_cast<int64_t>(amount);
+    count.store(sum, std::memory_order_relaxed);
+    return sum;
+  }
+
+  static bool raise(Cell& cell, size_t amount) {
+    add(cell.raised, amount);
+    return add(cell.current, amount) > get(cell.ceiling);
+  }
+
+  std::array<Cell, kCells> cells_;
+};
+
+class Statistics {
+ public:
+  // The tally must outlive this.
+  void enroll(Tally& tally);
+  void settle(Tally& tally);
+  void count(int64_t Readings::* event);
+
+  Readings read();
+  void reset_peaks();
+  void reset_accumulated();
+
+ private:
+  Reading total(size_t cell) const;
+  void share_out(size_t cell, int64_t room, const Tally* favoured);
+
+  std::mutex mutex_;
+  std::vector<Tally*> tallies_;
+  // Has the peaks and the events, and the accumulated counts as they were at the last reset.
+  Readings kept_;
+};
+
+}  // namespace ipcrc
