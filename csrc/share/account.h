@@ -1,0 +1,79 @@
+// What this process has of one owner's: its holds, its forwards, and its side of the table.
+// Not thread-safe: the Holder's lock guards it.
+#pragma once
+
+#include <unordered_map>
+
+#include "share/remote.h"
+
+namespace ipcrc {
+
+class Account;
+
+// One block that is open here, however many storages are on it.
+struct Hold {
+  // Here, once it is mapped.
+  Range range() const { return {address, block.range.size}; }
+
+  Account& account;
+  const BlockRef block;
+  Driver& home;
+  Address address = 0;
+  Cover cover = {};
+  // The streams that it was opened on, sent on, or recorded on.
+  StreamSet streams = {};
+  // Marks that had not arrived when it was opened.
+  std::vector<std::pair<std::shared_ptr<const PeerRecords>, PeerMark>> awaited = {};
+  // The storages on it, and the drops that streams have yet to pass.
+  uint32_t uses = 0;
+};
+
+class Account {
+ public:
+  Account(Service& service, const Peer& self, const Peer& owner) : remote(service, self, owner) {}
+
+  bool owner_gone() const { return remote.link().closed(); }
+  // Whether anything here still needs the account.
+  bool in_use() const { return !holds_.empty() || !forwards_.all().empty(); }
+
+  Hold* find(const BlockId& block);
+  // Finds or makes the hold, and counts one more use. Throws if the block is retired.
+  Hold& use(const BlockRef& block, Driver& home);
+  // Unmarks and erases the hold.
+  void release(Hold& hold);
+
+  void spend(Spend spend);
+  void forward(const Hold& hold, CreditId credit, Terms terms);
+
+  // Our own copy of our forwards' credits. The owner's copy keeps the block alive. Ours keeps it
+  // mapped, so that it can be handed over if the owner ends before the message is opened.
+  void spend_own_copy(Spend spend);
+  // Applies the owner's echoes, and the time limits. Returns when the next limit falls.
+  Time update_forwards();
+  const Cover* forwarded_cover(CreditId credit, const BlockId& block) const;
+  uint64_t forwarded_reads(const BlockId& block) const;
+  size_t revoke_older_than(Duration age);
+  size_t unopened() const { return forwards_.all().size(); }
+
+  Remote remote;
+  // Null until the owner has welcomed us, and for good if it ended before that.
+  std::shared_ptr<PeerRecords> records;
+
+ private:
+  struct Forwarded {
+    BlockId block;
+    Range range;
+    Cover cover;
+  };
+
+  // Null if nobody would read it.
+  Table* table() const { return records && !owner_gone() ? &records->table : nullptr; }
+  void ring_bell();
+  void let_go(Cover cover, Range range);
+  ShareError table_full() const;
+
+  std::unordered_map<Slot, Hold> holds_;
+  Credits<Forwarded> forwards_;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,52 @@
+#include "share/errors.h"
+
+#include <cstdio>
+
+#include "share/message.h"
+
+namespace ipcrc {
+namespace {
+
+std::string message_for(const BlockRef& block) {
+  return "this message is for a " + format_size(block.range.size) + " block";
+}
+
+}  // namespace
+
+ShareError stale_message(const BlockRef& block) {
+  return {ShareError::Kind::kStaleMessage,
+          message_for(block) + " that " + block.id.owner.describe() +
+              " has since freed. Keep the tensor alive until it is opened, or send it with "
+              "share(tensor, readers=N)."};
+}
+
+ShareError owner_gone(const BlockRef& block) {
+  return {ShareError::Kind::kPeerGone,
+          message_for(block) + " of " + block.id.owner.describe() +
+              ", which has ended, or runs on another machine or in another network namespace. "
+              "Keep the sender running until its messages are opened; drain() waits for that."};
+}
+
+ShareError peer_gone(const Peer& peer) {
+  return {ShareError::Kind::kPeerGone,
+          peer.describe() + " has ended, so it can't answer. Tensors that are open stay valid."};
+}
+
+ShareError peer_silent(const Peer& peer) {
+  return {ShareError::Kind::kTimeout,
+          peer.describe() +
+              " did not answer in time. If it is stopped, continue it and try again; nothing was "
+              "lost."};
+}
+
+ShareError bad_message(const std::string& fault) {
+  return {ShareError::Kind::kBadMessage,
+          "this message " + fault +
+              ". Pass it on unchanged, and run the same version of torch_ipcrc on both sides."};
+}
+
+void report(const std::string& text) noexcept {
+  std::fprintf(stderr, "torch_ipcrc: %s\n", text.c_str());
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,34 @@
+// Why a message did not open. Each kind becomes a Python exception of its own.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace ipcrc {
+
+class ShareError : public std::runtime_error {
+ public:
+  enum class Kind : uint32_t { kOther, kStaleMessage, kPeerGone, kBadMessage, kTimeout };
+
+  ShareError(Kind kind, const std::string& text) : std::runtime_error(text), kind_(kind) {}
+  Kind kind() const { return kind_; }
+
+ private:
+  Kind kind_;
+};
+
+struct BlockRef;
+struct Peer;
+
+ShareError stale_message(const BlockRef& block);
+ShareError owner_gone(const BlockRef& block);
+ShareError peer_gone(const Peer& peer);
+ShareError peer_silent(const Peer& peer);
+// `fault` completes "this message ...".
+ShareError bad_message(const std::string& fault);
+
+// Tells the user of a fault that no caller is waiting to hear of.
+void report(const std::string& text) noexcept;
+
+}  // namespace ipcrc

@@ -1,0 +1,115 @@
+#include "share/gates.h"
+
+#include <sys/prctl.h>
+
+#include <numeric>
+
+#include "share/background_thread.h"
+
+namespace ipcrc {
+
+Gates::~Gates() {
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  changed_.notify_all();
+  lock.unlock();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Gates::hold_back(Stream stream, std::shared_ptr<const PeerRecords> peer,
+                      const PeerMark& mark) {
+  const uint64_t reached = peer->counter(mark.counter);
+  if (reached >= mark.value) return;
+  if (mark.value - reached > UINT32_MAX) throw bad_message("waits for a mark that was never made");
+
+  std::unique_lock lock(mutex_);
+  if (!thread_.joinable()) {
+    free_words_.resize(Words::kCount);
+    std::iota(free_words_.begin(), free_words_.end(), 0);
+    thread_ = start_background_thread("ipcrc-gates", [this] { run(); });
+  }
+  const Key key{peer.get(), mark.counter};
+  auto entry = gates_.find(key);
+  if (entry == gates_.end()) {
+    if (free_words_.empty()) {
+      throw ShareError(ShareError::Kind::kOther,
+                       "this process waits for " + std::to_string(Words::kCount) +
+                           " streams of its peers at once. Synchronise, and open it again.");
+    }
+    const uint32_t word = free_words_.back();
+    const uint64_t offset = words_[word].load(std::memory_order_relaxed) - reached;
+    entry =
+        gates_.emplace(key, Gate{std::move(peer), word, offset, reached, 0, Clock::now()}).first;
+    free_words_.pop_back();
+    changed_.notify_all();
+  }
+  Gate& gate = entry->second;
+  if (gate.reached >= mark.value) return;
+  gate.wanted = std::max(gate.wanted, mark.value);
+  const uint32_t word = gate.word;
+  const uint64_t value = mark.value + gate.offset;
+  lock.unlock();
+
+  Streams& streams = *stream.driver->streams();
+  streams.wait_word(stream.handle, words_.address_for(streams, word), value);
+}
+
+void Gates::run() {
+  using std::chrono::microseconds;
+  // By default the kernel may add 50 us to each sleep.
+  ::prctl(PR_SET_TIMERSLACK, 1000);
+  std::unique_lock lock(mutex_);
+  Time next_check;
+  while (!stopping_) {
+    const Time now = Clock::now();
+    const bool check_peers = now >= next_check;
+    if (check_peers) next_check = now + Service::kPollStep;
+    Time latest_move = Time::min();
+    for (auto entry = gates_.begin(); entry != gates_.end();) {
+      if (follow(entry->first.second, entry->second, check_peers)) {
+        free_words_.push_back(entry->second.word);
+        entry = gates_.erase(entry);
+      } else {
+        latest_move = std::max(latest_move, (entry++)->second.moved_at);
+      }
+    }
+    if (gates_.empty()) {
+      changed_.wait(lock);
+    } else {
+      // The delay that polling adds stays a small part of the wait itself.
+      const Duration pause = (now - latest_move) / 32;
+      changed_.wait_for(lock, std::clamp<Duration>(pause, microseconds(10), microseconds(500)));
+    }
+  }
+}
+
+// Returns true once the gate is open to all that wait at it.
+bool Gates::follow(uint64_t counter, Gate& gate, bool check_peer) {
+  // Before the counter is read: a peer may store its mark and end at once.
+  const bool gone = check_peer && gate.peer->watch.gone();
+  const uint64_t reached = std::min(gate.peer->counter(counter), gate.wanted);
+  if (reached > gate.reached) {
+    gate.reached = reached;
+    gate.moved_at = Clock::now();
+  }
+  if (gate.reached < gate.wanted && (gone || Clock::now() - gate.moved_at >= patience_)) {
+    report_incomplete(gate.peer->peer, gone ? "ended" : "outlasted TORCH_IPCRC_STREAM_TIMEOUT");
+    gate.reached = gate.wanted;
+  }
+  // Release: pairs with the stream's wait.
+  words_[gate.word].store(gate.reached + gate.offset, std::memory_order_release);
+  return gate.reached >= gate.wanted;
+}
+
+void Gates::give_up(const Peer& peer) {
+  report_incomplete(peer, "ended");
+}
+
+void Gates::report_incomplete(const Peer& peer, const std::string& fate) {
+  given_up_.fetch_add(1, std::memory_order_relaxed);
+  report(peer.describe() + " " + fate +
+         " before its stream was seen to finish a tensor that it had sent. This process goes on, "
+         "but that tensor's data may be incomplete.");
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,56 @@
+// Holds a stream back until a peer's mark has arrived. Thread-safe.
+//
+// The stream does not wait on the peer's counter, but on a word of ours that a thread keeps level
+// with it. So if the peer dies or takes too long, we can let our streams go, and nobody else's.
+// That thread makes no driver call: the driver may be busy with a call that waits for the stream.
+#pragma once
+
+#include <condition_variable>
+
+#include "share/link.h"
+
+namespace ipcrc {
+
+class Gates {
+ public:
+  // A wait is given up once the peer's stream has not moved for `patience`.
+  explicit Gates(Duration patience) : patience_(patience) {}
+  ~Gates();
+
+  // Does not block. `stream` is not capturing.
+  void hold_back(Stream stream, std::shared_ptr<const PeerRecords> peer, const PeerMark& mark);
+  // For a mark whose maker ended before we could map its counters.
+  void give_up(const Peer& peer);
+
+  // How many waits were given up. Relaxed: it orders nothing.
+  uint64_t given_up() const { return given_up_.load(std::memory_order_relaxed); }
+
+ private:
+  struct Gate {
+    std::shared_ptr<const PeerRecords> peer;
+    uint32_t word;
+    // The word's value is the counter's plus this. So it only rises, whichever counter it follows.
+    uint64_t offset;
+    uint64_t reached;
+    uint64_t wanted;
+    Time moved_at;
+  };
+  using Key = std::pair<const PeerRecords*, uint64_t>;
+
+  void run();
+  bool follow(uint64_t counter, Gate& gate, bool check_peer);
+  void report_incomplete(const Peer& peer, const std::string& fate);
+
+  const Duration patience_;
+  std::atomic<uint64_t> given_up_ = 0;
+  Words words_{"ipcrc-gates"};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<Key, Gate> gates_;
+  std::vector<uint32_t> free_words_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace ipcrc

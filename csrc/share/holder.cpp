@@ -1,0 +1,300 @@
+#include "share/holder.h"
+
+#include "heap/range_map.h"
+
+namespace ipcrc {
+
+Holder::Holder(const Peer& self, Service& service, Marks& marks, Duration stream_timeout)
+    : self_(self), service_(service), marks_(marks), gates_(stream_timeout), dropped_(marks) {}
+
+// Registers with `peer`, if that is not done yet. The account has no records if it is gone.
+std::shared_ptr<Account> Holder::reach(const Peer& peer, Time deadline) {
+  std::unique_lock lock(mutex_);
+  auto entry = accounts_.find(peer.name);
+  if (entry == accounts_.end() ||
+      (!entry->second->records && entry->second->remote.link().failed())) {
+    entry = accounts_.insert_or_assign(peer.name, std::make_shared<Account>(service_, self_, peer))
+                .first;
+  }
+  const std::shared_ptr<Account> account = entry->second;
+  if (account->remote.peer() != peer) throw bad_message("names a peer wrongly");
+  if (account->records) return account;
+  lock.unlock();
+  auto records = account->remote.link().await_welcome(deadline);
+  lock.lock();
+  if (records && !account->records) account->records = std::move(records);
+  return account;
+}
+
+std::pair<Hold*, Address> Holder::hold(const Message& message, Driver& home, Time deadline) {
+  const BlockRef& block = message.block;
+  const std::shared_ptr<Account> account = reach(block.id.owner, deadline);
+  std::unique_lock lock(mutex_);
+  Hold& hold = account->use(block, home);
+  if (hold.address == 0) {
+    lock.unlock();
+    try {
+      Cover cover;
+      if (block.id.owner != self_) cover = map(*account, message, home, deadline);
+      lock.lock();
+      hold.address = cover.empty() ? block.range.start : cover[0]->to_local(block.range.start);
+      hold.cover = std::move(cover);
+      by_address_[hold.address] = &hold;
+    } catch (...) {
+      if (!lock) lock.lock();
+      end_use(hold);
+      throw;
+    }
+  }
+  return {&hold, hold.address + (message.storage.start - block.range.start)};
+}
+
+Cover Holder::map(Account& account, const Message& message, Driver& home, Time deadline) {
+  const BlockRef& block = message.block;
+  const Delivery& delivery = message.delivery;
+  Remote& owner = account.remote;
+  // Without the ledger, only a forwarder can say that the block was not retired.
+  if (account.records) {
+    if (Cover cover = owner.imports().cached(block.range); Imports::covers(cover, block))
+      return cover;
+  }
+  const Fetch request{block, delivery.credit, account.records != nullptr, 0, {}};
+  for (const Peer& peer : {block.id.owner, delivery.sender}) {
+    const std::shared_ptr<Account> source = reach(peer, deadline);
+    try {
+      return owner.fetch(source->remote.link(), home, request, deadline);
+    } catch (const ShareError&) {
+      if (!source->remote.link().closed_by_now()) throw;
+    }
+  }
+  throw owner_gone(block);
+}
+
+Hold& Holder::hold_again(const BlockId& block) {
+  std::lock_guard lock(mutex_);
+  Account* account = find_account(block.owner);
+  Hold* hold = account ? account->find(block) : nullptr;
+  if (hold == nullptr) throw bad_message("is for a block that is not open in this process");
+  ++hold->uses;
+  return *hold;
+}
+
+void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time deadline) {
+  for (const PeerMark& mark : delivery.marks) {
+    if (stream.driver->streams() == nullptr) throw bad_message("has a mark for host memory");
+    const std::shared_ptr<const PeerRecords> peer = reach(mark.peer, deadline)->records;
+    if (!peer) {
+      // The sender's own mark lies behind those that it waited for, and speaks for them.
+      if (mark.peer == delivery.sender) gates_.give_up(mark.peer);
+      continue;
+    }
+    if (peer->counter(mark.counter) >= mark.value) continue;
+    if (stream.driver->streams()->state(stream.handle) == Streams::State::kCapturing) {
+      throw ShareError(ShareError::Kind::kOther,
+                       "this tensor is still being written by its sender, and a graph can't "
+                       "capture the wait for that. Open it before the capture begins.");
+    }
+    gates_.hold_back(stream, peer, mark);
+    std::lock_guard lock(mutex_);
+    std::erase_if(hold.awaited, [&](const auto& earlier) {
+      const auto& [records, old] = earlier;
+      return records->counter(old.counter) >= old.value ||
+             (records == peer && old.counter == mark.counter && old.value <= mark.value);
+    });
+    hold.awaited.emplace_back(peer, mark);
+  }
+  std::lock_guard lock(mutex_);
+  hold.streams.add(stream);
+}
+
+void Holder::spend(const Delivery& delivery, uint64_t reads, Time deadline) {
+  const Spend spend{delivery.credit, reads};
+  const std::shared_ptr<Account> account = reach(delivery.block.owner, deadline);
+  std::unique_lock lock(mutex_);
+  account->spend(spend);
+  lock.unlock();
+  if (account->owner_gone() && delivery.sender != delivery.block.owner &&
+      delivery.sender != self_) {
+    reach(delivery.sender, deadline)
+        ->remote.link()
+        .tell(Packet(SpentOrphan{delivery.block.owner, spend}));
+  }
+}
+
+void Holder::drop(Hold& hold, Stream current) {
+  std::unique_lock lock(mutex_);
+  StreamSet streams = hold.streams;
+  lock.unlock();
+  streams.add(current);
+  // If marking fails the block stays held until we exit, which is safe.
+  Fence fence;
+  fence.add(marks_, streams);
+  lock.lock();
+  if (fence.passed()) return end_use(hold);
+  dropped_.add(&hold, std::move(fence));
+  service_.wake_by(Clock::now() + Service::kPollStep);
+}
+
+void Holder::end_use(Hold& hold) {
+  if (--hold.uses > 0) return;
+  by_address_.erase(hold.address);
+  Account& account = hold.account;
+  account.release(hold);
+  if (account.owner_gone() && !account.in_use()) service_.wake_by(Clock::now());
+}
+
+void Holder::release_passed() {
+  dropped_.take_passed([this](Hold* hold) { end_use(*hold); });
+}
+
+Account* Holder::find_account(const Peer& peer) {
+  const auto entry = accounts_.find(peer.name);
+  return entry != accounts_.end() && entry->second->remote.peer() == peer ? entry->second.get()
+                                                                          : nullptr;
+}
+
+Hold* Holder::find_hold(Range bytes) {
+  const auto entry = first_reaching(by_address_, bytes.start);
+  return entry != by_address_.end() && entry->second->range().contains(bytes) ? entry->second
+                                                                              : nullptr;
+}
+
+bool Holder::has(Range bytes) {
+  std::lock_guard lock(mutex_);
+  return find_hold(bytes) != nullptr;
+}
+
+void Holder::record_stream(Address address, Stream stream) {
+  std::lock_guard lock(mutex_);
+  if (Hold* hold = find_hold({address, 1})) hold->streams.add(stream);
+}
+
+std::optional<uint64_t> Holder::references(Address address, Time deadline) {
+  std::unique_lock lock(mutex_);
+  const Hold* hold = find_hold({address, 1});
+  if (hold == nullptr) return std::nullopt;
+  const BlockId block = hold->block.id;
+  const std::shared_ptr<Account> account = accounts_.at(block.owner.name);
+  lock.unlock();
+  try {
+    return account->remote.link().ask(Inquire{block, self_, 0}, deadline).as<Standing>().references;
+  } catch (const ShareError& error) {
+    if (error.kind() != ShareError::Kind::kPeerGone) throw;
+  }
+  // Only the owner knew of the other holders.
+  lock.lock();
+  account->update_forwards();
+  return 1 + account->forwarded_reads(block);
+}
+
+Message Holder::forward(Range bytes, CreditId credit, Terms terms) {
+  std::lock_guard lock(mutex_);
+  const Hold* hold = find_hold(bytes);
+  if (hold == nullptr) throw std::invalid_argument("this memory is not shareable");
+  hold->account.forward(*hold, credit, terms);
+  return {hold->block, {hold->block.range.start + (bytes.start - hold->address), bytes.size}, {}};
+}
+
+std::vector<PeerMark> Holder::awaited_marks(Address address) {
+  std::lock_guard lock(mutex_);
+  std::vector<PeerMark> marks;
+  if (const Hold* hold = find_hold({address, 1})) {
+    for (const auto& [peer, mark] : hold->awaited) {
+      if (peer->counter(mark.counter) < mark.value && !peer->watch.gone()) marks.push_back(mark);
+    }
+  }
+  return marks;
+}
+
+Standing Holder::inquire(const Delivery& delivery, Time deadline) {
+  const Inquire inquiry{delivery.block, delivery.sender, delivery.credit};
+  return reach(delivery.block.owner, deadline)->remote.link().ask(inquiry, deadline).as<Standing>();
+}
+
+std::vector<Offer> Holder::offer(const Fetch& request) {
+  const BlockRef& block = request.block;
+  std::lock_guard lock(mutex_);
+  Account* account = find_account(block.id.owner);
+  if (account == nullptr) throw owner_gone(block);
+  // A living owner would not know of the new holder, and could reuse the block under it. A dying
+  // one closes its sockets in any order.
+  if (!request.registered && !account->remote.link().closed_by_now() &&
+      Socket::connect(block.id.owner)) {
+    throw ShareError(ShareError::Kind::kOther,
+                     "this block's owner, " + block.id.owner.describe() +
+                         ", can't be reached from here. Run both in one network namespace.");
+  }
+  const Cover* cover = account->forwarded_cover(request.credit, block.id);
+  if (const Hold* hold = account->find(block.id); hold && !cover) cover = &hold->cover;
+  if (cover == nullptr || cover->empty()) throw owner_gone(block);
+  return account->remote.imports().offer(*cover);
+}
+
+void Holder::spent_orphan(const SpentOrphan& notice) {
+  std::lock_guard lock(mutex_);
+  if (Account* account = find_account(notice.owner)) account->spend_own_copy(notice.spend);
+}
+
+Time Holder::tick() {
+  std::lock_guard lock(mutex_);
+  release_passed();
+  Time due = dropped_.needs_polling() ? Clock::now() + Service::kPollStep : kNever;
+  for (auto entry = accounts_.begin(); entry != accounts_.end();) {
+    Account& account = *entry->second;
+    due = std::min(due, account.update_forwards());
+    if (account.owner_gone()) account.remote.imports().release_idle();
+    // A thread that is about to open something has a pointer of its own.
+    const bool done = account.owner_gone() && !account.in_use() && entry->second.use_count() == 1;
+    entry = done ? accounts_.erase(entry) : std::next(entry);
+  }
+  return due;
+}
+
+void Holder::resume_after_capture() {
+  std::lock_guard lock(mutex_);
+  dropped_.resume_after_capture();
+  release_passed();
+  if (dropped_.needs_polling()) service_.wake_by(Clock::now() + Service::kPollStep);
+}
+
+std::vector<std::shared_ptr<Account>> Holder::all_accounts() {
+  std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Account>> all;
+  for (const auto& [name, account] : accounts_) all.push_back(account);
+  return all;
+}
+
+void Holder::release_idle_imports() {
+  tick();
+  for (const auto& account : all_accounts()) account->remote.imports().release_idle();
+}
+
+void Holder::grant_to_peers(Driver& home) {
+  for (const auto& account : all_accounts()) account->remote.imports().grant_to_peers(home);
+}
+
+size_t Holder::imported_bytes(const Driver& driver) {
+  size_t bytes = 0;
+  for (const auto& account : all_accounts())
+    bytes += account->remote.imports().mapped_bytes(driver);
+  return bytes;
+}
+
+size_t Holder::revoke_older_than(Duration age) {
+  std::lock_guard lock(mutex_);
+  size_t count = 0;
+  for (const auto& [name, account] : accounts_) count += account->revoke_older_than(age);
+  return count;
+}
+
+size_t Holder::unopened() {
+  std::lock_guard lock(mutex_);
+  size_t count = 0;
+  for (const auto& [name, account] : accounts_) {
+    account->update_forwards();
+    count += account->unopened();
+  }
+  return count;
+}
+
+}  // namespace ipcrc

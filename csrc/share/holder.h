@@ -1,0 +1,79 @@
+// This process as a holder: opening, forwarding and releasing other processes' blocks.
+// Thread-safe. docs/sharing.md explains the protocol.
+//
+// A process that opens its own message is its own holder, by the same steps, less the mapping.
+#pragma once
+
+#include <unordered_map>
+
+#include "driver/waitlist.h"
+#include "share/account.h"
+#include "share/gates.h"
+
+namespace ipcrc {
+
+class Holder {
+ public:
+  Holder(const Peer& self, Service& service, Marks& marks, Duration stream_timeout);
+
+  // Takes hold of the block and maps it, or throws and leaves all as it was. Each call needs a
+  // drop(). Returns the hold, and the address here of the message's storage.
+  std::pair<Hold*, Address> hold(const Message& message, Driver& home, Time deadline);
+  // Holds once more a block that is open here.
+  Hold& hold_again(const BlockId& block);
+  // Makes `stream` wait for the sender's.
+  void order(Hold& hold, const Delivery& delivery, Stream stream, Time deadline);
+  void spend(const Delivery& delivery, uint64_t reads, Time deadline);
+  // The block is released once `current`, and every stream that has used it, has passed this point.
+  void drop(Hold& hold, Stream current);
+
+  // These accept any address.
+  bool has(Range bytes);
+  void record_stream(Address address, Stream stream);
+  std::optional<uint64_t> references(Address address, Time deadline);
+
+  // Fills in all but the sender's own part of the delivery.
+  Message forward(Range bytes, CreditId credit, Terms terms);
+  // The marks that this process waited for when it opened the block, and that are still to arrive.
+  std::vector<PeerMark> awaited_marks(Address address);
+  Standing inquire(const Delivery& delivery, Time deadline);
+
+  // These serve peers, once an owner is gone.
+  std::vector<Offer> offer(const Fetch& request);
+  void spent_orphan(const SpentOrphan& notice);
+
+  // Releases what the streams are done with. Returns when to call it again.
+  Time tick();
+  // See Waitlist::resume_after_capture().
+  void resume_after_capture();
+  void release_idle_imports();
+  void grant_to_peers(Driver& home);
+
+  size_t revoke_older_than(Duration age);
+  size_t unopened();
+  size_t imported_bytes(const Driver& driver);
+  uint64_t waits_given_up() const { return gates_.given_up(); }
+
+ private:
+  std::shared_ptr<Account> reach(const Peer& peer, Time deadline);
+  Cover map(Account& account, const Message& message, Driver& home, Time deadline);
+  std::vector<std::shared_ptr<Account>> all_accounts();
+
+  // These need the lock.
+  Account* find_account(const Peer& peer);
+  Hold* find_hold(Range bytes);
+  void end_use(Hold& hold);
+  void release_passed();
+
+  const Peer self_;
+  Service& service_;
+  Marks& marks_;
+  Gates gates_;
+
+  std::mutex mutex_;
+  std::unordered_map<uint64_t, std::shared_ptr<Account>> accounts_;
+  std::map<Address, Hold*> by_address_;
+  Waitlist<Hold*> dropped_;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,84 @@
+// This process's connection to a peer that it has had a message from. Thread-safe.
+//
+// The peer takes a closed link for the start of our death, so it stays open while the peer lives.
+#pragma once
+
+#include <condition_variable>
+
+#include "share/ledger.h"
+#include "share/process_watch.h"
+#include "share/service.h"
+#include "share/socket.h"
+
+namespace ipcrc {
+
+// What a peer shares with those that it has welcomed. It stays readable after the peer has ended.
+struct PeerRecords {
+  PeerRecords(const Peer& peer, Packet& welcome, pid_t pid);
+
+  // Acquire: pairs with the store by the peer's stream.
+  uint64_t counter(uint64_t index) const {
+    return counters.as<Word>()[index].load(std::memory_order_acquire);
+  }
+
+  const Peer peer;
+  const Ledger ledger;
+  Table table;
+  const SharedMemory counters;
+  ProcessWatch watch;
+};
+
+class Link : public std::enable_shared_from_this<Link> {
+ public:
+  // Runs on the service thread, when the peer has released an extent.
+  using OnForget = std::function<void(const ExtentRecord&)>;
+
+  // Begins to register with `peer`. The link is closed from the start if nobody listens there.
+  static std::shared_ptr<Link> connect(Service& service, const Peer& self, const Peer& peer,
+                                       OnForget on_forget);
+
+  // Null if the peer ended before it answered. Throws if it is silent, or has refused us.
+  std::shared_ptr<PeerRecords> await_welcome(Time deadline);
+  // Whether the handshake went wrong, so that a new link would be worth a try.
+  bool failed();
+
+  // Acquire: pairs with the release in close().
+  bool closed() const { return closed_.load(std::memory_order_acquire); }
+  // The same, without waiting for the service thread to notice.
+  bool closed_by_now();
+
+  // Returns the answer. Throws PeerGone or Timeout.
+  template <class Request>
+  Packet ask(const Request& request, Time deadline) {
+    // Relaxed: it orders nothing.
+    return exchange(Packet(request, last_request_.fetch_add(1, std::memory_order_relaxed) + 1),
+                    deadline);
+  }
+  // Drops the packet if the peer has ended, or is not reading.
+  void tell(const Packet& packet);
+
+ private:
+  Link(Service& service, const Peer& peer, OnForget on_forget)
+      : service_(service), peer_(peer), on_forget_(std::move(on_forget)) {}
+
+  Packet exchange(const Packet& request, Time deadline);
+  void on_readable();
+  void on_welcome(Packet& packet);
+  void close();
+
+  Service& service_;
+  const Peer peer_;
+  const OnForget on_forget_;
+  std::atomic<uint64_t> last_request_ = 0;
+  std::atomic<bool> closed_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  // Only the service thread changes these two, so it reads them without the lock.
+  Socket socket_;
+  std::shared_ptr<PeerRecords> records_;
+  std::exception_ptr failure_;
+  std::map<uint64_t, std::optional<Packet>> answers_;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,83 @@
+// The bytes that let a process open a block. docs/sharing.md explains the protocol.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "driver/driver.h"
+#include "heap/extent.h"
+
+namespace ipcrc {
+
+struct Peer {
+  // Random, and in its socket's name, which any user can read.
+  uint64_t name;
+  // Random too, but known only from its messages. So nobody can pose as it once it has ended.
+  uint64_t secret;
+  // For people only: it may be from another PID namespace.
+  int64_t pid;
+
+  static Peer random();
+  std::string describe() const { return "process " + std::to_string(pid); }
+  bool operator==(const Peer&) const = default;
+};
+
+// Names a shared block for ever: a slot's generation rises each time that it is retired.
+struct BlockId {
+  Peer owner;
+  uint64_t slot;
+  uint64_t generation;
+
+  bool operator==(const BlockId&) const = default;
+};
+
+// Where a block is. The addresses are the owner's.
+struct BlockRef {
+  BlockId id;
+  Uuid device;
+  Range arena;
+  Range range;
+  Layout layout;
+};
+
+// Unique among all senders: each counts up from a random start.
+using CreditId = uint64_t;
+
+// A Mark on a counter of `peer`.
+struct PeerMark {
+  Peer peer;
+  uint64_t counter;
+  uint64_t value;
+};
+
+// The part that differs between two messages for one block.
+struct Delivery {
+  static constexpr size_t kMostMarks = 4;
+
+  BlockId block;
+  Peer sender;
+  CreditId credit;
+  // The sender's number for the device.
+  int64_t device_index;
+  // What had not arrived when it was sent: the sender's own mark, and those that it was waiting
+  // for.
+  std::vector<PeerMark> marks;
+
+  std::string encode() const;
+  static Delivery decode(std::string_view bytes);
+};
+
+struct Message {
+  BlockRef block;
+  // The part of the block that is the storage.
+  Range storage;
+  Delivery delivery;
+
+  // All but the delivery. It is the same whenever one storage is sent.
+  std::string encode_handle() const;
+  // Throws BadMessage unless all sizes and indexes are in range.
+  static Message decode(std::string_view handle, std::string_view delivery);
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,291 @@
+#include "share/node.h"
+
+#include "share/server.h"
+
+namespace ipcrc {
+namespace {
+
+// How long an allocation that is about to fail waits for a killed holder to finish exiting.
+constexpr Duration kDeathWait = std::chrono::seconds(2);
+
+bool in_one_block(Range bytes) {
+  const std::optional<BlockView> block = Heap::view(bytes.start);
+  return block && block->range.contains(bytes);
+}
+
+}  // namespace
+
+struct Node::Sharing {
+  Sharing(const Settings& settings, Marks& marks)
+      : owner(self),
+        holder(self, service, marks, settings.stream_timeout),
+        server(self, settings.allowed_uids, service, marks, owner, holder) {
+    service.start([this, &marks] {
+      marks.advance();
+      const Time due = std::min(holder.tick(), owner.tick());
+      return marks.needs_advancing() ? std::min(due, Clock::now() + Service::kPollStep) : due;
+    });
+  }
+  ~Sharing() { service.stop(); }
+
+  const Peer self = Peer::random();
+  // Relaxed: it orders nothing.
+  std::atomic<CreditId> last_credit = Peer::random().name;
+  Service service;
+  Owner owner;
+  Holder holder;
+  Server server;
+};
+
+Lease::~Lease() {
+  try {
+    node_.sharing().holder.drop(hold_, node_.platform_.current_stream(driver_));
+  } catch (...) {
+    // The device is broken or going away. The block comes back when this process ends.
+  }
+}
+
+Node::Node(Platform& platform, Settings settings)
+    : platform_(platform), settings_(std::move(settings)) {}
+
+Node::~Node() = default;
+
+Heap* Node::find_heap(int index) const {
+  // Acquire: pairs with the release in heap().
+  return heap_by_index_.at(index - Driver::kHostIndex).load(std::memory_order_acquire);
+}
+
+Heap& Node::heap(Driver& driver) {
+  if (Heap* heap = find_heap(driver.index())) return *heap;
+  std::lock_guard lock(mutex_);
+  if (Heap* heap = find_heap(driver.index())) return *heap;
+  Heap& heap =
+      *heaps_.emplace_back(std::make_unique<Heap>(driver, marks_, static_cast<Hooks&>(*this)));
+  heap_by_index_[driver.index() - Driver::kHostIndex].store(&heap, std::memory_order_release);
+  return heap;
+}
+
+std::vector<Heap*> Node::all_heaps() const {
+  std::vector<Heap*> all;
+  for (const auto& entry : heap_by_index_) {
+    if (Heap* heap = entry.load(std::memory_order_acquire)) all.push_back(heap);
+  }
+  return all;
+}
+
+Node::Sharing& Node::sharing() {
+  if (Sharing* sharing = sharing_if_started()) return *sharing;
+  std::lock_guard lock(mutex_);
+  if (!sharing_) sharing_ = std::make_unique<Sharing>(settings_, marks_);
+  started_.store(sharing_.get(), std::memory_order_release);
+  return *sharing_;
+}
+
+bool Node::can_send(Range bytes) {
+  Sharing* sharing = sharing_if_started();
+  return in_one_block(bytes) || (sharing && sharing->holder.has(bytes));
+}
+
+std::vector<Message> Node::send(std::span<const Outgoing> outgoing, uint32_t reads,
+                                std::optional<Duration> ttl) {
+  Sharing& sharing = this->sharing();
+  const Terms terms{reads, ttl.value_or(settings_.message_ttl)};
+  std::vector<Message> messages;
+  messages.reserve(outgoing.size());
+  // One mark serves all that comes from one device.
+  std::map<Driver*, std::pair<Stream, Mark>> marks;
+  try {
+    for (const auto& [bytes, driver] : outgoing) {
+      if (!marks.contains(driver)) {
+        const Stream stream = platform_.current_stream(*driver);
+        const std::optional<Mark> mark = marks_.mark(stream);
+        if (!mark) {
+          throw ShareError(ShareError::Kind::kOther,
+                           "a tensor can't be sent while its stream is capturing a graph, because "
+                           "the captured work has not run. Send it after a replay.");
+        }
+        marks[driver] = {stream, *mark};
+      }
+      const auto [stream, mark] = marks[driver];
+      messages.push_back(send_one(bytes, stream, mark, terms));
+    }
+  } catch (...) {
+    for (const Message& message : messages) revoke(message.delivery, Duration::zero());
+    throw;
+  }
+  if (marks_.needs_advancing()) sharing.service.wake_by(Clock::now() + Service::kPollStep);
+  if (terms.ttl != Terms::kForever) sharing.service.wake_by(Clock::now() + terms.ttl);
+  return messages;
+}
+
+Message Node::send_one(Range bytes, Stream stream, Mark mark, Terms terms) {
+  Sharing& sharing = this->sharing();
+  const CreditId credit = sharing.last_credit.fetch_add(1, std::memory_order_relaxed) + 1;
+  // What this stream has queued must be done before the block is reused.
+  record_stream(bytes.start, stream);
+
+  std::vector<PeerMark> marks;
+  if (!marks_.arrived(mark)) marks.push_back({sharing.self, mark.counter, mark.value});
+  // So the receiver still waits for those before us in the chain, should we be killed.
+  for (const PeerMark& earlier : sharing.holder.awaited_marks(bytes.start)) {
+    if (marks.size() < Delivery::kMostMarks) marks.push_back(earlier);
+  }
+  Message message = in_one_block(bytes)
+                        ? Message{sharing.owner.issue(bytes.start, credit, terms), bytes, {}}
+                        : sharing.holder.forward(bytes, credit, terms);
+  message.delivery = {message.block.id, sharing.self, credit, stream.driver->index(),
+                      std::move(marks)};
+  return message;
+}
+
+Driver& Node::home_of(const BlockRef& block) {
+  if (Driver* driver = platform_.find_driver(block.device)) return *driver;
+  throw ShareError(ShareError::Kind::kOther,
+                   "this message is for memory on " + format_uuid(block.device) +
+                       ", which this process can't see. Add that GPU to CUDA_VISIBLE_DEVICES, and "
+                       "use a CUDA build of torch.");
+}
+
+std::vector<std::unique_ptr<Lease>> Node::open(std::span<const Message> messages, Duration timeout,
+                                               std::optional<int> device_index) {
+  Holder& holder = sharing().holder;
+  const Time deadline = Clock::now() + timeout;
+  std::vector<std::unique_ptr<Lease>> leases;
+  leases.reserve(messages.size());
+  for (const Message& message : messages) {
+    Driver& home = home_of(message.block);
+    const bool redirected = device_index && *device_index != message.delivery.device_index;
+    Driver& target = redirected ? platform_.driver_at(*device_index) : home;
+    enable_peer_access(home, target);
+    const auto [hold, address] = holder.hold(message, home, deadline);
+    leases.push_back(
+        std::make_unique<Lease>(*this, *hold, target, Range{address, message.storage.size}));
+    holder.order(*hold, message.delivery, platform_.current_stream(target), deadline);
+  }
+  // Last, so that a failure leaves every message as it was.
+  for (const Message& message : messages) holder.spend(message.delivery, 1, deadline);
+  return leases;
+}
+
+void Node::open_again(const Delivery& delivery, Duration timeout) {
+  Holder& holder = sharing().holder;
+  const Time deadline = Clock::now() + timeout;
+  Hold& hold = holder.hold_again(delivery.block);
+  const Lease lease(*this, hold, hold.home, {});
+  holder.order(hold, delivery, platform_.current_stream(hold.home), deadline);
+  holder.spend(delivery, 1, deadline);
+}
+
+void Node::record_stream(Address address, Stream stream) {
+  Heap::record_stream(address, stream);
+  if (Sharing* sharing = sharing_if_started()) sharing->holder.record_stream(address, stream);
+}
+
+void Node::revoke(const Delivery& delivery, Duration timeout) {
+  Sharing& sharing = this->sharing();
+  if (delivery.block.owner == sharing.self)
+    return sharing.owner.spend({delivery.credit, Spend::kAll});
+  sharing.holder.spend(delivery, Spend::kAll, Clock::now() + timeout);
+}
+
+size_t Node::revoke_older_than(Duration age) {
+  Sharing* sharing = sharing_if_started();
+  return sharing ? sharing->holder.revoke_older_than(age) + sharing->owner.revoke_older_than(age)
+                 : 0;
+}
+
+bool Node::is_released(const Delivery& delivery, Duration timeout) {
+  Sharing& sharing = this->sharing();
+  const Standing standing =
+      delivery.block.owner == sharing.self
+          ? sharing.owner.standing({delivery.block, delivery.sender, delivery.credit})
+          : sharing.holder.inquire(delivery, Clock::now() + timeout);
+  return standing.unreleased == 0;
+}
+
+size_t Node::unopened() {
+  Sharing* sharing = sharing_if_started();
+  return sharing ? sharing->owner.unopened() + sharing->holder.unopened() : 0;
+}
+
+bool Node::marks_arrived() {
+  return sharing_if_started() == nullptr || marks_.all_arrived();
+}
+
+uint64_t Node::references(Address address, Duration timeout) {
+  Sharing* sharing = sharing_if_started();
+  if (sharing == nullptr) return 1;
+  if (const std::optional<BlockView> block = Heap::view(address)) {
+    return block->slot == kNoSlot ? 1 : sharing->owner.references(block->slot);
+  }
+  return sharing->holder.references(address, Clock::now() + timeout).value_or(1);
+}
+
+std::vector<SharedBlock> Node::shared_blocks() {
+  Sharing* sharing = sharing_if_started();
+  return sharing ? sharing->owner.shared_blocks() : std::vector<SharedBlock>();
+}
+
+Node::Usage Node::usage(const Driver& driver) {
+  Sharing* sharing = sharing_if_started();
+  if (sharing == nullptr) return {};
+  return {sharing->owner.limbo_bytes(driver), sharing->holder.imported_bytes(driver),
+          sharing->holder.waits_given_up()};
+}
+
+void Node::catch_up() {
+  if (Sharing* sharing = sharing_if_started()) sharing->owner.catch_up();
+}
+
+void Node::collect() {
+  capture_ended();
+  if (Sharing* sharing = sharing_if_started()) {
+    sharing->holder.tick();
+    sharing->owner.collect();
+  }
+  for (Heap* heap : all_heaps()) heap->finish_waiting();
+}
+
+void Node::empty_cache(PoolId only) {
+  collect();
+  for (Heap* heap : all_heaps()) heap->release_free_extents(only);
+  if (Sharing* sharing = sharing_if_started()) sharing->holder.release_idle_imports();
+}
+
+void Node::capture_ended() {
+  for (Heap* heap : all_heaps()) heap->resume_after_capture();
+  if (Sharing* sharing = sharing_if_started()) sharing->holder.resume_after_capture();
+}
+
+void Node::enable_peer_access(Driver& home, Driver& peer) {
+  if (!home.add_peer(peer)) return;
+  if (Heap* heap = find_heap(home.index())) heap->grant_to_peers();
+  if (Sharing* sharing = sharing_if_started()) sharing->holder.grant_to_peers(home);
+}
+
+void Node::stop_serving() {
+  if (Sharing* sharing = sharing_if_started()) sharing->service.stop();
+}
+
+void Node::reclaim(Urgency urgency) {
+  platform_.free_caches();
+  if (urgency == Urgency::kBeforeGrowing) return catch_up();
+  collect();
+  Sharing* sharing = sharing_if_started();
+  if (sharing == nullptr) return;
+  const Time deadline = Clock::now() + kDeathWait;
+  while (sharing->owner.awaits_a_death() && Clock::now() < deadline) {
+    std::this_thread::sleep_for(Service::kPollStep);
+  }
+  sharing->holder.release_idle_imports();
+}
+
+void Node::entered_limbo(Slot slot) {
+  sharing().owner.entered_limbo(slot);
+}
+
+void Node::extents_released(std::span<const ExtentId> extents) {
+  if (Sharing* sharing = sharing_if_started()) sharing->server.withdraw(extents);
+}
+
+}  // namespace ipcrc

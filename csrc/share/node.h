@@ -1,0 +1,147 @@
+// One process's heaps, and its end of sharing. This is all that the torch layer talks to.
+// Thread-safe. It starts no thread and opens no socket until something is shared.
+#pragma once
+
+#include <span>
+
+#include "heap/heap.h"
+#include "share/credits.h"
+#include "share/message.h"
+
+namespace ipcrc {
+
+struct Hold;
+struct SharedBlock;
+class Node;
+
+struct Settings {
+  std::vector<uid_t> allowed_uids;
+  // For messages that are sent without a limit of their own.
+  Duration message_ttl = Terms::kForever;
+  Duration stream_timeout = std::chrono::seconds(300);
+};
+
+// What a node needs to know of the program around it.
+class Platform {
+ public:
+  virtual ~Platform() = default;
+
+  // Null if this process can't see the device.
+  virtual Driver* find_driver(const Uuid& device) = 0;
+  virtual Driver& driver_at(int index) = 0;
+  // The calling thread's.
+  virtual Stream current_stream(Driver& driver) = 0;
+  // Frees whatever the program caches, before a heap grows.
+  virtual void free_caches() = 0;
+};
+
+// Keeps a received block open. Destroying it is a drop, which never throws or waits for a device.
+class Lease {
+ public:
+  Lease(Node& node, Hold& hold, Driver& driver, Range bytes)
+      : node_(node), hold_(hold), driver_(driver), bytes_(bytes) {}
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease();
+
+  const Node& node() const { return node_; }
+  // The device that it was opened for.
+  Driver& driver() const { return driver_; }
+  Range bytes() const { return bytes_; }
+
+ private:
+  friend class Node;
+
+  Node& node_;
+  Hold& hold_;
+  Driver& driver_;
+  const Range bytes_;
+};
+
+class Node final : private Hooks {
+ public:
+  // Bytes to send, and the device whose current stream has written them.
+  struct Outgoing {
+    Range bytes;
+    Driver* driver;
+  };
+
+  struct Usage {
+    size_t limbo_bytes = 0;
+    size_t imported_bytes = 0;
+    uint64_t waits_given_up = 0;
+  };
+
+  Node(Platform& platform, Settings settings);
+  ~Node() override;
+
+  Heap& heap(Driver& driver);
+  // Null if nothing was ever allocated there.
+  Heap* find_heap(int index) const;
+
+  // Whether `bytes` lie in one block of a heap, or one that is open here.
+  bool can_send(Range bytes);
+  // Sends all or nothing, and does not wait for any device.
+  std::vector<Message> send(std::span<const Outgoing> outgoing, uint32_t reads,
+                            std::optional<Duration> ttl);
+  // Opens all or nothing. If `device_index` differs from the sender's number for the device, they
+  // are mapped for that one; otherwise for the device that they lie on.
+  std::vector<std::unique_ptr<Lease>> open(std::span<const Message> messages, Duration timeout,
+                                           std::optional<int> device_index = std::nullopt);
+  // Another open of a block that has a lease here already: it only waits and spends.
+  void open_again(const Delivery& delivery, Duration timeout);
+  void record_stream(Address address, Stream stream);
+
+  void revoke(const Delivery& delivery, Duration timeout);
+  size_t revoke_older_than(Duration age);
+  // Whether the message has no reads left, and its block no holder.
+  bool is_released(const Delivery& delivery, Duration timeout);
+  // Messages sent from here that have reads left.
+  size_t unopened();
+  // Whether exiting now would leave no peer's stream waiting for one of ours.
+  bool marks_arrived();
+
+  uint64_t references(Address address, Duration timeout);
+  std::vector<SharedBlock> shared_blocks();
+  Usage usage(const Driver& driver);
+
+  // Takes back all that is free to be, without waiting.
+  void collect();
+  // The cheap part of that, which makes no system call.
+  void catch_up();
+  void empty_cache(PoolId only = kDefaultPool);
+  void capture_ended();
+  // Lets `peer` reach all memory of `home`'s that is or will be mapped here.
+  void enable_peer_access(Driver& home, Driver& peer);
+  // Stops serving peers. For the end of the process, when no thread of ours may call a driver.
+  void stop_serving();
+
+ private:
+  friend class Lease;
+  struct Sharing;
+  // The host, and as many GPUs as PyTorch can number.
+  static constexpr size_t kMostHeaps = 129;
+
+  void reclaim(Urgency urgency) override;
+  void entered_limbo(Slot slot) override;
+  void extents_released(std::span<const ExtentId> extents) override;
+
+  Sharing& sharing();
+  // Acquire: pairs with the release in sharing().
+  Sharing* sharing_if_started() const { return started_.load(std::memory_order_acquire); }
+  std::vector<Heap*> all_heaps() const;
+  Message send_one(Range bytes, Stream stream, Mark mark, Terms terms);
+  Driver& home_of(const BlockRef& block);
+
+  Platform& platform_;
+  const Settings settings_;
+  Marks marks_;
+
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Heap>> heaps_;
+  std::array<std::atomic<Heap*>, kMostHeaps> heap_by_index_{};
+  std::unique_ptr<Sharing> sharing_;
+  std::atomic<Sharing*> started_ = nullptr;
+};
+
+}  // namespace ipcrc

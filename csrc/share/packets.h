@@ -1,0 +1,170 @@
+// What peers say to each other. The side that connects asks, and the side that listens answers.
+// None of it is needed to open or drop a block whose extents are mapped already.
+#pragma once
+
+#include <array>
+#include <functional>
+
+#include "share/credits.h"
+#include "share/envelope.h"
+#include "share/message.h"
+
+namespace ipcrc {
+
+enum class PacketType : uint64_t {
+  kHello,
+  kWelcome,
+  kFetch,
+  kExtents,
+  kInquire,
+  kStanding,
+  kRefusal,
+  kBell,
+  kForget,
+  kForgot,
+  kSpentOrphan,
+};
+
+// Registers a holder. Carries its pidfd, if it has one.
+struct Hello {
+  static constexpr auto kType = PacketType::kHello;
+  Peer peer;
+};
+
+// Carries the ledger, the new holder's table, the stream counters, and a pidfd if there is one.
+struct Welcome {
+  static constexpr auto kType = PacketType::kWelcome;
+  Peer peer;
+};
+
+inline constexpr size_t kExtentsInAPacket = 32;
+
+// Asks the owner, or a forwarder if the owner is gone, for a block's extents from an address up.
+struct Fetch {
+  static constexpr auto kType = PacketType::kFetch;
+  BlockRef block;
+  CreditId credit;
+  // Whether the asker has a table with the owner.
+  uint64_t registered;
+  Address from;
+  // Those that the asker has mapped. The rest of the array is 0.
+  std::array<ExtentId, kExtentsInAPacket> known;
+};
+
+struct ExtentRecord {
+  ExtentId id;
+  Range range;
+};
+
+// Carries a descriptor for each one that was not known. The rest of the array has the id 0.
+struct Extents {
+  static constexpr auto kType = PacketType::kExtents;
+  std::array<ExtentRecord, kExtentsInAPacket> records;
+};
+
+// An extent that can be handed over. Its descriptor is made only if it is wanted.
+struct Offer {
+  ExtentRecord record;
+  std::function<Descriptor()> file;
+};
+
+struct Inquire {
+  static constexpr auto kType = PacketType::kInquire;
+  BlockId block;
+  Peer sender;
+  CreditId credit;
+};
+
+// All zeros for a block that is retired.
+struct Standing {
+  static constexpr auto kType = PacketType::kStanding;
+  // Processes that have the block, the owner included, plus the reads left of all its messages.
+  uint64_t references;
+  // The reads left of the one message, plus the holders other than a sender that forwarded it.
+  uint64_t unreleased;
+};
+
+// Answers any request.
+struct Refusal {
+  static constexpr auto kType = PacketType::kRefusal;
+  ShareError::Kind kind;
+  std::array<char, 508> text;
+
+  static Refusal of(const std::exception& error);
+  ShareError error() const;
+};
+
+// Wakes an owner, which then reads the tables.
+struct Bell {
+  static constexpr auto kType = PacketType::kBell;
+  uint64_t unused = 0;
+};
+
+// From an owner that has released an extent. The holder unmaps it, and says Forgot.
+struct Forget {
+  static constexpr auto kType = PacketType::kForget;
+  ExtentRecord extent;
+};
+
+struct Forgot {
+  static constexpr auto kType = PacketType::kForgot;
+  uint64_t unused = 0;
+};
+
+// Tells a forwarder of a spend that the owner, being gone, can't echo.
+struct SpentOrphan {
+  static constexpr auto kType = PacketType::kSpentOrphan;
+  Peer owner;
+  Spend spend;
+};
+
+class Packet {
+ public:
+  static constexpr size_t kLargest = 1024;
+
+  // An answer has the number of its request. Any other packet has 0.
+  template <class Body>
+  explicit Packet(const Body& body, uint64_t request = 0)
+      : bytes_(Sealer(kKind).add(Body::kType).add(request).add(body).seal()),
+        type_(Body::kType),
+        request_(request) {
+    static_assert(sizeof(Body) + 32 <= kLargest);
+  }
+
+  // Throws BadMessage unless it is intact.
+  Packet(std::string bytes, std::vector<Descriptor> files);
+
+  PacketType type() const { return type_; }
+  uint64_t request() const { return request_; }
+  const std::string& bytes() const { return bytes_; }
+
+  // Throws the refusal if it is one, and BadMessage if it is of any other type.
+  template <class Body>
+  Body as() const {
+    if (type_ == PacketType::kRefusal) throw body<Refusal>().error();
+    if (type_ != Body::kType) throw bad_message("drew an answer of the wrong type");
+    return body<Body>();
+  }
+
+  // Throws if the descriptor did not arrive.
+  Descriptor take_file(size_t index);
+
+  std::vector<Descriptor> files;
+
+ private:
+  static constexpr char kKind = 'P';
+
+  template <class Body>
+  Body body() const {
+    Unsealer from(bytes_, kKind);
+    from.take<PacketType>();
+    from.take<uint64_t>();
+    return from.take<Body>();
+  }
+
+  std::string bytes_;
+  PacketType type_;
+  uint64_t request_;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,29 @@
+// One peer as this process knows it: the link to it, and its extents that are mapped here.
+// Thread-safe.
+#pragma once
+
+#include "share/imports.h"
+#include "share/link.h"
+
+namespace ipcrc {
+
+class Remote {
+ public:
+  Remote(Service& service, const Peer& self, const Peer& peer);
+
+  const Peer& peer() const { return peer_; }
+  Link& link() const { return *link_; }
+  Imports& imports() const { return *imports_; }
+
+  // Maps the extents of a block that are not cached, with descriptors from `source`: this peer, or
+  // a forwarder if it is gone. The source also checks that the block still lives.
+  Cover fetch(Link& source, Driver& driver, Fetch request, Time deadline);
+
+ private:
+  const Peer peer_;
+  // Shared with the link's handler, which may outlive this.
+  const std::shared_ptr<Imports> imports_ = std::make_shared<Imports>();
+  const std::shared_ptr<Link> link_;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,60 @@
+// The listening side: admits peers, and answers their packets on the service thread.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <span>
+#include <unordered_map>
+
+#include "share/holder.h"
+#include "share/owner.h"
+
+namespace ipcrc {
+
+class Server {
+ public:
+  // Processes of this user and of `allowed_uids` are served, and no others.
+  Server(const Peer& self, std::vector<uid_t> allowed_uids, Service& service, Marks& marks,
+         Owner& owner, Holder& holder);
+
+  // Has every holder unmap these extents, and waits a short while for them to. Thread-safe.
+  void withdraw(std::span<const ExtentId> extents);
+
+ private:
+  struct Session {
+    Socket socket;
+    // Null until the peer has said hello.
+    std::shared_ptr<ProcessWatch> watch;
+    // While it is not empty, nothing more is read from the peer.
+    std::deque<Packet> outbox;
+    std::unordered_map<ExtentId, Range> fetched;
+    size_t unanswered_forgets = 0;
+  };
+  using SessionPtr = std::shared_ptr<Session>;
+
+  void accept_peers();
+  void serve(const SessionPtr& session);
+  std::optional<Packet> answer(const SessionPtr& session, Packet& request);
+  Packet welcome(const SessionPtr& session, Packet& hello);
+  Packet hand_over(Session& session, const Fetch& fetch, uint64_t request);
+  void end(const SessionPtr& session);
+
+  // These need the lock.
+  void post(Session& session, Packet packet);
+  void flush(Session& session);
+
+  const Peer self_;
+  const std::vector<uid_t> allowed_uids_;
+  Service& service_;
+  Marks& marks_;
+  Owner& owner_;
+  Holder& holder_;
+  const Socket listener_;
+
+  // Guards the sessions' list, and the last three members of each.
+  std::mutex mutex_;
+  std::condition_variable forgotten_;
+  std::vector<SessionPtr> sessions_;
+};
+
+}  // namespace ipcrc

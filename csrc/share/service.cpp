@@ -1,0 +1,116 @@
+#include "share/service.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+
+#include "share/background_thread.h"
+#include "share/errors.h"
+
+namespace ipcrc {
+namespace {
+
+int milliseconds_until(Time due) {
+  if (due == kNever) return -1;
+  const auto left = std::chrono::ceil<std::chrono::milliseconds>(due - Clock::now()).count();
+  return static_cast<int>(std::clamp<int64_t>(left, 0, 3'600'000));
+}
+
+}  // namespace
+
+Service::Service()
+    : epoll_(checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll descriptor")),
+      wake_(checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event descriptor")) {
+  watch(wake_.get(), [this] {
+    eventfd_t count;
+    ::eventfd_read(wake_.get(), &count);
+  });
+}
+
+void Service::start(Tick tick) {
+  thread_ = start_background_thread("ipcrc-service", [this, tick] { run(tick); });
+}
+
+void Service::stop() {
+  if (!thread_.joinable()) return;
+  stopping_ = true;
+  ::eventfd_write(wake_.get(), 1);
+  thread_.join();
+}
+
+void Service::watch(int fd, Handler handler) {
+  std::lock_guard lock(mutex_);
+  control(EPOLL_CTL_ADD, fd, EPOLLIN);
+  handlers_[fd] = std::make_shared<Handler>(std::move(handler));
+}
+
+void Service::set_writing(int fd, bool writing) {
+  control(EPOLL_CTL_MOD, fd, writing ? EPOLLOUT : EPOLLIN);
+}
+
+void Service::unwatch(int fd) {
+  std::unique_lock lock(mutex_);
+  // The handler may own whatever owns `fd`, so it goes last, with no lock held.
+  const auto handler = handlers_.extract(fd);
+  if (handler) ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
+  lock.unlock();
+}
+
+void Service::wake_by(Time when) {
+  if (when >= due_.load()) return;
+  due_.store(Time::min());
+  ::eventfd_write(wake_.get(), 1);
+}
+
+void Service::control(int operation, int fd, uint32_t events) {
+  epoll_event event{};
+  event.events = events;
+  event.data.fd = fd;
+  checked(::epoll_ctl(epoll_.get(), operation, fd, &event), "watch a descriptor");
+}
+
+void Service::run(const Tick& tick) {
+  std::string last_fault;
+  while (!stopping_) {
+    try {
+      turn(tick);
+    } catch (const std::exception& error) {
+      // Such as running out of descriptors. It may last, so neither spin nor repeat the report.
+      if (last_fault != error.what()) report(last_fault = error.what());
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+  }
+}
+
+void Service::turn(const Tick& tick) {
+  std::exception_ptr fault;
+  Time due = Clock::now();
+  due_.store(kNever);
+  try {
+    due = tick();
+  } catch (...) {
+    fault = std::current_exception();
+  }
+  due_.store(due);
+
+  // One handler's fault must not starve the others.
+  epoll_event events[64];
+  const int count = ::epoll_wait(epoll_.get(), events, 64, milliseconds_until(due));
+  for (int i = 0; i < count; ++i) {
+    std::unique_lock lock(mutex_);
+    const int fd = events[i].data.fd;
+    const auto entry = handlers_.find(fd);
+    if (entry == handlers_.end()) continue;
+    const std::shared_ptr<Handler> handler = entry->second;
+    lock.unlock();
+    try {
+      (*handler)();
+    } catch (...) {
+      fault = std::current_exception();
+    }
+  }
+  if (fault) std::rethrow_exception(fault);
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,56 @@
+// The thread that serves this process's sockets and timers. It never takes the GIL.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "driver/descriptor.h"
+#include "driver/units.h"
+
+namespace ipcrc {
+
+class Service {
+ public:
+  // Must not block, and may be called when there is nothing to do.
+  using Handler = std::function<void()>;
+  // Runs after every wake-up, and returns when it next has to.
+  using Tick = std::function<Time()>;
+  // The step of whatever has to be polled.
+  static constexpr Duration kPollStep = std::chrono::milliseconds(1);
+
+  Service();
+  ~Service() { stop(); }
+
+  void start(Tick tick);
+  void stop();
+
+  // Thread-safe. The handler runs while `fd` is readable or has hung up.
+  void watch(int fd, Handler handler);
+  // While `writing`, it runs when `fd` is writable instead.
+  void set_writing(int fd, bool writing);
+  // Call this before closing `fd`.
+  void unwatch(int fd);
+  // Has the tick run no later than `when`.
+  void wake_by(Time when);
+
+ private:
+  void run(const Tick& tick);
+  void turn(const Tick& tick);
+  void control(int operation, int fd, uint32_t events);
+
+  const Descriptor epoll_;
+  const Descriptor wake_;
+  std::mutex mutex_;
+  std::map<int, std::shared_ptr<Handler>> handlers_;
+  // When the next tick is due. kNever during a tick, which may have looked too early. Sequentially
+  // consistent: a caller changes what the tick looks at, and then reads this.
+  std::atomic<Time> due_ = kNever;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace ipcrc
