@@ -1,0 +1,175 @@
+// The module that torch_ipcrc/_native.pyi describes. Whatever may wait does so without the GIL.
+#include <torch/csrc/utils/pybind.h>
+
+#include "share/envelope.h"
+#include "share/owner.h"
+#include "torch/runtime.h"
+#include "torch/storages.h"
+
+#ifdef IPCRC_WITH_CUDA
+#include "torch/cuda_allocator.h"
+#endif
+
+namespace py = pybind11;
+
+namespace ipcrc {
+namespace {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void translate_error(std::exception_ptr thrown) {
+  const auto raise = [](const char* module, const char* name, const std::exception& error) {
+    py::set_error(py::module_::import(module).attr(name), error.what());
+  };
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const ShareError& error) {
+    // In the order of ShareError::Kind.
+    static constexpr const char* kNames[] = {"IpcError", "StaleMessageError", "PeerGoneError",
+                                             "BadMessageError", "PeerTimeoutError"};
+    raise("torch_ipcrc._errors", kNames[static_cast<size_t>(error.kind())], error);
+  } catch (const OutOfMemory& error) {
+    raise("torch", "OutOfMemoryError", error);
+  }
+}
+
+std::optional<Duration> from_optional_seconds(std::optional<double> seconds) {
+  return seconds ? std::optional(from_seconds(*seconds)) : std::nullopt;
+}
+
+void bind_messages(py::module_& module) {
+  module.def("is_ours", [](const py::bytes& part) { return Unsealer::recognizes(part); });
+
+  module.def("send", [](const std::vector<c10::Storage>& storages, uint32_t reads,
+                        std::optional<double> ttl) {
+    std::vector<Message> messages;
+    {
+      const py::gil_scoped_release release;
+      messages = send_storages(storages, reads, from_optional_seconds(ttl));
+    }
+    py::list parts;
+    for (const Message& message : messages) {
+      parts.append(
+          py::make_tuple(py::bytes(message.encode_handle()), py::bytes(message.delivery.encode())));
+    }
+    return parts;
+  });
+
+  module.def(
+      "open",
+      [](const std::vector<std::pair<std::string, std::string>>& parts, double timeout,
+         std::optional<int> device_index) {
+        std::vector<Message> messages;
+        for (const auto& [handle, delivery] : parts)
+          messages.push_back(Message::decode(handle, delivery));
+        return open_storages(messages, from_seconds(timeout), device_index);
+      },
+      WithoutGil());
+
+  module.def(
+      "open_again",
+      [](const std::string& delivery, double timeout) {
+        node().open_again(Delivery::decode(delivery), from_seconds(timeout));
+      },
+      WithoutGil());
+
+  module.def(
+      "revoke",
+      [](const std::string& delivery, double timeout) {
+        node().revoke(Delivery::decode(delivery), from_seconds(timeout));
+      },
+      WithoutGil());
+
+  module.def(
+      "is_released",
+      [](const std::string& delivery, double timeout) {
+        return node().is_released(Delivery::decode(delivery), from_seconds(timeout));
+      },
+      WithoutGil());
+
+  module.def(
+      "revoke_older_than", [](double age) { return node().revoke_older_than(from_seconds(age)); },
+      WithoutGil());
+  module.def("unopened", [] { return node_if_made() ? node().unopened() : 0; }, WithoutGil());
+  module.def(
+      "marks_arrived", [] { return !node_if_made() || node().marks_arrived(); }, WithoutGil());
+}
+
+void bind_memory(py::module_& module) {
+  module.def("new_storage", &new_storage, WithoutGil());
+  module.def("is_shareable", &is_shareable);
+  // With the GIL, so that two threads can't both move one storage.
+  module.def("make_shareable", [](const c10::Storage& storage) {
+    if (!is_shareable(storage)) make_shareable(storage);
+  });
+  module.def("collect", [] { node().collect(); }, WithoutGil());
+  module.def("empty_cache", [] { node().empty_cache(); }, WithoutGil());
+}
+
+void bind_reports(py::module_& module) {
+  module.def(
+      "ref_count",
+      [](const c10::Storage& storage, double timeout) {
+        return node().references(bytes_of(storage).start, from_seconds(timeout));
+      },
+      WithoutGil());
+
+  module.def(
+      "shared_blocks",
+      [] {
+        std::vector<std::tuple<size_t, int, std::vector<int64_t>, uint64_t, bool, double>> rows;
+        for (SharedBlock& block : node().shared_blocks()) {
+          rows.emplace_back(block.nbytes, block.driver->index(), std::move(block.pids),
+                            block.unopened, block.in_limbo, to_seconds(block.age));
+        }
+        return rows;
+      },
+      WithoutGil());
+
+  module.def(
+      "stats",
+      [](int device_index) {
+        Driver& driver = driver_at(device_index);
+        node().collect();
+        Heap* heap = node().find_heap(device_index);
+        const Readings readings = heap ? heap->statistics().read() : Readings();
+        const Node::Usage usage = node().usage(driver);
+        return std::map<std::string, int64_t>{
+            {"allocated_bytes", readings(Gauge::kAllocatedBytes).current},
+            {"peak_allocated_bytes", readings(Gauge::kAllocatedBytes).peak},
+            {"reserved_bytes", readings(Gauge::kReservedBytes).current},
+            {"peak_reserved_bytes", readings(Gauge::kReservedBytes).peak},
+            {"limbo_bytes", usage.limbo_bytes},
+            {"imported_bytes", usage.imported_bytes},
+            {"waits_given_up", usage.waits_given_up},
+        };
+      },
+      WithoutGil());
+}
+
+}  // namespace
+}  // namespace ipcrc
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  using namespace ipcrc;
+  py::register_local_exception_translator(&translate_error);
+  // Runs after all of Python's exit handlers, and before the CUDA driver's.
+  Py_AtExit([] {
+    if (Node* node = node_if_made()) node->stop_serving();
+  });
+
+  module.def("configure", [](std::vector<uid_t> allowed_uids, std::optional<double> message_ttl,
+                             double stream_timeout) {
+    configure({std::move(allowed_uids),
+               from_optional_seconds(message_ttl).value_or(Terms::kForever),
+               from_seconds(stream_timeout)});
+  });
+  bind_messages(module);
+  bind_memory(module);
+  bind_reports(module);
+#ifdef IPCRC_WITH_CUDA
+  module.def("allocator", &cuda_allocator);
+  module.def("is_installed", &is_installed);
+  module.def("can_install", &can_install);
+#endif
+}

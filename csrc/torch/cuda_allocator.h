@@ -1,0 +1,27 @@
+// Our heaps as PyTorch's CUDA allocator.
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+
+#include "heap/heap.h"
+
+namespace ipcrc {
+
+namespace cca = c10::cuda::CUDACachingAllocator;
+
+// The one instance, a CUDAPluggableAllocator. Making it creates no CUDA context.
+const std::shared_ptr<cca::CUDAAllocator>& cuda_allocator();
+bool is_installed();
+// PyTorch lets an allocator be swapped only until it is first used.
+bool can_install();
+
+// What the allocator and the relay both do.
+
+Heap& cuda_heap(c10::DeviceIndex device);
+// Returns false if the memory belongs to none of our heaps and none of our peers.
+bool record_stream_if_ours(const c10::DataPtr& data, c10::cuda::CUDAStream stream);
+void begin_route(c10::DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter);
+bool end_route(c10::DeviceIndex device, PoolId pool);
+void release_pool(c10::DeviceIndex device, PoolId pool);
+
+}  // namespace ipcrc

@@ -1,0 +1,122 @@
+#include "torch/runtime.h"
+
+#include <pthread.h>
+
+#include "driver/host_driver.h"
+
+#ifdef IPCRC_WITH_CUDA
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "driver/cuda_driver.h"
+#endif
+
+namespace ipcrc {
+namespace {
+
+class TorchPlatform final : public Platform {
+ public:
+  Driver* find_driver(const Uuid& device) override {
+    if (device == host_.uuid()) return &host_;
+#ifdef IPCRC_WITH_CUDA
+    return find_cuda_driver(device);
+#else
+    return nullptr;
+#endif
+  }
+
+  Driver& driver_at(int index) override {
+    if (index == Driver::kHostIndex) return host_;
+#ifdef IPCRC_WITH_CUDA
+    return cuda_driver(index);
+#else
+    throw std::invalid_argument("this build of torch has no CUDA. Use device=\"cpu\".");
+#endif
+  }
+
+  Stream current_stream(Driver& driver) override {
+#ifdef IPCRC_WITH_CUDA
+    if (&driver != &host_) {
+      return {&driver, c10::cuda::getCurrentCUDAStream(device_of(driver).index()).stream()};
+    }
+#endif
+    return {&driver, nullptr};
+  }
+
+  void free_caches() override {
+#ifdef IPCRC_WITH_CUDA
+    auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry();
+    for (const std::string& name : callbacks->Keys()) callbacks->Create(name)->Execute();
+#endif
+  }
+
+ private:
+  HostDriver host_;
+};
+
+struct Runtime {
+  explicit Runtime(const Settings& settings) : node(platform, settings) {}
+
+  TorchPlatform platform;
+  Node node;
+};
+
+const Settings* runtime_settings = nullptr;
+std::atomic<Runtime*> current_runtime = nullptr;
+
+// The child shares its parent's extents and has none of its threads. It leaks the parent's node,
+// so that it releases nothing of the parent's, and makes its own when it needs one.
+void start_afresh_after_fork() {
+  if (current_runtime.exchange(nullptr, std::memory_order_relaxed) == nullptr) return;
+  Descriptor::close_all_after_fork();
+  Arena::forget_all_after_fork();
+}
+
+Runtime& runtime() {
+  // Acquire: pairs with the exchange below. There is no lock that a fork could catch held.
+  Runtime* existing = current_runtime.load(std::memory_order_acquire);
+  if (existing != nullptr) return *existing;
+  auto made = std::make_unique<Runtime>(*runtime_settings);
+  const bool first =
+      current_runtime.compare_exchange_strong(existing, made.get(), std::memory_order_acq_rel);
+  return first ? *made.release() : *existing;
+}
+
+}  // namespace
+
+void configure(Settings settings) {
+  if (runtime_settings == nullptr) ::pthread_atfork(nullptr, nullptr, start_afresh_after_fork);
+  runtime_settings = new Settings(std::move(settings));
+}
+
+Node& node() {
+  return runtime().node;
+}
+
+Node* node_if_made() {
+  Runtime* existing = current_runtime.load(std::memory_order_acquire);
+  return existing ? &existing->node : nullptr;
+}
+
+Driver& driver_at(int index) {
+  return runtime().platform.driver_at(index);
+}
+
+c10::Device device_of(const Driver& driver) {
+  if (driver.index() == Driver::kHostIndex) return c10::kCPU;
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(driver.index())};
+}
+
+int index_of(c10::Device device) {
+  return device.is_cpu() ? Driver::kHostIndex : device.index();
+}
+
+void free_block(void* pointer) noexcept {
+  try {
+    Heap::free(address_of(pointer));
+  } catch (...) {
+    // The device is broken or going away. The block is never reused, which is safe.
+  }
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,35 @@
+// This process's node, and the devices as PyTorch numbers them.
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/core/Device.h>
+
+#include "share/node.h"
+
+namespace ipcrc {
+
+// Called once, at import.
+void configure(Settings settings);
+
+// Made at first use, and again in a forked child. Never destroyed: tensors may be freed at any
+// point of the exit, and no CUDA call may run from a static destructor.
+Node& node();
+Node* node_if_made();
+
+Driver& driver_at(int index);
+c10::Device device_of(const Driver& driver);
+// The device is the CPU, or a CUDA device with an index.
+int index_of(c10::Device device);
+
+// The deleter of every block of our heaps. Its context is the block's address.
+void free_block(void* pointer) noexcept;
+
+inline Address address_of(const void* pointer) {
+  return reinterpret_cast<Address>(pointer);
+}
+
+inline void* pointer_at(Address address) {
+  return reinterpret_cast<void*>(address);
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,93 @@
+#include "torch/storages.h"
+
+#include <cstring>
+
+#include "torch/runtime.h"
+
+#ifdef IPCRC_WITH_CUDA
+#include "torch/cuda_allocator.h"
+#include "torch/stock_relay.h"
+#endif
+
+namespace ipcrc {
+namespace {
+
+c10::DataPtr allocate_on_host(size_t nbytes) {
+  if (nbytes == 0) return {nullptr, c10::kCPU};
+  void* data = pointer_at(node().heap(driver_at(Driver::kHostIndex)).allocate(nbytes, nullptr));
+  return {data, data, &free_block, c10::kCPU};
+}
+
+void end_lease(void* context) noexcept {
+  auto* lease = static_cast<Lease*>(context);
+  // One that was inherited through a fork is the parent's to end.
+  if (&lease->node() == node_if_made()) delete lease;
+}
+
+// Without an allocator it can't be resized, which would take it away from the shared memory.
+c10::Storage storage_on(c10::DataPtr data, size_t nbytes, c10::Allocator* allocator = nullptr) {
+  return {c10::Storage::use_byte_size_t(), nbytes, std::move(data), allocator,
+          allocator != nullptr};
+}
+
+}  // namespace
+
+c10::Storage new_storage(size_t nbytes, int device_index) {
+  [[maybe_unused]] const c10::Device device = device_of(driver_at(device_index));
+#ifdef IPCRC_WITH_CUDA
+  if (device.is_cuda()) {
+    relay_unless_installed();
+    const c10::DeviceGuard guard(device);
+    return storage_on(cuda_allocator()->allocate(nbytes), nbytes, cuda_allocator().get());
+  }
+#endif
+  return storage_on(allocate_on_host(nbytes), nbytes);
+}
+
+Range bytes_of(const c10::Storage& storage) {
+  if (!storage.device().is_cpu() && !storage.device().is_cuda()) return {};
+  return {address_of(storage.data()), storage.nbytes()};
+}
+
+bool is_shareable(const c10::Storage& storage) {
+  Node* node = node_if_made();
+  const Range bytes = bytes_of(storage);
+  return node != nullptr && bytes.size > 0 && node->can_send(bytes);
+}
+
+void make_shareable(const c10::Storage& storage) {
+  c10::DataPtr data = allocate_on_host(storage.nbytes());
+  std::memcpy(data.get(), storage.data(), storage.nbytes());
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.unsafeGetStorageImpl()->set_resizable(false);
+}
+
+std::vector<Message> send_storages(std::span<const c10::Storage> storages, uint32_t reads,
+                                   std::optional<Duration> ttl) {
+  std::vector<Node::Outgoing> outgoing;
+  outgoing.reserve(storages.size());
+  for (const c10::Storage& storage : storages) {
+    // A receiver may write, so a copy-on-write storage must get its own copy now.
+    storage.mutable_data();
+    outgoing.push_back({bytes_of(storage), &driver_at(index_of(storage.device()))});
+  }
+  return node().send(outgoing, reads, ttl);
+}
+
+std::vector<c10::Storage> open_storages(std::span<const Message> messages, Duration timeout,
+                                        std::optional<int> device_index) {
+  std::vector<c10::Storage> storages;
+  storages.reserve(messages.size());
+  for (std::unique_ptr<Lease>& lease : node().open(messages, timeout, device_index)) {
+    const Range bytes = lease->bytes();
+    const c10::Device device = device_of(lease->driver());
+#ifdef IPCRC_WITH_CUDA
+    if (device.is_cuda()) relay_unless_installed();
+#endif
+    storages.push_back(
+        storage_on({pointer_at(bytes.start), lease.release(), &end_lease, device}, bytes.size));
+  }
+  return storages;
+}
+
+}  // namespace ipcrc

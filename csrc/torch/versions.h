@@ -1,0 +1,13 @@
+// All that differs between the supported versions of PyTorch, 2.11 to 2.14.
+#pragma once
+
+#include <torch/headeronly/version.h>
+
+#define IPCRC_TORCH_FROM(minor) (TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR >= (minor))
+
+// Virtual functions of CUDAAllocator that 2.11 lacks.
+#define IPCRC_HAS_OOM_REJECTION IPCRC_TORCH_FROM(12)
+#define IPCRC_HAS_CONTEXT_FOR_POINTER IPCRC_TORCH_FROM(12)
+#define IPCRC_HAS_CAPTURE_MARKS IPCRC_TORCH_FROM(13)
+#define IPCRC_HAS_ALLOCATE_WITH_ADDRESS IPCRC_TORCH_FROM(13)
+#define IPCRC_HAS_MEMORY_ANNOTATIONS IPCRC_TORCH_FROM(14)

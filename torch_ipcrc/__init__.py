@@ -1,0 +1,43 @@
+"""A CUDA allocator whose tensors are reference-counted across processes.
+
+Importing it is the whole installation: stock calls such as ``torch.multiprocessing`` queues then
+go through it. The names here are for programs that want more control.
+"""
+
+from . import _exit, _ops, _stock_calls
+from ._errors import BadMessageError, IpcError, PeerGoneError, PeerTimeoutError, StaleMessageError
+from ._install import allocator, install, is_installed
+from ._memory import SharedBlock, collect, empty, empty_cache, holders, ref_count, stats
+from ._settings import settings as _settings_now
+from ._sharing import Ticket, drain, receive, revoke_unopened, share
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BadMessageError",
+    "IpcError",
+    "PeerGoneError",
+    "PeerTimeoutError",
+    "SharedBlock",
+    "StaleMessageError",
+    "Ticket",
+    "allocator",
+    "collect",
+    "drain",
+    "empty",
+    "empty_cache",
+    "holders",
+    "install",
+    "is_installed",
+    "receive",
+    "ref_count",
+    "revoke_unopened",
+    "share",
+    "stats",
+]
+
+_stock_calls.take_over()
+_ops.register()
+_exit.linger_at_exit()
+if _settings_now().auto_install:
+    install()

@@ -1,0 +1,222 @@
+"""Compiles ``csrc/`` once for each set of sources, torch, Python and compiler, and loads it."""
+
+import contextlib
+import fcntl
+import hashlib
+import importlib.machinery
+import importlib.util
+import logging
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from . import _toolchain
+from ._settings import settings
+
+MODULE_NAME = "torch_ipcrc_native"
+# Parsing headers is most of a compile, so each of these folders is compiled as one file. The
+# slowest come first.
+LAYERS = ("share", "torch", "heap", "driver")
+# It alone needs pybind11 and ATen, which take longer than any layer.
+BINDINGS = "torch/bindings.cpp"
+CUDA_ONLY = ("cuda_*", "stock_relay.*")
+
+
+def source_folder() -> Path:
+    """Inside the package when it is installed, and beside it in a checkout."""
+    package = Path(__file__).resolve().parent
+    return package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
+
+
+def cache_folder() -> Path:
+    """Where PyTorch keeps other compiled extensions."""
+    root = os.environ.get("TORCH_EXTENSIONS_DIR") or Path(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch_extensions"
+    )
+    return Path(root, "torch_ipcrc").absolute()
+
+
+def load(sources: Path) -> ModuleType:
+    _toolchain.check_supported()
+    folder = cache_folder() / _key(sources)
+    compiler = _toolchain.compiler_identity()
+    if compiler is None:
+        # An image may have been built with a compiler, and shipped without it.
+        for library in sorted(folder.glob("*.so")):
+            return _import(library)
+        raise ImportError(
+            "torch_ipcrc compiles itself at first import, and found no C++ compiler "
+            f"`{_toolchain.compiler_command()}`. {_toolchain.GET_A_COMPILER}"
+        )
+    library = folder / f"{hashlib.sha256(os.fsencode(compiler)).hexdigest()[:12]}.so"
+    if not os.path.exists(library):
+        with _only_builder(folder) as scratch:
+            if not library.exists():
+                return _compile(sources, scratch, library)
+    return _import(library)
+
+
+def _key(sources: Path) -> str:
+    digest = hashlib.sha256(Path(__file__).read_bytes())
+    abi = importlib.machinery.EXTENSION_SUFFIXES[0]
+    builds = (torch.__version__, torch.version.git_version, torch.version.cuda, abi)
+    digest.update(repr((builds, settings().cxxflags)).encode())
+    for path in sorted([*sources.glob("*/*.h"), *sources.glob("*/*.cpp")]):
+        digest.update(f"\0{path.parent.name}/{path.name}\0".encode() + path.read_bytes())
+    return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}"
+
+
+def _say(text: str) -> None:
+    print(f"torch_ipcrc: {text}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _only_builder(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder, while no other process builds in ``folder``.
+
+    The kernel drops a flock when its process dies. PyTorch's own lock is a file, which would
+    outlive a killed build and hang every later one. So would that build's compilers go on writing,
+    which is why each attempt has a folder of its own.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((folder / "flock").open("a"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                _say("waiting for another process to finish the compile")
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            for abandoned in folder.glob("build-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            scratch = tempfile.mkdtemp(prefix="build-", dir=folder)
+        except OSError as error:
+            raise ImportError(
+                f"torch_ipcrc can't keep its compiled library in {folder}: {error.strerror}. "
+                "Set TORCH_EXTENSIONS_DIR to a folder that you can write."
+            ) from None
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        yield Path(scratch)
+
+
+def _write_units(sources: Path, scratch: Path) -> list[Path]:
+    skipped = () if torch.version.cuda else CUDA_ONLY
+    units = [sources / BINDINGS]
+    for layer in LAYERS:
+        files = [
+            path
+            for path in sorted(sources.glob(f"{layer}/*.cpp"))
+            if path != units[0] and not any(map(path.match, skipped))
+        ]
+        if files:
+            units.append(scratch / f"{layer}.cpp")
+            units[-1].write_text("".join(f'#include "{layer}/{path.name}"\n' for path in files))
+    return units
+
+
+def _flags() -> tuple[list[str], list[str]]:
+    compile_flags = ["-std=c++20", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"]
+    link_flags = ["-pthread", "-ldl"]
+    if torch.version.cuda:
+        compile_flags.append("-DIPCRC_WITH_CUDA")
+        compile_flags += [f"-isystem{folder}" for folder in _toolchain.cuda_include_folders()]
+        link_flags += ["-lc10_cuda", "-ltorch_cuda", _toolchain.cuda_runtime_library()]
+    compile_flags += settings().cxxflags
+    return [shlex.quote(flag) for flag in compile_flags], [shlex.quote(flag) for flag in link_flags]
+
+
+def _compile(sources: Path, scratch: Path, library: Path) -> ModuleType:
+    _toolchain.check_python_headers()
+    ninja_folder = _toolchain.ninja_folder()
+    compile_flags, link_flags = _flags()
+    units = _write_units(sources, scratch)
+    _say(f"compiling for torch {torch.__version__}. This happens once, and takes up to a minute.")
+    began = time.monotonic()
+    with _progress(scratch, len(units)), _also_on_path(ninja_folder):
+        try:
+            # with_cuda=True would ask for a toolkit and a GPU, and we need neither.
+            module = _cpp_extension().load(
+                MODULE_NAME,
+                [str(unit) for unit in units],
+                extra_cflags=compile_flags,
+                extra_ldflags=link_flags,
+                extra_include_paths=[str(sources)],
+                build_directory=str(scratch),
+                with_cuda=False,
+            )
+        except Exception as error:
+            raise ImportError(
+                f"torch_ipcrc did not compile with `{_toolchain.compiler_command()}`; its output "
+                f"is above. Check that {scratch.parent} has free space. {_toolchain.GET_A_COMPILER}"
+            ) from error
+    with open(module.__file__, "rb") as built:
+        os.fsync(built.fileno())
+    os.replace(module.__file__, library)
+    _say(f"compiled in {time.monotonic() - began:.0f} s, and kept in {library.parent}")
+    assert isinstance(module, ModuleType)
+    return module
+
+
+def _cpp_extension() -> ModuleType:
+    """Imported late, since it is slow, and quietly, since it warns of a toolkit that we don't use."""
+    log = logging.getLogger("torch.utils.cpp_extension")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        return importlib.import_module(log.name)
+    finally:
+        log.disabled = was_disabled
+
+
+@contextlib.contextmanager
+def _progress(scratch: Path, total: int) -> Iterator[None]:
+    finished = threading.Event()
+
+    def watch() -> None:
+        shown, last = 0, False
+        while not last:
+            last = finished.wait(0.25)
+            done = len(list(scratch.glob("*.o")))
+            if done > shown:
+                _say(f"[{done}/{total}] files")
+                shown = done
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        watcher.join()
+
+
+@contextlib.contextmanager
+def _also_on_path(folder: str) -> Iterator[None]:
+    before = os.environ.get("PATH", os.defpath)
+    os.environ["PATH"] = os.pathsep.join([before, folder])
+    try:
+        yield
+    finally:
+        os.environ["PATH"] = before
+
+
+def _import(library: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(MODULE_NAME, library)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"torch_ipcrc could not load its compiled library ({error}). "
+            f"Delete {library.parent}, and it compiles again."
+        ) from None
+    return module

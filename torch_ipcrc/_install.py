@@ -1,0 +1,53 @@
+"""Making our heap PyTorch's CUDA allocator."""
+
+import functools
+import warnings
+
+import torch
+
+from . import _native
+
+
+class _Allocator(torch.cuda.memory.CUDAPluggableAllocator):
+    def __init__(self) -> None:
+        # The base class would load two C functions, which is all that its allocators can be.
+        self._allocator = _native.allocator()
+
+
+def allocator() -> torch.cuda.memory.CUDAPluggableAllocator:
+    """The allocator, for ``torch.cuda.memory.change_current_allocator``."""
+    if torch.version.cuda is None:
+        raise RuntimeError(
+            f"torch {torch.__version__} is built without CUDA, so it takes no CUDA allocator. "
+            "Install a CUDA build; CPU tensors can be shared as it is."
+        )
+    return _Allocator()
+
+
+def is_installed() -> bool:
+    """Whether PyTorch's CUDA tensors come from our heap. Never so with a CPU-only torch."""
+    return torch.version.cuda is not None and _native.is_installed()
+
+
+def install() -> None:
+    """Installs the allocator, as the import does unless ``TORCH_IPCRC_AUTO_INSTALL=0``.
+
+    It does nothing with a CPU-only torch, and only warns if it comes too late.
+    """
+    if torch.version.cuda is None or is_installed():
+        return
+    if _native.can_install():
+        torch.cuda.memory.change_current_allocator(allocator())
+    else:
+        _warn_too_late()
+
+
+@functools.cache
+def _warn_too_late() -> None:
+    warnings.warn(
+        "torch_ipcrc is not installed, because another CUDA allocator is already in use. This "
+        "process can receive tensors, but its own are sent by stock PyTorch. Import torch_ipcrc "
+        "before the first CUDA call.",
+        RuntimeWarning,
+        stacklevel=3,
+    )

@@ -1,0 +1,10 @@
+"""Replaces itself with the compiled module, which ``_native.pyi`` describes."""
+
+import sys
+
+from . import _build
+from ._settings import settings
+
+_module = _build.load(_build.source_folder())
+_module.configure(settings().allow_uids, settings().message_ttl, settings().stream_timeout)
+sys.modules[__name__] = _module

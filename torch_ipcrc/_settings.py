@@ -1,0 +1,77 @@
+"""Every ``TORCH_IPCRC_`` environment variable. They are read once, at import."""
+
+import functools
+import os
+import shlex
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+PREFIX = "TORCH_IPCRC_"
+
+
+class Settings(NamedTuple):
+    """A field's variable is its name in capitals, after the prefix."""
+
+    allow_uids: tuple[int, ...] = ()
+    auto_install: bool = True
+    cxxflags: tuple[str, ...] = ()
+    linger: float = 5.0
+    message_ttl: float | None = None
+    stream_timeout: float = 300.0
+
+
+def _flag(text: str) -> bool:
+    return bool(("0", "1").index(text))
+
+
+def _seconds(text: str) -> float:
+    if not float(text) >= 0:
+        raise ValueError
+    return float(text)
+
+
+def _positive_seconds(text: str) -> float:
+    if not float(text) > 0:
+        raise ValueError
+    return float(text)
+
+
+def _uids(text: str) -> tuple[int, ...]:
+    uids = tuple(int(uid) for uid in text.split(","))
+    if not all(0 <= uid < 2**32 for uid in uids):
+        raise ValueError
+    return uids
+
+
+_FORMS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "ALLOW_UIDS": (_uids, "numeric user ids with commas between them"),
+    "AUTO_INSTALL": (_flag, "0 or 1"),
+    "CXXFLAGS": (lambda text: tuple(shlex.split(text)), "compiler flags, quoted as in a shell"),
+    "LINGER": (_seconds, "a number of seconds, 0 or more"),
+    "MESSAGE_TTL": (_positive_seconds, "a number of seconds above 0"),
+    "STREAM_TIMEOUT": (_positive_seconds, "a number of seconds above 0"),
+}
+
+
+def parse(environ: Mapping[str, str]) -> Settings:
+    """Raises ValueError for an unknown name or a bad value. An empty value counts as unset."""
+    values = {}
+    for variable in [variable for variable in environ if variable.startswith(PREFIX)]:
+        name, text = variable.removeprefix(PREFIX), environ[variable].strip()
+        if name not in _FORMS:
+            known = ", ".join(PREFIX + name for name in _FORMS)
+            raise ValueError(
+                f"{variable} is not a setting of torch_ipcrc. Unset it, or use one of {known}."
+            )
+        convert, form = _FORMS[name]
+        try:
+            if text:
+                values[name.lower()] = convert(text)
+        except ValueError:
+            raise ValueError(f"{variable}={text!r} is not valid. Give {form}.") from None
+    return Settings(**values)
+
+
+@functools.cache
+def settings() -> Settings:
+    return parse(os.environ)

@@ -1,0 +1,196 @@
+"""Tickets: sending a whole structure of tensors as one message, by any means."""
+
+import math
+import numbers
+import operator
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from . import _native, _ticket_format
+from ._errors import PeerTimeoutError
+from ._structure import Builder, Flattener
+from ._ticket_format import Contents
+
+# Seconds that a call waits for a peer's answer, unless it takes a timeout of its own.
+PEER_TIMEOUT = 30.0
+
+
+class Ticket:
+    """What ``share`` returns and ``receive`` takes. It pickles, and ``bytes(ticket)`` will do too.
+
+    It is only bytes: keeping or losing it changes nothing for the memory.
+    """
+
+    __module__ = "torch_ipcrc"
+    __slots__ = ("_data",)
+
+    def __init__(self, data: bytes) -> None:
+        self._data = _ticket_bytes(data)
+
+    def __bytes__(self) -> bytes:
+        return self._data
+
+    def __reduce__(self) -> tuple[type["Ticket"], tuple[bytes]]:
+        return Ticket, (self._data,)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ticket) and self._data == other._data
+
+    def __hash__(self) -> int:
+        return hash(self._data)
+
+    def __repr__(self) -> str:
+        return f"<Ticket of {len(self._data)} bytes>"
+
+    def revoke(self) -> None:
+        """Gives up the reads that have not been made. Tensors that are open stay valid."""
+        for delivery in self._deliveries():
+            _native.revoke(delivery, PEER_TIMEOUT)
+
+    def wait_released(self, timeout: float | None = None) -> bool:
+        """Waits until every read is made or given up, and no receiver holds any of the tensors.
+
+        Returns False if ``timeout`` seconds pass first. After True, the tensors can be overwritten.
+        """
+        limit = _limit(timeout)
+        # The owner gets a moment to answer, even if the caller only wants to look.
+        patience = min(max(limit, 0.1), PEER_TIMEOUT)
+        waiting = self._deliveries()
+
+        def released() -> bool:
+            try:
+                while waiting and _native.is_released(waiting[-1], patience):
+                    waiting.pop()
+            except PeerTimeoutError:
+                if timeout is None:
+                    raise
+            return not waiting
+
+        return wait_until(released, limit)
+
+    def _deliveries(self) -> list[bytes]:
+        return [delivery for _, delivery in _ticket_format.decode(self._data).messages]
+
+
+def share(obj: Any, readers: int = 1, ttl: float | None = None) -> Ticket:
+    """Returns a ticket for a tensor, or for dicts, lists and tuples of them. It copies no GPU data.
+
+    The memory stays alive until ``readers`` calls of ``receive`` have been made and their tensors
+    dropped. After ``ttl`` seconds, reads that have not been made are given up.
+
+    A CPU tensor that is not in shareable memory moves there, as with ``share_memory_()``.
+    """
+    return Ticket(_ticket_format.encode(send(obj, readers, ttl)))
+
+
+def receive(ticket_or_bytes: Ticket | bytes, timeout: float | None = PEER_TIMEOUT) -> Any:
+    """Returns what was shared, on the same memory, and spends one of the ticket's reads.
+
+    The current stream waits for whatever the sender had queued. The call itself waits only for the
+    owner to hand over memory that is not mapped yet, for at most ``timeout`` seconds.
+    """
+    return open_contents(_ticket_format.decode(_ticket_bytes(ticket_or_bytes)), timeout)
+
+
+def revoke_unopened(older_than: float = 0) -> int:
+    """Gives up unopened messages that are at least this many seconds old, and says how many.
+
+    Those are the messages sent from here, by stock calls too, and all for blocks owned here. A
+    ticket counts once for each of its storages.
+    """
+    return _native.revoke_older_than(_seconds("older_than", older_than))
+
+
+def drain(timeout: float | None = None) -> bool:
+    """Waits until every message sent from here is opened or given up. False if time runs out."""
+    return wait_until(lambda: _native.unopened() == 0, _limit(timeout))
+
+
+def send(obj: Any, readers: int, ttl: float | None) -> Contents:
+    if isinstance(readers, bool) or not isinstance(readers, numbers.Integral):
+        raise TypeError(f"readers must be an int, and is {readers!r}.")
+    if not 1 <= readers < 2**32:
+        raise ValueError(f"readers must be from 1 to 2**32 - 1, and is {readers}.")
+    ttl = None if ttl is None else _seconds("ttl", ttl)
+
+    flattener = Flattener()
+    tree = flattener.node(obj)
+    storages = [(str(storage.device), storage.nbytes()) for storage in flattener.storages]
+    with_data = [s for s, entry in zip(flattener.storages, storages) if _has_data(*entry)]
+    foreign = [storage for storage in with_data if not _native.is_shareable(storage)]
+    if any(storage.is_cuda for storage in foreign):
+        raise ValueError(
+            "this CUDA tensor's memory is from another allocator, so it can't be shared. Import "
+            "torch_ipcrc before the first CUDA call, or copy it into a torch_ipcrc.empty()."
+        )
+    for storage in foreign:
+        _native.make_shareable(storage)
+    messages = _native.send(with_data, operator.index(readers), ttl)
+    return Contents(tree, flattener.tensors, storages, messages)
+
+
+def open_contents(contents: Contents, timeout: float | None) -> Any:
+    limit = _limit(timeout)
+    if any(device.startswith("cuda") for device, _ in contents.storages):
+        start_cuda_if_any()
+    opened = iter(_native.open(contents.messages, limit, None))
+    try:
+        storages = [
+            next(opened) if _has_data(device, size) else _without_data(device, size)
+            for device, size in contents.storages
+        ]
+        return Builder(storages, contents.tensors).value(contents.tree)
+    except (LookupError, ValueError, TypeError, StopIteration, RecursionError) as error:
+        raise _ticket_format.bad_ticket("is malformed") from error
+
+
+def start_cuda_if_any() -> None:
+    """With no GPU, the open goes on to fail with an error that names the one it needs."""
+    if not torch.cuda.is_initialized() and torch.cuda.is_available():
+        torch.cuda.init()
+
+
+def wait_until(condition: Callable[[], bool], timeout: float) -> bool:
+    began = time.monotonic()
+    while not condition():
+        waited = time.monotonic() - began
+        if waited >= timeout:
+            return False
+        time.sleep(min(max(waited / 16, 1e-4), 0.01, timeout - waited))
+    return True
+
+
+def _has_data(device: str, size: int) -> bool:
+    return size > 0 and device != "meta"
+
+
+def _without_data(device: str, size: int) -> UntypedStorage:
+    where = torch.device(device)
+    # The sender may have had more GPUs, and an empty tensor is as good on any.
+    if where.type == "cuda" and where.index >= torch.cuda.device_count():
+        where = torch.device("cuda")
+    return UntypedStorage(size, device=where)
+
+
+def _ticket_bytes(ticket: object) -> bytes:
+    if not isinstance(ticket, (Ticket, bytes, bytearray, memoryview)):
+        raise TypeError(
+            f"expected a Ticket from share(), or its bytes, and got {type(ticket).__name__}."
+        )
+    return bytes(ticket)
+
+
+def _seconds(name: str, value: float) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, and is {value!r}.")
+    if not value >= 0:
+        raise ValueError(f"{name} must be 0 or more seconds, and is {value}.")
+    return float(value)
+
+
+def _limit(timeout: float | None) -> float:
+    return math.inf if timeout is None else _seconds("timeout", timeout)
