@@ -1,0 +1,34 @@
+# Builds the layers that need no torch, and their tests. Users never run this: the package compiles
+# itself at first import.
+cmake_minimum_required(VERSION 3.18)
+project(torch_ipcrc LANGUAGES CXX)
+
+set(IPCRC_SANITIZE "" CACHE STRING "What to pass to -fsanitize: address,undefined or thread")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+add_compile_options(-Wall -Wextra -Werror)
+if(IPCRC_SANITIZE)
+  add_compile_options(-fsanitize=${IPCRC_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${IPCRC_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_path(DOCTEST_INCLUDE_DIR doctest/doctest.h REQUIRED)
+
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/driver/*.cpp csrc/heap/*.cpp csrc/share/*.cpp)
+# These need cuda.h, and the package's own compile covers them.
+list(FILTER core_sources EXCLUDE REGEX "/cuda_[^/]*$")
+add_library(ipcrc_core STATIC ${core_sources})
+target_include_directories(ipcrc_core PUBLIC csrc)
+target_link_libraries(ipcrc_core PUBLIC Threads::Threads)
+set_target_properties(ipcrc_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+
+file(GLOB test_sources CONFIGURE_DEPENDS test/core/*.cpp)
+add_executable(core_tests ${test_sources})
+target_include_directories(core_tests SYSTEM PRIVATE ${DOCTEST_INCLUDE_DIR})
+target_link_libraries(core_tests PRIVATE ipcrc_core)
+
+enable_testing()
+add_test(NAME core COMMAND core_tests)

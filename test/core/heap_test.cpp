@@ -1,0 +1,189 @@
+#include "heap_fixture.h"
+
+using namespace ipcrc;
+
+namespace {
+
+struct SmallDevice : HeapFixture {
+  SmallDevice() : HeapFixture(64 * kMiB) {}
+};
+
+constexpr PoolId kGraph{1, 0};
+
+}  // namespace
+
+TEST_CASE_FIXTURE(HeapFixture, "a freed block is reused at once by its stream, and by no other") {
+  const Address first = heap.allocate(4 * kMiB, kMain);
+  driver.launch(kMain);
+  CHECK(Heap::free(first));
+  CHECK(heap.allocate(4 * kMiB, kSide) != first);
+  CHECK(heap.allocate(4 * kMiB, kMain) == first);
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "free blocks merge across extents") {
+  const Address first = heap.allocate(4 * kMiB, kMain), second = heap.allocate(4 * kMiB, kMain);
+  Heap::free(first);
+  Heap::free(second);
+  CHECK(heap.allocate(10 * kMiB, kMain) == first);
+  CHECK(reserved() == 10 * kMiB);
+  CHECK(current(Gauge::kExtents) == 3);
+}
+
+TEST_CASE_FIXTURE(HeapFixture,
+                  "a hole between free blocks is filled rather than a new end mapped") {
+  const Address left = heap.allocate(4 * kMiB, kMain), middle = heap.allocate(4 * kMiB, kMain);
+  const Address right = heap.allocate(4 * kMiB, kMain);
+  heap.allocate(4 * kMiB, kMain);
+  Heap::free(middle);
+  heap.release_free_extents();
+  Heap::free(left);
+  Heap::free(right);
+  CHECK(heap.allocate(12 * kMiB, kMain) == left);
+  CHECK(reserved() == 16 * kMiB);
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "the number of extents grows far slower than the heap") {
+  for (int i = 0; i < 8192; ++i) heap.allocate(2 * kMiB, kMain);
+  CHECK(current(Gauge::kExtents) < 400);
+  CHECK(reserved() <= allocated() + allocated() / 50);
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "freeing what is not a live block is refused") {
+  const Address block = heap.allocate(4096, kMain);
+  CHECK_FALSE(Heap::free(block + 512));
+  CHECK_FALSE(Heap::free(reinterpret_cast<Address>(this)));
+  CHECK_FALSE(Heap::free(UINTPTR_MAX));
+  CHECK(Heap::free(block));
+  CHECK_FALSE(Heap::free(block));
+  validate();
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "a block waits for every stream that was recorded on it") {
+  const Address block = heap.allocate(2 * kMiB, kMain);
+  for (StreamHandle stream : {kSide, kThird}) {
+    driver.launch(stream);
+    Heap::record_stream(block + 4096, {&driver, stream});
+  }
+  Heap::free(block);
+  CHECK(allocated() == 0);
+  CHECK(active() == 2 * kMiB);
+  driver.run(kSide);
+  CHECK(heap.allocate(2 * kMiB, kMain) != block);
+  driver.run(kThird);
+  CHECK(heap.allocate(2 * kMiB, kMain) == block);
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "a block used by a capturing stream waits for the capture's end") {
+  const Address block = heap.allocate(2 * kMiB, kMain);
+  driver.launch(kSide);
+  Heap::record_stream(block, {&driver, kSide});
+  driver.set_capturing(kSide, true);
+  Heap::free(block);
+  heap.resume_after_capture();
+  driver.set_capturing(kSide, false);
+  heap.resume_after_capture();
+  CHECK(heap.allocate(2 * kMiB, kMain) != block);
+  driver.run(kSide);
+  CHECK(heap.allocate(2 * kMiB, kMain) == block);
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "a shared block stays allocated until its limbo ends") {
+  const Address block = heap.allocate(2 * kMiB, kMain);
+  Heap::set_slot(block, 7);
+  Heap::free(block);
+  CHECK(limbo == std::vector<Slot>{7});
+  heap.release_free_extents();
+  CHECK(allocated() == 2 * kMiB);
+  Heap::end_limbo(block);
+  CHECK(allocated() == 0);
+  CHECK(heap.allocate(2 * kMiB, kMain) == block);
+  CHECK(Heap::view(block)->slot == kNoSlot);
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "an extent is unmapped only after the kernels queued on it") {
+  const Address block = heap.allocate(2 * kMiB, kMain);
+  size_t mapped_for_kernel = 0;
+  driver.launch(kMain, [&] { mapped_for_kernel = driver.mapped_bytes(); });
+  Heap::free(block);
+  heap.release_free_extents();
+  CHECK(mapped_for_kernel == 2 * kMiB);
+  CHECK(driver.created_bytes() == 0);
+}
+
+TEST_CASE_FIXTURE(SmallDevice, "memory cached for another stream is released before failing") {
+  Heap::free(heap.allocate(48 * kMiB, kSide));
+  CHECK_NOTHROW(heap.allocate(48 * kMiB, kMain));
+  CHECK(heap.statistics().read().retries == 1);
+  CHECK(heap.statistics().read().failures == 0);
+}
+
+TEST_CASE_FIXTURE(SmallDevice, "busy streams are waited for before failing") {
+  const Address block = heap.allocate(48 * kMiB, kMain);
+  driver.launch(kSide);
+  Heap::record_stream(block, {&driver, kSide});
+  Heap::free(block);
+  CHECK_NOTHROW(heap.allocate(48 * kMiB, kMain));
+  CHECK(driver.queued_commands(kSide) == 0);
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "what the hooks reclaim is used before the heap grows") {
+  const Address block = heap.allocate(8 * kMiB, kMain);
+  on_reclaim = [&](Urgency) { Heap::free(block); };
+  CHECK(heap.allocate(8 * kMiB, kMain) == block);
+  CHECK(reserved() == 8 * kMiB);
+}
+
+TEST_CASE_FIXTURE(SmallDevice, "running out says what was asked for, and harms nothing") {
+  heap.supply().set_limit(32 * kMiB);
+  heap.allocate(24 * kMiB, kMain);
+  CHECK_THROWS_WITH_AS(heap.allocate(10 * kMiB, kMain),
+                       doctest::Contains("CUDA out of memory. Tried to allocate 10 MiB. GPU 0 has "
+                                         "64 MiB, of which 40 MiB is free. The memory fraction "
+                                         "allows this process 32 MiB. It has 24 MiB allocated"),
+                       OutOfMemory);
+  CHECK_THROWS_AS(heap.allocate(SIZE_MAX, kMain), OutOfMemory);
+  CHECK_NOTHROW(heap.allocate(8 * kMiB, kMain));
+  CHECK(heap.statistics().read().failures == 2);
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "a request that fails at its last extent leaves none behind") {
+  driver.fail(TestDriver::Call::kMap, 2);
+  CHECK_THROWS_WITH(heap.allocate(3 * kGiB, kMain), "injected failure");
+  CHECK(driver.created_bytes() == 0);
+  CHECK(reserved() == 0);
+  validate();
+}
+
+TEST_CASE_FIXTURE(HeapFixture,
+                  "a private pool keeps its free memory to itself while it has users") {
+  heap.private_pools().begin_route(kGraph, [](StreamHandle stream) { return stream == kSide; });
+  const Address captured = heap.allocate(2 * kMiB, kSide), eager = heap.allocate(2 * kMiB, kMain);
+  Heap::free(captured);
+  Heap::free(eager);
+  CHECK(heap.allocate(2 * kMiB, kSide) == captured);
+  Heap::free(captured);
+  heap.release_free_extents();
+  CHECK_MESSAGE(reserved() == 4 * kMiB, "releasing waits for the device, which breaks a capture");
+  CHECK(heap.private_pools().end_route(kGraph));
+
+  const Address later = heap.allocate(2 * kMiB, kSide);
+  CHECK(later != captured);
+  Heap::free(later);
+  heap.release_free_extents();
+  CHECK(reserved() == 2 * kMiB);
+  const size_t arenas = driver.reservations();
+  heap.private_pools().release(kGraph);
+  heap.release_free_extents();
+  CHECK(reserved() == 0);
+  CHECK(driver.reservations() == arenas - 1);
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "a peer device can reach extents made before and after it asked") {
+  TestDriver peer(kGiB, 1, 2);
+  const Address before = heap.allocate(2 * kMiB, kMain);
+  CHECK_FALSE(peer.can_access(before));
+  CHECK(driver.add_peer(peer));
+  heap.grant_to_peers();
+  CHECK(peer.can_access(before));
+  CHECK(peer.can_access(heap.allocate(2 * kMiB, kSide)));
+}

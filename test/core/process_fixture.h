@@ -1,0 +1,73 @@
+// A node with a test driver of its own, standing in for a process. Several in one test talk over
+// real sockets and real shared memory. Kills need real processes, and are tested from Python.
+#pragma once
+
+#include "eventually.h"
+#include "heap_fixture.h"
+#include "share/node.h"
+#include "share/owner.h"
+
+namespace ipcrc {
+
+class Process final : private Platform {
+ public:
+  static constexpr Duration kTimeout = std::chrono::seconds(20);
+
+  explicit Process(Settings settings = {}) : node(*this, std::move(settings)) {}
+
+  Address make(uint64_t value, size_t size = 2 * kMiB) {
+    const Address address = node.heap(gpu).allocate(size, stream);
+    word_at(address) = value;
+    return address;
+  }
+
+  Message send(Address address, uint32_t reads = 1, std::optional<Duration> ttl = {},
+               size_t size = 8) {
+    const Node::Outgoing outgoing[] = {{{address, size}, &gpu}};
+    const Message message = node.send(outgoing, reads, ttl).at(0);
+    return Message::decode(message.encode_handle(), message.delivery.encode());
+  }
+
+  std::unique_ptr<Lease> open(const Message& message, std::optional<int> device_index = {}) {
+    return std::move(node.open({&message, 1}, kTimeout, device_index).at(0));
+  }
+
+  // These two only look. What changes them is the service thread, or the test.
+  size_t allocated() { return node.heap(gpu).statistics().read()(Gauge::kAllocatedBytes).current; }
+  size_t imported() { return node.usage(gpu).imported_bytes; }
+
+  size_t allocated_after_collect() {
+    node.collect();
+    return allocated();
+  }
+
+  TestDriver gpu{64 * kGiB, 0, 1};
+  TestDriver other_gpu{64 * kGiB, 1, 2};
+  // The current stream of every thread.
+  StreamHandle stream = kMain;
+  Node node;
+
+ private:
+  Driver* find_driver(const Uuid& device) override {
+    return device == gpu.uuid() ? &gpu : device == other_gpu.uuid() ? &other_gpu : nullptr;
+  }
+  Driver& driver_at(int index) override { return index == 0 ? gpu : other_gpu; }
+  Stream current_stream(Driver& driver) override { return {&driver, stream}; }
+  void free_caches() override {}
+};
+
+inline uint64_t& word_in(const std::unique_ptr<Lease>& lease) {
+  return word_at(lease->bytes().start);
+}
+
+template <class Action>
+std::optional<ShareError::Kind> error_of(Action action) {
+  try {
+    action();
+    return std::nullopt;
+  } catch (const ShareError& error) {
+    return error.kind();
+  }
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,151 @@
+// Sharing, while the streams on both sides lag.
+#include "process_fixture.h"
+
+using namespace ipcrc;
+
+namespace {
+
+struct Lagging {
+  // The owner's stream has yet to write 7 into it.
+  Message send_unwritten() {
+    owner.gpu.launch(owner.stream, [this] { word_at(block) = 7; });
+    return owner.send(block);
+  }
+
+  Process owner, holder, third;
+  const Address block = owner.make(0);
+};
+
+bool runs_dry(Process& process) {
+  return eventually([&] { return process.gpu.run(process.stream); });
+}
+
+bool stays_held_back(Process& process) {
+  return never([&] { return process.gpu.run(process.stream); });
+}
+
+}  // namespace
+
+TEST_CASE_FIXTURE(Lagging, "the opening stream waits for what the sender had queued") {
+  const auto lease = holder.open(send_unwritten());
+  uint64_t seen = 0;
+  holder.gpu.launch(kMain, [&] { seen = word_in(lease); });
+  CHECK(stays_held_back(holder));
+  owner.gpu.run(kMain);
+  CHECK(runs_dry(holder));
+  CHECK(seen == 7);
+  CHECK(holder.node.usage(holder.gpu).waits_given_up == 0);
+}
+
+TEST_CASE_FIXTURE(Lagging, "nothing is queued for a mark that has arrived") {
+  const Message message = send_unwritten();
+  owner.gpu.run(kMain);
+  const auto lease = holder.open(message);
+  CHECK(holder.gpu.queued_commands(kMain) == 0);
+}
+
+TEST_CASE_FIXTURE(Lagging, "a resend of a block that is open waits too") {
+  const auto lease = holder.open(owner.send(block));
+  holder.node.open_again(send_unwritten().delivery, Process::kTimeout);
+  CHECK(stays_held_back(holder));
+  owner.gpu.run(kMain);
+  CHECK(runs_dry(holder));
+  CHECK(owner.node.unopened() == 0);
+}
+
+TEST_CASE_FIXTURE(Lagging, "the owner's other stream waits when it opens its own message") {
+  const Message message = send_unwritten();
+  owner.stream = kSide;
+  const auto lease = owner.open(message);
+  CHECK(lease->bytes().start == block);
+  CHECK(stays_held_back(owner));
+  owner.gpu.run(kMain);
+  CHECK(runs_dry(owner));
+}
+
+TEST_CASE_FIXTURE(Lagging, "thousands of sends behind one kernel arrive with no further call") {
+  Message message = send_unwritten();
+  for (int i = 0; i < 2000; ++i) message = owner.send(block);
+  CHECK(owner.gpu.queued_commands(kMain) < 1000);
+  const auto lease = holder.open(message);
+  CHECK(stays_held_back(holder));
+  owner.gpu.run(kMain);
+  CHECK(runs_dry(holder));
+}
+
+TEST_CASE_FIXTURE(Lagging, "a drop is published only once every stream that used it has passed") {
+  auto lease = holder.open(owner.send(block));
+  Heap::free(block);
+  StreamHandle busy = kMain;
+  holder.stream = kThird;
+  SUBCASE("the opening stream") {}
+  SUBCASE("the dropping thread's stream") {
+    busy = kThird;
+  }
+  SUBCASE("a recorded stream") {
+    holder.node.record_stream(lease->bytes().start + 4, {&holder.gpu, busy = kSide});
+  }
+  holder.gpu.launch(busy);
+  lease.reset();
+  CHECK(never([&] { return owner.allocated_after_collect() == 0; }));
+  holder.gpu.run(busy);
+  CHECK(eventually([&] { return owner.allocated() == 0; }));
+}
+
+TEST_CASE_FIXTURE(Lagging, "the owner's reuse waits for the stream that sent the block") {
+  owner.stream = kSide;
+  owner.node.revoke(send_unwritten().delivery, Process::kTimeout);
+  Heap::free(block);
+  owner.stream = kMain;
+  CHECK(owner.make(1) != block);
+  owner.gpu.run(kSide);
+  CHECK(owner.make(1) == block);
+}
+
+TEST_CASE_FIXTURE(Lagging, "a forward waits for the forwarder's stream") {
+  const auto lease = holder.open(owner.send(block));
+  holder.gpu.launch(kMain);
+  const auto forwarded = third.open(holder.send(lease->bytes().start));
+  CHECK(stays_held_back(third));
+  holder.gpu.run(kMain);
+  CHECK(runs_dry(third));
+}
+
+TEST_CASE_FIXTURE(Lagging, "a forward still waits for the owner when the forwarder is lost") {
+  auto forwarder = std::make_unique<Process>();
+  auto lease = forwarder->open(send_unwritten());
+  const Message message = forwarder->send(lease->bytes().start);
+  lease.reset();
+  forwarder.reset();
+  const auto forwarded = third.open(message);
+  CHECK(stays_held_back(third));
+  owner.gpu.run(kMain);
+  CHECK(runs_dry(third));
+  CHECK(word_in(forwarded) == 7);
+}
+
+TEST_CASE_FIXTURE(Lagging, "a receiver that gives up its wait frees no other receiver's") {
+  Process impatient({.allowed_uids = {}, .stream_timeout = std::chrono::milliseconds(10)});
+  const Message message = send_unwritten();
+  const auto first = impatient.open(message), second = holder.open(message);
+  CHECK(runs_dry(impatient));
+  CHECK(impatient.node.usage(impatient.gpu).waits_given_up == 1);
+  CHECK(stays_held_back(holder));
+}
+
+TEST_CASE_FIXTURE(Lagging, "nothing is queued on a capturing stream") {
+  auto lease = holder.open(owner.send(block));
+  const Message unready = send_unwritten();
+  holder.gpu.set_capturing(kMain, true);
+  CHECK_THROWS_WITH(holder.open(unready), doctest::Contains("Open it before the capture begins"));
+  CHECK_THROWS_WITH(holder.send(lease->bytes().start), doctest::Contains("Send it after a replay"));
+  CHECK(owner.node.revoke_older_than({}) == 1);
+
+  Heap::free(block);
+  lease.reset();
+  holder.node.collect();
+  CHECK(owner.allocated_after_collect() == 2 * kMiB);
+  holder.gpu.set_capturing(kMain, false);
+  holder.node.capture_ended();
+  CHECK(owner.allocated_after_collect() == 0);
+}

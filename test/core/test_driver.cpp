@@ -1,0 +1,190 @@
+#include "test_driver.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <thread>
+
+#include "driver/words.h"
+
+namespace ipcrc {
+
+void TestDriver::fail(Call call, int skip) {
+  std::lock_guard lock(mutex_);
+  failing_[call] = skip;
+}
+
+void TestDriver::stop_failing() {
+  std::lock_guard lock(mutex_);
+  failing_.clear();
+}
+
+bool TestDriver::should_fail(Call call) {
+  std::lock_guard lock(mutex_);
+  const auto entry = failing_.find(call);
+  if (entry == failing_.end() || entry->second-- > 0) return false;
+  failing_.erase(entry);
+  return true;
+}
+
+void TestDriver::throw_if_failing(Call call) {
+  if (should_fail(call)) throw std::runtime_error("injected failure");
+}
+
+void TestDriver::enqueue(StreamHandle stream, Command command) {
+  std::lock_guard lock(mutex_);
+  if (capturing_.contains(stream)) throw std::logic_error("queued on a capturing stream");
+  queues_[stream].push_back(std::move(command));
+}
+
+void TestDriver::launch(StreamHandle stream, std::function<void()> kernel) {
+  enqueue(stream, {[kernel] { return kernel(), true; }});
+}
+
+bool TestDriver::run(StreamHandle stream) {
+  std::lock_guard lock(mutex_);
+  auto& queue = queues_[stream];
+  while (!queue.empty() && queue.front().run()) queue.pop_front();
+  return queue.empty();
+}
+
+void TestDriver::set_capturing(StreamHandle stream, bool capturing) {
+  std::lock_guard lock(mutex_);
+  capturing_.erase(stream);
+  if (capturing) capturing_.insert(stream);
+}
+
+size_t TestDriver::queued_commands(StreamHandle stream) {
+  std::lock_guard lock(mutex_);
+  return std::ranges::count(queues_[stream], false, &Command::is_event);
+}
+
+size_t TestDriver::created_bytes() {
+  std::lock_guard lock(mutex_);
+  size_t bytes = 0;
+  for (const auto& [handle, size] : created_) bytes += size;
+  return bytes;
+}
+
+size_t TestDriver::mapped_bytes() {
+  std::lock_guard lock(mutex_);
+  size_t bytes = 0;
+  for (const Range range : mapped_) bytes += range.size;
+  return bytes;
+}
+
+size_t TestDriver::reservations() {
+  std::lock_guard lock(mutex_);
+  return reservations_;
+}
+
+bool TestDriver::can_access(Address address) {
+  std::lock_guard lock(mutex_);
+  return std::ranges::any_of(accessible_,
+                             [&](Range range) { return range.contains({address, 1}); });
+}
+
+Driver::Capacity TestDriver::capacity() {
+  return {total_ - created_bytes(), total_};
+}
+
+std::optional<Address> TestDriver::reserve(size_t size, size_t alignment) {
+  std::lock_guard lock(mutex_);
+  if (should_fail(Call::kReserve)) return std::nullopt;
+  const std::optional<Address> start = HostDriver::reserve(size, alignment);
+  reservations_ += start.has_value();
+  return start;
+}
+
+std::optional<Driver::Handle> TestDriver::create(size_t size) {
+  std::lock_guard lock(mutex_);
+  if (should_fail(Call::kCreate) || size > capacity().free) return std::nullopt;
+  const Handle handle = HostDriver::create(size).value();
+  created_[handle] = size;
+  return handle;
+}
+
+Descriptor TestDriver::export_handle(Handle handle) {
+  std::lock_guard lock(mutex_);
+  throw_if_failing(Call::kExport);
+  if (!created_.contains(handle)) throw std::logic_error("exported an imported handle");
+  return HostDriver::export_handle(handle);
+}
+
+Driver::Handle TestDriver::import_handle(const Descriptor& file) {
+  throw_if_failing(Call::kImport);
+  return HostDriver::import_handle(file);
+}
+
+void TestDriver::map(Range range, Handle handle) {
+  std::lock_guard lock(mutex_);
+  throw_if_failing(Call::kMap);
+  for (const Range other : mapped_) {
+    if (other.start < range.end() && range.start < other.end())
+      throw std::logic_error("mapped twice");
+  }
+  HostDriver::map(range, handle);
+  mapped_.insert(range);
+}
+
+void TestDriver::unreserve(Range range) noexcept {
+  std::lock_guard lock(mutex_);
+  HostDriver::unreserve(range);
+  --reservations_;
+}
+
+void TestDriver::release(Handle handle) noexcept {
+  std::lock_guard lock(mutex_);
+  created_.erase(handle);
+  HostDriver::release(handle);
+}
+
+void TestDriver::unmap(Range range) noexcept {
+  std::lock_guard lock(mutex_);
+  HostDriver::unmap(range);
+  mapped_.erase(range);
+  accessible_.erase(range);
+}
+
+void TestDriver::open_for_self(Range range) {
+  std::lock_guard lock(mutex_);
+  throw_if_failing(Call::kGrant);
+  accessible_.insert(range);
+}
+
+Streams::State TestDriver::state(StreamHandle stream) {
+  std::lock_guard lock(mutex_);
+  if (capturing_.contains(stream)) return State::kCapturing;
+  return queues_[stream].empty() ? State::kIdle : State::kBusy;
+}
+
+void TestDriver::write_word(StreamHandle stream, Address word, uint64_t value) {
+  launch(stream, [=] { reinterpret_cast<Word*>(word)->store(value); });
+}
+
+void TestDriver::wait_word(StreamHandle stream, Address word, uint64_t value) {
+  enqueue(stream, {[=] { return reinterpret_cast<Word*>(word)->load() >= value; }});
+}
+
+Streams::Event TestDriver::record_event(StreamHandle stream) {
+  std::lock_guard lock(mutex_);
+  bool* passed = &events_.emplace_back(false);
+  enqueue(stream, {[passed] { return *passed = true; }, true});
+  return passed;
+}
+
+bool TestDriver::finish_event(Event event) {
+  std::lock_guard lock(mutex_);
+  return *static_cast<bool*>(event);
+}
+
+void TestDriver::synchronize() {
+  throw_if_failing(Call::kSynchronize);
+  for (bool idle = false; !idle; std::this_thread::yield()) {
+    std::lock_guard lock(mutex_);
+    if (!capturing_.empty()) throw std::logic_error("synchronised during a capture");
+    idle = true;
+    for (const auto& [stream, queue] : queues_) idle &= run(stream);
+  }
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,88 @@
+// A device for tests: host memory, with streams that run only when told to, and calls that fail on
+// demand. It counts what is outstanding, so that a test can see a leak.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <set>
+
+#include "driver/host_driver.h"
+
+namespace ipcrc {
+
+inline StreamHandle stream_number(uintptr_t number) {
+  return reinterpret_cast<StreamHandle>(number);
+}
+
+class TestDriver final : public HostDriver, private Streams {
+ public:
+  enum class Call { kReserve, kCreate, kMap, kGrant, kImport, kExport, kSynchronize };
+
+  // Drivers with the same `name` stand for one GPU, as different processes see it.
+  explicit TestDriver(size_t total = 64 * kGiB, int index = 0, uint8_t name = 1)
+      : HostDriver(index, Uuid{name}), total_(total) {}
+
+  // The call after the next `skip` of this kind fails.
+  void fail(Call call, int skip = 0);
+  void stop_failing();
+
+  // Queues work, which makes the stream busy.
+  void launch(StreamHandle stream, std::function<void()> kernel = [] {});
+  // Runs the stream until it is empty, and returns true, or until a wait holds it back.
+  bool run(StreamHandle stream);
+  void set_capturing(StreamHandle stream, bool capturing);
+  // Commands that would count against a real stream's limit. Events don't.
+  size_t queued_commands(StreamHandle stream);
+
+  size_t created_bytes();
+  size_t mapped_bytes();
+  size_t reservations();
+  bool can_access(Address address);
+  bool has_peer_access = true;
+
+  Streams* streams() override { return this; }
+  Capacity capacity() override;
+  std::optional<Address> reserve(size_t size, size_t alignment) override;
+  std::optional<Handle> create(size_t size) override;
+  Descriptor export_handle(Handle handle) override;
+  Handle import_handle(const Descriptor& file) override;
+  void map(Range range, Handle handle) override;
+  void unreserve(Range range) noexcept override;
+  void release(Handle handle) noexcept override;
+  void unmap(Range range) noexcept override;
+
+ private:
+  struct Command {
+    // Returns false to hold the stream back.
+    std::function<bool()> run;
+    bool is_event = false;
+  };
+
+  bool should_fail(Call call);
+  void throw_if_failing(Call call);
+  void enqueue(StreamHandle stream, Command command);
+
+  void open_for_self(Range range) override;
+  bool can_reach(const Driver&) override { return has_peer_access; }
+  State state(StreamHandle stream) override;
+  uint64_t id(StreamHandle stream) override { return reinterpret_cast<uintptr_t>(stream); }
+  Address attach(void* memory, size_t) override { return reinterpret_cast<Address>(memory); }
+  void write_word(StreamHandle stream, Address word, uint64_t value) override;
+  void wait_word(StreamHandle stream, Address word, uint64_t value) override;
+  Event record_event(StreamHandle stream) override;
+  bool finish_event(Event event) override;
+  void synchronize() override;
+
+  const size_t total_;
+  std::recursive_mutex mutex_;
+  std::map<Call, int> failing_;
+  std::map<StreamHandle, std::deque<Command>> queues_;
+  std::set<StreamHandle> capturing_;
+  std::deque<bool> events_;
+  std::map<Handle, size_t> created_;
+  std::set<Range> mapped_, accessible_;
+  size_t reservations_ = 0;
+};
+
+}  // namespace ipcrc
