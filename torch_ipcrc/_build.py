@@ -167,7 +167,7 @@ def _compile(sources: Path, scratch: Path, library: Path) -> ModuleType:
 
 
 def _cpp_extension() -> ModuleType:
-    """Imported late, since it is slow, and quietly, since it warns of a toolkit that we don't use."""
+    """Imported late, as it is slow, and quietly, as it warns of a toolkit that we don't use."""
     log = logging.getLogger("torch.utils.cpp_extension")
     was_disabled, log.disabled = log.disabled, True
     try:

@@ -1,7 +1,7 @@
-"""Keeps Inductor from recycling memory that another process can see.
+"""Keeps Inductor from reordering our ops, and from recycling memory that another process can see.
 
 Inductor takes a buffer to be dead after its last use in the graph, and writes other results into
-it. It has no public way to say otherwise, so this reaches into the two places that decide it.
+it. It has no public way to say otherwise, so this reaches into the places that decide it.
 """
 
 import functools
@@ -13,32 +13,40 @@ import torch
 _MARK = "_ipcrc_shared"
 
 
-def protect(fake: torch.Tensor) -> None:
-    """For a fake kernel to call with each tensor that its op shares or receives."""
-    setattr(fake.untyped_storage(), _MARK, True)
+def prepare(shared: torch.Tensor | None = None) -> None:
+    """For every fake kernel to call, with the fake tensor that its op shares or receives."""
+    if shared is not None:
+        setattr(shared.untyped_storage(), _MARK, True)
     # Importing Inductor takes seconds, so wait until it is the one that is tracing us.
     if "torch._inductor.compile_fx" in sys.modules:
-        _forbid_buffer_reuse()
+        _register_lowerings()
         _forbid_reinplacing()
 
 
 @functools.cache
-def _forbid_buffer_reuse() -> None:
+def _register_lowerings() -> None:
     from torch._inductor import lowering
     from torch._inductor.virtualized import V
 
-    def register(op: Any, shared_buffer: Any) -> None:
-        call = lowering.fallback_handler(op, add_to_fallback_set=False)
+    ops = torch.ops.ipcrc
 
-        def lower(*args: Any, **kwargs: Any) -> Any:
-            result = call(*args, **kwargs)
-            V.graph.never_reuse_buffers.add(shared_buffer(args, result).get_name())
-            return result
+    def lower(op: Any, *args: Any, **kwargs: Any) -> Any:
+        graph, first = V.graph, len(V.graph.operations)
+        result = lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        # Inductor files this dependency under the buffer's name, and looks it up under the
+        # operation's. So by itself it keeps ordered effects, but not their order.
+        for earlier in graph.effectful_ops.values():
+            for operation in graph.operations[first:]:
+                graph.additional_star_deps[operation.get_operation_name()].add(earlier.get_name())
+        if op is ops.share.default:
+            graph.never_reuse_buffers.add(args[0].get_name())
+        elif op is ops.receive.default:
+            graph.never_reuse_buffers.add(result.get_name())
+        return result
 
-        lowering.register_lowering(op, type_promotion_kind=None)(lower)
-
-    register(torch.ops.ipcrc.share.default, lambda args, result: args[0])
-    register(torch.ops.ipcrc.receive.default, lambda args, result: result)
+    for name in ("share", "receive", "ref_count", "collect"):
+        op = getattr(ops, name).default
+        lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(lower, op))
 
 
 @functools.cache
@@ -46,11 +54,11 @@ def _forbid_reinplacing() -> None:
     """That pass turns a scatter into an in-place one, unless its input has no known storage."""
     from torch._inductor.fx_passes import reinplace
 
-    storage_of = reinplace.get_node_storage
+    storage_of = reinplace.get_node_storage  # type: ignore[attr-defined]
 
     def storage_unless_shared(node: torch.fx.Node) -> int | None:
         storage = storage_of(node)
         shared = storage is not None and hasattr(node.meta["val"].untyped_storage(), _MARK)
         return None if shared else storage
 
-    reinplace.get_node_storage = storage_unless_shared
+    reinplace.get_node_storage = storage_unless_shared  # type: ignore[attr-defined]

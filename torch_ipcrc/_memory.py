@@ -13,12 +13,12 @@ from ._sharing import PEER_TIMEOUT
 from ._structure import Flattener
 
 Device = torch.device | str | int | None
-_HOST_INDEX = -1
+HOST_INDEX = -1
 
 
 @dataclasses.dataclass(frozen=True)
 class SharedBlock:
-    """A block that is shared from this process. ``block["pids"]`` works as well as ``block.pids``."""
+    """A block that is shared from this process. ``block["pids"]`` is ``block.pids``."""
 
     __module__ = "torch_ipcrc"
 
@@ -53,7 +53,7 @@ def empty(
     nbytes = math.prod(shape) * tensor.element_size()
     if nbytes >= 2**63:
         raise ValueError(f"a tensor of size {tuple(shape)} has more bytes than can be addressed.")
-    return tensor.set_(_native.new_storage(nbytes, index), 0, shape)
+    return tensor.set_(_native.new_storage(nbytes, index), 0, shape, ())
 
 
 def ref_count(tensor: torch.Tensor) -> int:
@@ -72,10 +72,7 @@ def ref_count(tensor: torch.Tensor) -> int:
 
 def holders() -> list[SharedBlock]:
     """One record for each block that has been shared from this process and is not free yet."""
-    return [
-        SharedBlock(nbytes, _device_at(index), *rest)
-        for nbytes, index, *rest in _native.shared_blocks()
-    ]
+    return [SharedBlock(row[0], _device_at(row[1]), *row[2:]) for row in _native.shared_blocks()]
 
 
 def stats(device: Device = None) -> dict[str, int]:
@@ -98,7 +95,7 @@ def empty_cache() -> None:
 def _index_of(device: torch.device | str | int) -> int:
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if device.type == "cpu":
-        return _HOST_INDEX
+        return HOST_INDEX
     if device.type != "cuda":
         raise ValueError(f'torch_ipcrc has no memory on {device}. Use "cuda" or "cpu".')
     if not torch.cuda.is_available():
@@ -110,4 +107,4 @@ def _index_of(device: torch.device | str | int) -> int:
 
 
 def _device_at(index: int) -> torch.device:
-    return torch.device("cpu") if index == _HOST_INDEX else torch.device("cuda", index)
+    return torch.device("cpu") if index == HOST_INDEX else torch.device("cuda", index)

@@ -33,7 +33,7 @@ def _share(tensor: Tensor, readers: int = 1, ttl: float | None = None) -> Tensor
 
 
 def _fake_share(tensor: Tensor, readers: int = 1, ttl: float | None = None) -> Tensor:
-    _inductor.protect(tensor)
+    _inductor.prepare(tensor)
     return tensor.new_empty(TICKET_BYTES, dtype=torch.uint8, device="cpu")
 
 
@@ -68,7 +68,7 @@ def _check_promise(contents: _ticket_format.Contents, wanted: Tensor, device: to
             # The stride of a dimension with one element means nothing.
             same_strides = wanted.numel() == 0 or all(
                 length == 1 or ours == theirs
-                for length, ours, theirs in zip(size, wanted.stride(), stride)
+                for length, ours, theirs in zip(size, wanted.stride(), stride, strict=False)
             )
             if same_strides and (size, dtype, kind) == (
                 [*wanted.shape],
@@ -103,7 +103,7 @@ def _fake_receive(
     timeout: float = _sharing.PEER_TIMEOUT,
 ) -> Tensor:
     tensor = _like(size, dtype, device, stride)
-    _inductor.protect(tensor)
+    _inductor.prepare(tensor)
     return tensor
 
 
@@ -112,6 +112,7 @@ def _ref_count(tensor: Tensor) -> Tensor:
 
 
 def _fake_ref_count(tensor: Tensor) -> Tensor:
+    _inductor.prepare()
     return tensor.new_empty((), dtype=torch.int64, device="cpu")
 
 
@@ -134,4 +135,4 @@ def register() -> None:
         _fake_receive,
     )
     _define("ref_count(Tensor tensor) -> Tensor", _ref_count, _fake_ref_count)
-    _define("collect() -> ()", _memory.collect, lambda: None)
+    _define("collect() -> ()", _memory.collect, _inductor.prepare)

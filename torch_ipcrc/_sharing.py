@@ -120,7 +120,9 @@ def send(obj: Any, readers: int, ttl: float | None) -> Contents:
     flattener = Flattener()
     tree = flattener.node(obj)
     storages = [(str(storage.device), storage.nbytes()) for storage in flattener.storages]
-    with_data = [s for s, entry in zip(flattener.storages, storages) if _has_data(*entry)]
+    with_data = [
+        s for s, entry in zip(flattener.storages, storages, strict=True) if _has_data(*entry)
+    ]
     foreign = [storage for storage in with_data if not _native.is_shareable(storage)]
     if any(storage.is_cuda for storage in foreign):
         raise ValueError(

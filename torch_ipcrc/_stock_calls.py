@@ -14,6 +14,7 @@ from torch.multiprocessing import reductions
 
 from . import _native
 from ._errors import BadMessageError
+from ._memory import HOST_INDEX
 from ._sharing import PEER_TIMEOUT, start_cuda_if_any
 
 _stock_share = UntypedStorage._share_cuda_
@@ -33,7 +34,8 @@ def _share_cuda_(self: UntypedStorage) -> tuple[Any, ...]:
     if not _native.is_shareable(self):
         return _stock_share(self)  # type: ignore[no-any-return]
     [(handle, delivery)] = _native.send([self], 1, None)
-    return self.get_device(), handle, self.nbytes(), 0, delivery, 0, b"", False
+    device = self.get_device() if self.is_cuda else HOST_INDEX
+    return device, handle, self.nbytes(), 0, delivery, 0, b"", False
 
 
 def _is_ours(part: object) -> bool:
@@ -49,7 +51,7 @@ def _new_shared_cuda(*items: Any) -> UntypedStorage:
             "this message's device is not an int, or its handles are not bytes. "
             "Change nothing in it but the device's index."
         )
-    if device >= 0:
+    if device != HOST_INDEX:
         start_cuda_if_any()
     return _native.open([(handle, delivery)], PEER_TIMEOUT, device)[0]
 

@@ -88,8 +88,11 @@ class Flattener:
             parts = whole.values(), whole.offsets(), whole.lengths(), whole._ragged_idx
             return ["jagged", self.node(parts, path)]
         if tensor.is_nested:
-            shapes = whole._nested_tensor_size(), whole._nested_tensor_strides()
-            shapes += (whole._nested_tensor_storage_offsets(),)
+            shapes = [
+                whole._nested_tensor_size(),
+                whole._nested_tensor_strides(),
+                whole._nested_tensor_storage_offsets(),
+            ]
             return ["nested", self.node((whole.values(), *(s.tolist() for s in shapes)), path)]
         if tensor.is_quantized:
             return ["quantized", *self._geometry(tensor, path), self.node(_quantizer(whole), path)]

@@ -1,0 +1,148 @@
+"""Real processes for tests, and tensors whose contents can be checked."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import traceback
+from pathlib import Path
+
+import torch
+import torch.multiprocessing
+
+import torch_ipcrc as ipcrc
+
+MIB = 2**20
+PATIENCE_S = 90
+ROOT = Path(__file__).resolve().parent.parent
+
+# OpenMP hangs in a forked child once its parent has used it.
+torch.set_num_threads(1)
+
+# The server imports torch once, so that a peer starts in milliseconds.
+context = torch.multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["torch", "torch_ipcrc"])
+
+
+def filled(value, device, nbytes=4 * MIB):
+    return ipcrc.empty(nbytes // 4, dtype=torch.int32, device=device).fill_(value)
+
+
+def holds(tensor, value):
+    return bool((tensor == value).all())
+
+
+def overwrite_free_memory(device, nbytes=4 * MIB):
+    """Takes every free block of this size, and writes -1 over it."""
+    count = ipcrc.stats(device)["reserved_bytes"] // nbytes + 1
+    junk = [filled(-1, device, nbytes) for _ in range(count)]
+    finish(device)
+    return junk
+
+
+def finish(device):
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def busy(seconds):
+    """Occupies the current CUDA stream for about this long."""
+    torch.cuda._sleep(int(seconds * 1.7e9))
+
+
+def eventually(condition, within_s=20):
+    deadline = time.monotonic() + within_s
+    while not condition():
+        assert time.monotonic() < deadline, f"still false after {within_s} s"
+        time.sleep(0.002)
+
+
+def _serve(pipe):
+    names = dict(globals())
+    while True:
+        try:
+            mode, source, variables = pipe.recv()
+            names.update(variables)
+            del variables
+            pipe.send((True, eval(compile(source, "<peer>", mode), names)))
+        except EOFError:
+            return
+        except Exception as error:
+            traceback.print_exc()
+            pipe.send((False, error))
+
+
+class Peer:
+    """Runs source text. Variables go there, and results come back, through a stock Pipe."""
+
+    def __init__(self):
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process.start()
+        theirs.close()
+        self.pid = self.process.pid
+
+    def run(self, source="", **variables):
+        self._ask("exec", textwrap.dedent(source), variables)
+
+    def get(self, expression, **variables):
+        return self._ask("eval", expression, variables)
+
+    def _ask(self, *request):
+        self._pipe.send(request)
+        assert self._pipe.poll(PATIENCE_S), "the peer did not answer"
+        ok, result = self._pipe.recv()
+        if ok:
+            return result
+        try:
+            raise result
+        finally:
+            # Or the traceback would keep the test's tensors alive through a cycle.
+            del result
+
+    def stop(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        threads = Path(f"/proc/{self.pid}/task")
+        eventually(lambda: all(") T " in (t / "stat").read_text() for t in threads.iterdir()))
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def exit(self):
+        self._pipe.close()
+        self.process.join(PATIENCE_S)
+        assert self.process.exitcode == 0
+
+
+def python_command(source):
+    return [
+        sys.executable,
+        "-W",
+        "ignore:Failed to initialize NumPy",
+        "-c",
+        textwrap.dedent(source),
+    ]
+
+
+def python_environment(**changes):
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "test"), *sys.path])
+    return {**os.environ, "PYTHONPATH": paths, **{k: str(v) for k, v in changes.items()}}
+
+
+def run_python(source, check=True, **environment):
+    """Runs source text in a new interpreter, for what happens once in a process."""
+    done = subprocess.run(
+        python_command(source),
+        env=python_environment(**environment),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done

@@ -1,0 +1,135 @@
+"""The compile at first import. These build a one-line module, by the same code as the real one."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from peers import eventually, python_command, python_environment, run_python
+
+from torch_ipcrc import _build, _toolchain
+
+TINY_MODULE = """
+#include <Python.h>
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "tiny", "%s", -1, 0, 0, 0, 0, 0};
+PyMODINIT_FUNC PyInit_torch_ipcrc_native() { return PyModule_Create(&module); }
+"""
+
+
+class Project:
+    def __init__(self, folder):
+        self.sources, self.cache = folder / "my sources", folder / "my cache"
+        (self.sources / "torch").mkdir(parents=True)
+        self.write("first")
+        # A compiler that logs its links, and that hangs while a file exists.
+        self.links, self.hang, self.compiler = folder / "links", folder / "hang", folder / "c++"
+        self.compiler.write_text(
+            f"""#!/bin/sh
+            case "$*" in *-shared*) echo >> {self.links};; esac
+            case "$*" in *bindings.cpp*) [ -e {self.hang} ] && touch {self.hang}.ing && sleep 100;; esac
+            exec {shutil.which(_toolchain.compiler_command())} "$@"
+            """
+        )
+        self.compiler.chmod(0o755)
+
+    def write(self, doc):
+        (self.sources / _build.BINDINGS).write_text(TINY_MODULE % doc)
+
+    def source(self, **environment):
+        changes = {
+            "TORCH_EXTENSIONS_DIR": str(self.cache),
+            "CXX": str(self.compiler),
+            **environment,
+        }
+        return f"""
+            import os, pathlib
+            from torch_ipcrc import _build
+            os.environ.update({changes!r})
+            print(_build.load(pathlib.Path({str(self.sources)!r})).__doc__)
+            """
+
+    def start(self):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        command = python_command(self.source())
+        return subprocess.Popen(command, env=python_environment(), start_new_session=True, **pipes)
+
+    def load(self, check=True, **environment):
+        return run_python(self.source(**environment), check=check)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+def test_eight_processes_at_once_compile_once_and_say_so(project):
+    outputs = [process.communicate(timeout=600) for process in [project.start() for _ in range(8)]]
+    assert [out for out, _ in outputs] == ["first\n"] * 8
+    assert project.links.read_text() == "\n"
+    [said] = [err for _, err in outputs if "torch_ipcrc: compiling" in err]
+    assert "[1/1] files" in said
+
+
+def test_a_killed_build_does_not_hang_the_next_or_leave_files(project):
+    project.hang.touch()
+    with project.start() as killed:
+        eventually(project.hang.with_suffix(".ing").exists, 300)
+        killed.kill()
+        project.hang.unlink()
+        try:
+            # The killed build's compiler is still running.
+            assert project.load().stdout == "first\n"
+        finally:
+            os.killpg(killed.pid, signal.SIGTERM)
+    assert sorted(path.suffix for path in project.cache.glob("*/*/*")) == ["", ".so"]
+
+
+def test_only_a_change_compiles_again_and_a_built_library_needs_no_tools(project):
+    project.load()
+    assert project.load(CXX="no-such-compiler", PATH="").stdout == "first\n"
+    project.write("second")
+    assert project.load().stdout == "second\n"
+    assert project.links.read_text() == "\n\n"
+
+    for library in project.cache.glob("*/*/*.so"):
+        library.write_bytes(b"damaged")
+    assert "and it compiles again" in project.load(check=False).stderr
+
+
+def test_a_compile_that_fails_shows_why_and_keeps_nothing(project):
+    project.write('" broken "')
+    error = project.load(check=False).stderr
+    assert "bindings.cpp" in error and "or set CXX to a C++20 compiler" in error
+    assert not list(project.cache.rglob("*.so"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cure"),
+    [
+        (lambda patch: patch.setenv("CXX", "no-such-compiler"), "apt install g++"),
+        (
+            lambda patch: patch.setenv("TORCH_EXTENSIONS_DIR", "/dev/null/x"),
+            "Set TORCH_EXTENSIONS_DIR",
+        ),
+        (
+            lambda patch: patch.setattr(torch, "__version__", "2.10.0"),
+            "pip install 'torch==2.14.*'",
+        ),
+        (
+            lambda patch: patch.setattr(torch, "__version__", "2.15.0a0"),
+            "supports torch 2.11 to 2.14",
+        ),
+        (lambda patch: patch.setattr(torch.version, "hip", "7.0"), "CUDA or CPU build"),
+        (lambda patch: patch.setattr(sys, "platform", "darwin"), "Run it on Linux"),
+        (lambda patch: patch.setattr(torch.version, "cuda", "99.0"), "'nvidia-cuda-crt==99.*'"),
+    ],
+)
+def test_what_is_missing_is_named_with_its_cure(project, monkeypatch, fault, cure):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(project.cache))
+    fault(monkeypatch)
+    with pytest.raises(ImportError) as raised:
+        _build.load(project.sources)
+    assert cure in str(raised.value)
