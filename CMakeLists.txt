@@ -15,7 +15,6 @@ if(IPCRC_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-find_path(DOCTEST_INCLUDE_DIR doctest/doctest.h REQUIRED)
 
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/driver/*.cpp csrc/heap/*.cpp csrc/share/*.cpp)
 # These need cuda.h, and the package's own compile covers them.
@@ -25,10 +24,17 @@ target_include_directories(ipcrc_core PUBLIC csrc)
 target_link_libraries(ipcrc_core PUBLIC Threads::Threads)
 set_target_properties(ipcrc_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
 
-file(GLOB test_sources CONFIGURE_DEPENDS test/core/*.cpp)
-add_executable(core_tests ${test_sources})
-target_include_directories(core_tests SYSTEM PRIVATE ${DOCTEST_INCLUDE_DIR})
-target_link_libraries(core_tests PRIVATE ipcrc_core)
+add_library(test_driver STATIC test/core/test_driver.cpp)
+target_include_directories(test_driver PUBLIC test/core)
+target_link_libraries(test_driver PUBLIC ipcrc_core)
+
+add_executable(replay EXCLUDE_FROM_ALL tools/replay.cpp)
+target_link_libraries(replay PRIVATE test_driver)
+
+# The tests need doctest's header (Debian: doctest-dev).
+file(GLOB test_sources CONFIGURE_DEPENDS test/core/*_test.cpp)
+add_executable(core_tests test/core/main.cpp ${test_sources})
+target_link_libraries(core_tests PRIVATE test_driver)
 
 enable_testing()
 add_test(NAME core COMMAND core_tests)

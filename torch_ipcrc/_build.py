@@ -139,7 +139,7 @@ def _compile(sources: Path, scratch: Path, library: Path) -> ModuleType:
     ninja_folder = _toolchain.ninja_folder()
     compile_flags, link_flags = _flags()
     units = _write_units(sources, scratch)
-    _say(f"compiling for torch {torch.__version__}. This happens once, and takes up to a minute.")
+    _say(f"compiling for torch {torch.__version__}. This happens once, and takes about a minute.")
     began = time.monotonic()
     with _progress(scratch, len(units)), _also_on_path(ninja_folder):
         try:

@@ -6,5 +6,10 @@ from . import _build
 from ._settings import settings
 
 _module = _build.load(_build.source_folder())
-_module.configure(settings().allow_uids, settings().message_ttl, settings().stream_timeout)
+_module.configure(
+    settings().allow_uids,
+    settings().message_ttl,
+    settings().stream_timeout,
+    settings().fixed_segments,
+)
 sys.modules[__name__] = _module

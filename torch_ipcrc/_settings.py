@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 PREFIX = "TORCH_IPCRC_"
+_NCCL_HOOK = [f"{prefix}NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK" for prefix in ("TORCH_", "")]
 
 
 class Settings(NamedTuple):
@@ -15,6 +16,7 @@ class Settings(NamedTuple):
     allow_uids: tuple[int, ...] = ()
     auto_install: bool = True
     cxxflags: tuple[str, ...] = ()
+    fixed_segments: bool = False
     linger: float = 5.0
     message_ttl: float | None = None
     stream_timeout: float = 300.0
@@ -47,6 +49,7 @@ _FORMS: dict[str, tuple[Callable[[str], Any], str]] = {
     "ALLOW_UIDS": (_uids, "numeric user ids with commas between them"),
     "AUTO_INSTALL": (_flag, "0 or 1"),
     "CXXFLAGS": (lambda text: tuple(shlex.split(text)), "compiler flags, quoted as in a shell"),
+    "FIXED_SEGMENTS": (_flag, "0 or 1"),
     "LINGER": (_seconds, "a number of seconds, 0 or more"),
     "MESSAGE_TTL": (_positive_seconds, "a number of seconds above 0"),
     "STREAM_TIMEOUT": (_positive_seconds, "a number of seconds above 0"),
@@ -55,7 +58,11 @@ _FORMS: dict[str, tuple[Callable[[str], Any], str]] = {
 
 def parse(environ: Mapping[str, str]) -> Settings:
     """Raises ValueError for an unknown name or a bad value. An empty value counts as unset."""
-    values = {}
+    # NCCL then registers every segment, and expects each to stay as it is.
+    registering = (
+        environ.get(name, "").lower() in ("1", "y", "yes", "t", "true") for name in _NCCL_HOOK
+    )
+    values: dict[str, Any] = {"fixed_segments": any(registering)}
     for variable in [variable for variable in environ if variable.startswith(PREFIX)]:
         name, text = variable.removeprefix(PREFIX), environ[variable].strip()
         if name not in _FORMS:

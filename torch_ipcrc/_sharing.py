@@ -11,7 +11,7 @@ import torch
 from torch import UntypedStorage
 
 from . import _native, _ticket_format
-from ._errors import PeerTimeoutError
+from ._errors import IpcError, PeerTimeoutError
 from ._structure import Builder, Flattener
 from ._ticket_format import Contents
 
@@ -121,7 +121,9 @@ def send(obj: Any, readers: int, ttl: float | None) -> Contents:
     tree = flattener.node(obj)
     storages = [(str(storage.device), storage.nbytes()) for storage in flattener.storages]
     with_data = [
-        s for s, entry in zip(flattener.storages, storages, strict=True) if _has_data(*entry)
+        copy_if_recycled(s)
+        for s, entry in zip(flattener.storages, storages, strict=True)
+        if _has_data(*entry)
     ]
     foreign = [storage for storage in with_data if not _native.is_shareable(storage)]
     if any(storage.is_cuda for storage in foreign):
@@ -148,6 +150,19 @@ def open_contents(contents: Contents, timeout: float | None) -> Any:
         return Builder(storages, contents.tensors).value(contents.tree)
     except (LookupError, ValueError, TypeError, StopIteration, RecursionError) as error:
         raise _ticket_format.bad_ticket("is malformed") from error
+
+
+def copy_if_recycled(storage: UntypedStorage) -> UntypedStorage:
+    """Cudagraph trees overwrite their outputs at the next step, whoever still has them."""
+    if not _native.is_recycled(storage):
+        return storage
+    copy: UntypedStorage = storage.clone()
+    if _native.is_recycled(copy):
+        raise IpcError(
+            'a tensor can\'t be sent from inside a graph of mode="reduce-overhead". Return it and '
+            "send it then, or use torch.ops.ipcrc.share."
+        )
+    return copy
 
 
 def start_cuda_if_any() -> None:

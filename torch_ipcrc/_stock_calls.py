@@ -15,7 +15,7 @@ from torch.multiprocessing import reductions
 from . import _native
 from ._errors import BadMessageError
 from ._memory import HOST_INDEX
-from ._sharing import PEER_TIMEOUT, start_cuda_if_any
+from ._sharing import PEER_TIMEOUT, copy_if_recycled, start_cuda_if_any
 
 _stock_share = UntypedStorage._share_cuda_
 _stock_open = UntypedStorage._new_shared_cuda
@@ -32,7 +32,9 @@ def _share_cuda_(self: UntypedStorage) -> tuple[Any, ...]:
     it has its reference counter.
     """
     if not _native.is_shareable(self):
-        return _stock_share(self)  # type: ignore[no-any-return]
+        if not _native.is_recycled(self):
+            return _stock_share(self)  # type: ignore[no-any-return]
+        self = copy_if_recycled(self)
     [(handle, delivery)] = _native.send([self], 1, None)
     device = self.get_device() if self.is_cuda else HOST_INDEX
     return device, handle, self.nbytes(), 0, delivery, 0, b"", False
@@ -81,7 +83,9 @@ def rebuild_storage(*items: Any) -> UntypedStorage:
 
 def reduce_storage(storage: UntypedStorage) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """Stock PyTorch refuses a bare CUDA storage, and would move one of our host storages."""
-    if isinstance(storage, UntypedStorage) and _native.is_shareable(storage):
+    if isinstance(storage, UntypedStorage) and (
+        _native.is_shareable(storage) or _native.is_recycled(storage)
+    ):
         return rebuild_storage, _share_cuda_(storage)
     return _stock_reduce_storage(storage)  # type: ignore[no-any-return]
 

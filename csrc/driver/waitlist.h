@@ -44,13 +44,13 @@ class Waitlist {
   bool needs_polling() const { return !by_mark_.empty(); }
 
   void add(Item item, Fence fence) {
-    if (!fence.capturing_.empty()) return put_off_.push_back({item, std::move(fence)});
+    if (!fence.capturing_.empty()) return put_off_.push_back({std::move(item), std::move(fence)});
     Mark first;
     if (!fence.marks_.empty()) {
       first = fence.marks_.back();
       fence.marks_.pop_back();
     }
-    by_mark_.emplace(first, Entry{item, std::move(fence)});
+    by_mark_.emplace(first, Entry{std::move(item), std::move(fence)});
   }
 
   // Marks the streams whose capture has ended. Only the program's own threads may call this: a
@@ -58,7 +58,7 @@ class Waitlist {
   void resume_after_capture() {
     for (Entry& entry : std::exchange(put_off_, {})) {
       entry.fence.add(marks_, std::exchange(entry.fence.capturing_, {}));
-      add(entry.item, std::move(entry.fence));
+      add(std::move(entry.item), std::move(entry.fence));
     }
   }
 
@@ -77,9 +77,9 @@ class Waitlist {
       next = by_mark_.erase(next);
       std::erase_if(entry.fence.marks_, [this](Mark mark) { return marks_.arrived(mark); });
       if (entry.fence.passed()) {
-        take(entry.item);
+        take(std::move(entry.item));
       } else {
-        add(entry.item, std::move(entry.fence));
+        add(std::move(entry.item), std::move(entry.fence));
       }
     }
   }

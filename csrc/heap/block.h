@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "driver/driver.h"
+#include "heap/journal.h"
 
 namespace ipcrc {
 
@@ -22,10 +23,21 @@ struct Block {
     kFree,     // in the free lists
     kLive,     // the program has it
     kDropped,  // the program has freed it; it is in limbo, or other streams may still use it
-    kLeaving,  // its extent is on its way back to the driver
+    kLeaving,  // its extent has moved or is being released, and is still mapped here
+  };
+
+  // What most blocks don't have.
+  struct Extras {
+    // Streams other than the pool's that have used it.
+    StreamSet other_streams;
+    Stack stack;
+    Stack freed_at;
   };
 
   Range range() const { return {address, size}; }
+  bool allocated() const { return state == State::kLive || slot != kNoSlot; }
+  bool in_use() const { return state == State::kLive || state == State::kDropped; }
+  bool usable() const { return in_use() || state == State::kFree; }
 
   Address address = 0;
   size_t size = 0;
@@ -40,8 +52,7 @@ struct Block {
   Block* previous = nullptr;
   Block* next = nullptr;
 
-  // Streams other than the pool's that have used it. Null for most blocks.
-  std::unique_ptr<StreamSet> other_streams;
+  std::unique_ptr<Extras> extras;
   Slot slot = kNoSlot;
   State state = State::kHole;
   bool awaits_streams = false;

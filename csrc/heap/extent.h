@@ -13,20 +13,27 @@ using ExtentId = uint64_t;
 
 class Extent {
  public:
-  // Takes over `handle`, and maps it at `range`.
-  Extent(Driver& driver, Driver::Handle handle, Range range)
-      : handle_(driver, handle), mapping_(handle_, range) {}
+  Extent(std::shared_ptr<const OwnedHandle> handle, Range range)
+      : handle_(std::move(handle)), mapping_(*handle_, range) {}
+
+  // The same memory at another address, with a new id. It lives as long as either.
+  std::shared_ptr<Extent> mapped_again_at(Address start) const {
+    return std::make_shared<Extent>(handle_, Range{start, range().size});
+  }
 
   ExtentId id() const { return id_; }
   Range range() const { return mapping_.range(); }
-  Descriptor export_file() const { return handle_.driver().export_handle(handle_.get()); }
+  Descriptor export_file() const { return handle_->driver().export_handle(handle_->get()); }
+
+  // Whether a peer may have it mapped. Guarded by its stream's lock.
+  bool exported = false;
 
  private:
   // Relaxed: it orders nothing.
   static inline std::atomic<ExtentId> last_id_ = 0;
 
   const ExtentId id_ = last_id_.fetch_add(1, std::memory_order_relaxed) + 1;
-  const OwnedHandle handle_;
+  const std::shared_ptr<const OwnedHandle> handle_;
   const Mapping mapping_;
 };
 

@@ -24,6 +24,15 @@ class FreeLists {
 
   size_t largest() const;
 
+  // Calls `visit` with every block of at least `size`, and perhaps some that are a step smaller.
+  template <class Visit>
+  void for_each_from(size_t size, Visit visit) const {
+    for (unsigned list = list_of(size); list < heads_.size() && levels_ >> (list / kSteps);
+         ++list) {
+      for (Block* block = heads_[list]; block != nullptr; block = block->next) visit(*block);
+    }
+  }
+
  private:
   static constexpr unsigned kStepBits = 5;
   static constexpr unsigned kSteps = 1 << kStepBits;

@@ -1,6 +1,7 @@
 #include "heap/heap.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 namespace ipcrc {
 namespace {
@@ -17,48 +18,98 @@ StreamPools* find_stream(StreamPools* pools, StreamHandle stream) {
 
 }  // namespace
 
-Heap::Heap(Driver& driver, Marks& marks, Hooks& hooks)
-    : marks_(marks), hooks_(hooks), supply_(driver) {}
+Heap::Heap(Driver& driver, ExtentPolicy policy, Marks& marks, Journal& journal, Hooks& hooks)
+    : marks_(marks),
+      journal_(journal),
+      hooks_(hooks),
+      supply_(driver, policy),
+      moves_(policy.most_moves) {}
 
 Address Heap::allocate(size_t bytes, StreamHandle stream) {
   if (bytes > FreeLists::kLargestSize) fail(bytes);
   StreamPools& pools = pools_of(stream);
-  const PoolId id = private_pools_.route(stream);
-  if (const Address address = pools.allocate(id, bytes)) return address;
-  return allocate_slowly(pools, id, bytes);
+  const Request request{bytes, private_pools_.route(stream),
+                        journal_.capture_stack(Tracer::Occasion::kAllocate)};
+  if (request.pool.traits.foreign) return 0;
+  Address address = pools.allocate(request);
+  if (address == 0) address = allocate_slowly(pools, request);
+  journal_.flush();
+  return address;
 }
 
-Address Heap::allocate_slowly(StreamPools& pools, PoolId id, size_t bytes) {
-  hooks_.reclaim(Hooks::Urgency::kBeforeGrowing);
-  if (const Address address = pools.allocate_growing(id, bytes, supply_)) return address;
+Address Heap::allocate_slowly(StreamPools& pools, const Request& request) {
+  hooks_.reclaim(*this, Hooks::Urgency::kBeforeGrowing);
+  if (const Address address = allocate_growing(pools, request)) return address;
 
+  if (request.pool.id == kDefaultPool) {
+    for (const PoolSpec& lender : private_pools_.lenders()) {
+      const Request borrowed{request.bytes, lender, request.stack};
+      if (const Address address = pools.allocate_slowly(borrowed, nullptr)) return address;
+    }
+  }
   statistics_.count(&Readings::retries);
-  hooks_.reclaim(Hooks::Urgency::kBeforeFailing);
+  hooks_.reclaim(*this, Hooks::Urgency::kBeforeFailing);
   release_free_extents();
-  if (const Address address = pools.allocate_growing(id, bytes, supply_)) return address;
-  fail(bytes);
+  if (const Address address = allocate_growing(pools, request)) return address;
+  fail(request.bytes);
+}
+
+// Uses idle extents first: the stream's own by moving them, and other streams' by releasing them.
+Address Heap::allocate_growing(StreamPools& pools, const Request& request) {
+  Growth::Allowance allowance;
+  std::unique_lock<std::mutex> not_capturing;
+  if (!supply_.policy().fixed && request.pool.id == kDefaultPool)
+    not_capturing = keep_from_capturing(false);
+  if (!not_capturing) return pools.allocate_slowly(request, &allowance);
+
+  allowance = {.moves = earn_moves(), .may_create = false};
+  Address address = pools.allocate_slowly(request, &allowance);
+  if (address == 0) {
+    for (StreamPools* other : all_streams()) {
+      if (other != &pools && allowance.missing > 0 && allowance.moves > 0)
+        other->give_up_if_idle(allowance);
+    }
+    allowance.may_create = true;
+    address = pools.allocate_slowly(request, &allowance);
+  }
+  moves_ = allowance.moves;
+  return address;
+}
+
+size_t Heap::earn_moves() {
+  const ExtentPolicy& policy = supply_.policy();
+  const size_t earned =
+      (statistics_.allocations() - moves_earned_at_) / policy.allocations_per_move;
+  moves_earned_at_ += earned * policy.allocations_per_move;
+  return moves_ = std::min(moves_ + earned, policy.most_moves);
+}
+
+std::unique_lock<std::mutex> Heap::keep_from_capturing(bool wait) {
+  if (private_pools_.end_failed_captures()) resume_after_capture();
+  // A program may also capture by calling CUDA itself.
+  const Stream current = hooks_.current_stream(driver());
+  Streams* streams = driver().streams();
+  if (streams && streams->state(current.handle) == Streams::State::kCapturing) return {};
+  return private_pools_.keep_from_capturing(wait);
+}
+
+Address Heap::allocate_at(Range range, size_t requested) {
+  Pool* pool = pool_around(range.start);
+  const Request request{requested, {}, journal_.capture_stack(Tracer::Occasion::kAllocate)};
+  const bool possible = pool && &pool->parent().heap() == this && range.size > 0 &&
+                        (range.start | range.size) % kBlockAlignment == 0;
+  const Address address = possible ? pool->parent().allocate_at(*pool, range, request) : 0;
+  journal_.flush();
+  if (address != 0) return address;
+  throw std::runtime_error("the " + format_size(range.size) +
+                           " at this address are not free memory of this device's heap. Give the "
+                           "address of a block that was freed, with no empty_cache() since.");
 }
 
 void Heap::fail(size_t bytes) {
   statistics_.count(&Readings::failures);
-  const Readings readings = statistics_.read();
-  const auto allocated = static_cast<size_t>(readings(Gauge::kAllocatedBytes).current);
-  const auto reserved = static_cast<size_t>(readings(Gauge::kReservedBytes).current);
-  const Driver::Capacity capacity = driver().capacity();
-  const bool host = driver().index() == Driver::kHostIndex;
-
-  // Programs that retry with a smaller batch look for the first four words.
-  std::string text = host ? "Out of shareable host memory." : "CUDA out of memory.";
-  text += " Tried to allocate " + format_size(bytes) + ". ";
-  text += host ? "The machine" : "GPU " + std::to_string(driver().index());
-  text += " has " + format_size(capacity.total) + ", of which " + format_size(capacity.free) +
-          " is free. ";
-  if (supply_.limit() < supply_.total()) {
-    text += "The memory fraction allows this process " + format_size(supply_.limit()) + ". ";
-  }
-  text += "It has " + format_size(allocated) + " allocated, and " +
-          format_size(reserved - std::min(reserved, allocated)) + " cached that could not be used.";
-  throw OutOfMemory(std::move(text), driver());
+  journal_.flush();
+  throw OutOfMemory(*this, bytes, hooks_.describe_limbo(driver()));
 }
 
 StreamPools& Heap::pools_of(StreamHandle stream) {
@@ -69,14 +120,17 @@ StreamPools& Heap::pools_of(StreamHandle stream) {
   return pools ? *pools : add_stream(stream, bucket);
 }
 
-StreamPools& Heap::add_stream(StreamHandle stream, std::atomic<StreamPools*>& bucket) {
+StreamPools& Heap::add_stream(StreamHandle handle, std::atomic<StreamPools*>& bucket) {
+  const Stream stream{&driver(), handle};
+  const bool permanent = hooks_.is_permanent(stream);
   std::lock_guard lock(streams_mutex_);
   StreamPools* first = bucket.load(std::memory_order_relaxed);
-  if (StreamPools* pools = find_stream(first, stream)) return *pools;
+  if (StreamPools* pools = find_stream(first, handle)) return *pools;
   // Room first: the statistics keep a pointer to whatever is constructed.
   streams_.reserve(streams_.size() + 1);
-  StreamPools& pools = *streams_.emplace_back(
-      std::make_unique<StreamPools>(*this, Stream{&driver(), stream}, marks_, statistics_));
+  const HeapParts parts{supply_, statistics_, marks_, journal_};
+  StreamPools& pools =
+      *streams_.emplace_back(std::make_unique<StreamPools>(*this, parts, stream, permanent));
   pools.next = first;
   bucket.store(&pools, std::memory_order_release);
   return pools;
@@ -94,13 +148,15 @@ Heap* Heap::of(Address address) {
   return pool ? &pool->parent().heap() : nullptr;
 }
 
-bool Heap::free(Address address) {
+size_t Heap::free(Address address) {
   Pool* pool = pool_around(address);
-  if (pool == nullptr) return false;
-  StreamPools& pools = pool->parent();
-  const std::optional<Slot> slot = pools.free(*pool, address);
-  if (slot && *slot != kNoSlot) pools.heap().hooks_.entered_limbo(*slot);
-  return slot.has_value();
+  if (pool == nullptr) return 0;
+  Heap& heap = pool->parent().heap();
+  const Freed freed =
+      pool->parent().free(*pool, address, heap.journal_.capture_stack(Tracer::Occasion::kFree));
+  heap.journal_.flush();
+  if (freed.slot != kNoSlot) heap.hooks_.entered_limbo(freed.slot);
+  return freed.size;
 }
 
 void Heap::record_stream(Address address, Stream stream) {
@@ -112,23 +168,40 @@ std::optional<BlockView> Heap::view(Address address) {
   return pool ? pool->parent().view(*pool, address) : std::nullopt;
 }
 
+bool Heap::is_recycled(Address address) {
+  const Pool* pool = pool_around(address);
+  return pool && pool->id() != kDefaultPool &&
+         pool->parent().heap().private_pools_.traits(pool->id()).recycled;
+}
+
 void Heap::set_slot(Address address, Slot slot) {
   Pool& pool = *pool_around(address);
   pool.parent().set_slot(pool, address, slot);
 }
 
+// The journal waits for the next flush: the caller holds a lock that a tracker's free would need.
 void Heap::end_limbo(Address address) {
   Pool& pool = *pool_around(address);
   pool.parent().end_limbo(pool, address);
 }
 
-std::vector<std::shared_ptr<Extent>> Heap::extents_under(Range range) {
+std::vector<std::shared_ptr<Extent>> Heap::export_extents(Range range) {
   Pool& pool = *pool_around(range.start);
-  return pool.parent().extents_under(pool, range);
+  return pool.parent().export_extents(pool, range);
 }
 
-void Heap::finish_waiting() {
-  for (StreamPools* pools : all_streams()) pools->finish_waiting();
+bool Heap::finish_waiting() {
+  bool more = false;
+  for (StreamPools* pools : all_streams()) more |= pools->finish_waiting();
+  journal_.flush();
+  return more;
+}
+
+void Heap::wait_for_streams() {
+  resume_after_capture();
+  if (!finish_waiting()) return;
+  synchronize();
+  finish_waiting();
 }
 
 void Heap::resume_after_capture() {
@@ -144,7 +217,7 @@ void Heap::synchronize() {
 
 void Heap::release_free_extents(PoolId only) {
   // This also makes a second caller wait, who would otherwise fail while memory is on its way back.
-  std::unique_lock not_capturing = private_pools_.keep_from_routing();
+  std::unique_lock not_capturing = keep_from_capturing(true);
   if (!not_capturing) return;
   const auto wanted = [&](PoolId id) {
     return (only == kDefaultPool || id == only) && private_pools_.users(id) == 0;
@@ -153,12 +226,7 @@ void Heap::release_free_extents(PoolId only) {
     return departure.block->pool->parent();
   };
 
-  resume_after_capture();
-  finish_waiting();
-  const Readings readings = statistics_.read();
-  if (readings(Gauge::kActiveBlocks).current > readings(Gauge::kAllocatedBlocks).current) {
-    synchronize();
-  }
+  wait_for_streams();
   // Unmapping does not wait for kernels. Once the extents are out of use no more can be queued on
   // them, so one wait covers all, and no stream's lock is held meanwhile.
   std::vector<Pool::Departure> departures;
@@ -169,15 +237,17 @@ void Heap::release_free_extents(PoolId only) {
     for (auto& departure : departures) pools_for(departure).cancel_departure(departure);
     throw;
   }
-  std::vector<ExtentId> released;
+  // A tracker deregisters a segment while it is still there.
+  journal_.flush();
+  std::vector<ExtentId> exported;
   for (auto& departure : departures) {
-    released.push_back(departure.extent->id());
+    if (departure.extent->exported) exported.push_back(departure.extent->id());
     StreamPools& pools = pools_for(departure);
     pools.finish_departure(std::move(departure));
   }
   for (StreamPools* pools : all_streams()) pools->erase_empty_pools(wanted);
   not_capturing.unlock();
-  if (!released.empty()) hooks_.extents_released(released);
+  if (!exported.empty()) hooks_.extents_released(exported);
 }
 
 void Heap::grant_to_peers() {
@@ -187,7 +257,7 @@ void Heap::grant_to_peers() {
 }
 
 size_t Heap::largest_free(StreamHandle stream) {
-  const PoolId id = private_pools_.route(stream);
+  const PoolId id = private_pools_.route(stream).id;
   size_t largest = 0;
   pools_of(stream).for_each_pool([&](const Pool& pool) {
     if (pool.id() == id) largest = std::max(largest, pool.largest_free());

@@ -1,60 +1,55 @@
 // The stream-ordered heap of one device. Thread-safe; docs/architecture.md has the lock order.
 #pragma once
 
-#include <stdexcept>
-
 #include "heap/hooks.h"
+#include "heap/out_of_memory.h"
 #include "heap/private_pools.h"
 #include "heap/stream_pools.h"
 
 namespace ipcrc {
 
-class OutOfMemory : public std::exception {
- public:
-  OutOfMemory(std::string text, Driver& driver) : text_(std::move(text)), driver_(&driver) {}
-
-  const char* what() const noexcept override { return text_.c_str(); }
-  Driver& driver() const { return *driver_; }
-
- private:
-  std::string text_;
-  Driver* driver_;
-};
-
 class Heap {
  public:
-  Heap(Driver& driver, Marks& marks, Hooks& hooks);
+  Heap(Driver& driver, ExtentPolicy policy, Marks& marks, Journal& journal, Hooks& hooks);
 
   Driver& driver() const { return supply_.driver(); }
   Supply& supply() { return supply_; }
   Statistics& statistics() { return statistics_; }
   PrivatePools& private_pools() { return private_pools_; }
 
-  // `bytes` is not 0. Throws OutOfMemory once nothing more can be reclaimed.
+  // `bytes` is not 0. Throws OutOfMemory once nothing more can be reclaimed. Returns 0 if the
+  // request is routed to a pool whose memory is not ours.
   Address allocate(size_t bytes, StreamHandle stream);
+  // Throws unless `range` is free memory of this heap. It stays in the pool that it lies in.
+  Address allocate_at(Range range, size_t requested);
 
   // These find the heap from the address, and do nothing with one that no heap has.
 
   static Heap* of(Address address);
-  // Returns false if no live block starts there.
-  static bool free(Address address);
+  // Returns the block's size, or 0 if no live block starts there.
+  static size_t free(Address address);
   // The block around `address` is not reused until `stream` has passed the point of its free.
   static void record_stream(Address address, Stream stream);
   static std::optional<BlockView> view(Address address);
+  // Whether it is in a pool whose blocks are taken back by force, live or not.
+  static bool is_recycled(Address address);
 
   // These are for the sharing layer, which knows that the block is in use.
 
   // From now on, freeing the block puts it in limbo.
   static void set_slot(Address address, Slot slot);
   static void end_limbo(Address address);
-  static std::vector<std::shared_ptr<Extent>> extents_under(Range range);
+  // The extents under `range`, which never move again.
+  static std::vector<std::shared_ptr<Extent>> export_extents(Range range);
 
-  // Frees the blocks that other streams are done with.
-  void finish_waiting();
+  // Frees the blocks that other streams are done with. Returns whether any more may follow.
+  bool finish_waiting();
+  // The same, after waiting for the device if there is need. No capture may be under way.
+  void wait_for_streams();
   // See Waitlist::resume_after_capture().
   void resume_after_capture();
   // Waits for the device, and gives every wholly free extent back to it: those of `only`, if it is
-  // a private pool. Does nothing while a capture may be under way, which the wait would break.
+  // a private pool. Does nothing during a capture, which the wait would break.
   void release_free_extents(PoolId only = kDefaultPool);
   // Opens every extent to the peers that the driver has now.
   void grant_to_peers();
@@ -69,15 +64,24 @@ class Heap {
   StreamPools& pools_of(StreamHandle stream);
   StreamPools& add_stream(StreamHandle stream, std::atomic<StreamPools*>& bucket);
   std::vector<StreamPools*> all_streams();
-  Address allocate_slowly(StreamPools& pools, PoolId id, size_t bytes);
+  Address allocate_slowly(StreamPools& pools, const Request& request);
+  Address allocate_growing(StreamPools& pools, const Request& request);
+  std::unique_lock<std::mutex> keep_from_capturing(bool wait);
+  size_t earn_moves();
   void synchronize();
   [[noreturn]] void fail(size_t bytes);
 
   Marks& marks_;
+  Journal& journal_;
   Hooks& hooks_;
   Supply supply_;
   Statistics statistics_;
   PrivatePools private_pools_;
+
+  // The moves that are left, and the count of allocations that they have been earned up to. Guarded
+  // by keep_from_capturing().
+  size_t moves_;
+  size_t moves_earned_at_ = 0;
 
   // Streams are only ever added, so finding one takes no lock.
   std::array<std::atomic<StreamPools*>, 1 << kBucketBits> buckets_{};

@@ -1,4 +1,4 @@
-// The only way that the heap calls outward. It holds no stream's lock when it does.
+// How the heap calls outward, apart from its journal. It holds no stream's lock when it does.
 #pragma once
 
 #include <span>
@@ -7,6 +7,8 @@
 #include "heap/extent.h"
 
 namespace ipcrc {
+
+class Heap;
 
 class Hooks {
  public:
@@ -17,11 +19,18 @@ class Hooks {
 
   virtual ~Hooks() = default;
 
-  virtual void reclaim(Urgency urgency) = 0;
+  // The calling thread's.
+  virtual Stream current_stream(Driver& driver) = 0;
+  // Whether the stream is never destroyed. Asked when the calling thread first allocates on it.
+  virtual bool is_permanent(Stream stream) = 0;
+
+  virtual void reclaim(Heap& heap, Urgency urgency) = 0;
   // The program has freed a shared block. It stays in limbo until Heap::end_limbo().
   virtual void entered_limbo(Slot slot) = 0;
   // Their memory goes back to the driver once no other process has them mapped.
   virtual void extents_released(std::span<const ExtentId> extents) = 0;
+  // Sentences for the out-of-memory error on who keeps blocks in limbo. Empty if nobody does.
+  virtual std::string describe_limbo(const Driver& driver) = 0;
 };
 
 }  // namespace ipcrc

@@ -12,10 +12,6 @@ bool is(const Block* block, Block::State state) {
   return block != nullptr && block->state == state;
 }
 
-bool in_use(const Block& block) {
-  return block.state == Block::State::kLive || block.state == Block::State::kDropped;
-}
-
 size_t free_size(const Block* block) {
   return is(block, Block::State::kFree) ? block->size : 0;
 }
@@ -28,7 +24,7 @@ Block* Pool::carve(Block* free, size_t size) {
   keep_spare_record();
   index_.make_room();
   free_.remove(*free);
-  if (free->size > size) free_.insert(split(*free, size));
+  if (free->size > size && !spec_.traits.no_split) free_.insert(split(*free, size));
   free->state = Block::State::kLive;
   index_.insert(*free);
   return free;
@@ -39,27 +35,63 @@ void Pool::put_back(Block& block) {
   make_free(block);
 }
 
-Block* Pool::find_around(Address address) const {
-  if (Block* block = find(address)) return block;
+Block* Pool::take_at(Range range) {
+  Block* free = block_around(range.start);
+  if (!is(free, Block::State::kFree) || !free->range().contains(range)) return nullptr;
+  index_.make_room();
+  Block& block = cut_out(*free, range);
+  block.state = Block::State::kLive;
+  index_.insert(block);
+  return &block;
+}
+
+// Takes `range` out of the free lists, as a block of its own.
+Block& Pool::cut_out(Block& free, Range range) {
+  Block* block = &free;
+  keep_spare_record();
+  free_.remove(free);
+  if (range.start > free.address) {
+    block = &split(free, range.start - free.address);
+    free_.insert(free);
+    keep_spare_record();
+  }
+  if (block->size > range.size) free_.insert(split(*block, range.size));
+  return *block;
+}
+
+Block* Pool::block_around(Address address) const {
   const Arena* arena = Arena::containing(address);
   if (arena == nullptr || &arena->pool() != this) return nullptr;
   Block* block = arena->first;
   while (block->range().end() <= address) block = block->after;
-  return in_use(*block) ? block : nullptr;
+  return block;
 }
 
-std::optional<Pool::Site> Pool::find_site(Driver& driver, size_t size) {
-  std::optional<Site> best;
+Block* Pool::find_around(Address address) const {
+  if (Block* block = find(address)) return block;
+  Block* block = block_around(address);
+  return block != nullptr && block->in_use() ? block : nullptr;
+}
+
+std::vector<Pool::Site> Pool::sites(Driver& driver, size_t size) {
+  std::vector<Site> sites;
   for (const auto& [address, hole] : holes_) {
     const size_t missing = size - free_size(hole->before);
     // Filling a hole joins it to the free block after it, too.
-    if (missing > hole->size + free_size(hole->after)) continue;
-    const size_t shortfall = std::min(missing, hole->size);
-    if (!best || shortfall < best->shortfall) best = Site{hole, shortfall};
+    if (missing <= hole->size + free_size(hole->after))
+      sites.push_back({hole, std::min(missing, hole->size)});
   }
-  if (best) return best;
-  if (Block* hole = add_arena(driver, size)) return Site{hole, size};
-  return std::nullopt;
+  if (sites.empty()) {
+    if (Block* hole = add_arena(driver, size)) sites.push_back({hole, size});
+  }
+  return sites;
+}
+
+Block* Pool::find_hole(Driver& driver, size_t size) {
+  for (const auto& [address, hole] : holes_) {
+    if (hole->size >= size) return hole;
+  }
+  return add_arena(driver, size);
 }
 
 Block* Pool::add_arena(Driver& driver, size_t size) {
@@ -82,53 +114,52 @@ Block* Pool::add_arena(Driver& driver, size_t size) {
 }
 
 Block* Pool::add_extent(Block& hole, std::shared_ptr<Extent> extent) {
-  const size_t size = extent->range().size;
-  keep_spare_record();
-  extents_.emplace(hole.address, std::move(extent));
-  reserved_ += size;
-  auto entry = holes_.extract(hole.address);
-  Block* rest = nullptr;
-  if (hole.size > size) {
-    rest = entry.mapped() = &split(hole, size);
-    entry.key() = rest->address;
-    holes_.insert(std::move(entry));
+  const Range range = extent->range();
+  extents_.emplace(range.start, std::move(extent));
+  reserved_ += range.size;
+  Block* block = &hole;
+  if (range.start > hole.address) {
+    keep_spare_record();
+    block = &split(hole, range.start - hole.address);
+  } else {
+    holes_.erase(hole.address);
   }
-  make_free(hole);
+  Block* rest = nullptr;
+  if (block->size > range.size) {
+    keep_spare_record();
+    rest = holes_[range.end()] = &split(*block, range.size);
+  }
+  make_free(*block);
   return rest;
 }
 
-void Pool::start_departures(std::vector<Departure>& departures) {
-  for (const auto& arena : arenas_) {
-    for (Block* block = arena->first; block != nullptr; block = block->after) {
-      if (block->state != Block::State::kFree) continue;
-      const auto entry = extents_.lower_bound(block->address);
-      if (entry == extents_.end() || !block->range().contains(entry->second->range())) continue;
-
-      // Cut out the first whole extent. What follows it is a free block, which the loop sees next.
-      const Range range = entry->second->range();
-      if (range.start > block->address) {
-        keep_spare_record();
-        free_.remove(*block);
-        free_.insert(split(*block, range.start - block->address));
-        free_.insert(*block);
-        block = block->after;
-      }
-      keep_spare_record();
-      departures.push_back({block, entry->second});
-      extents_.erase(entry);
-      free_.remove(*block);
-      if (block->size > range.size) free_.insert(split(*block, range.size));
-      block->state = Block::State::kLeaving;
+void Pool::list_free_extents(std::vector<FreeExtent>& free) const {
+  free_.for_each_from(kMiB, [&](Block& block) {
+    auto entry = extents_.lower_bound(block.address);
+    for (; entry != extents_.end() && block.range().contains(entry->second->range()); ++entry) {
+      free.push_back({&block, entry->second.get()});
     }
-  }
+  });
 }
 
-void Pool::finish_departure(Block& block) {
-  reserved_ -= block.size;
-  make_hole(block);
+Pool::Departure Pool::start_departure(const FreeExtent& free) {
+  const Range range = free.extent->range();
+  // Earlier departures may have cut the block up.
+  Block* around = free.block;
+  while (!around->range().contains(range)) around = around->after;
+  Block& block = cut_out(*around, range);
+  block.state = Block::State::kLeaving;
+  reserved_ -= range.size;
+  return {&block, std::move(extents_.extract(range.start).mapped())};
+}
+
+void Pool::finish_departure(Departure departure) {
+  departure.extent.reset();
+  departure.block->pool->make_hole(*departure.block);
 }
 
 void Pool::cancel_departure(Departure departure) {
+  reserved_ += departure.block->size;
   extents_.emplace(departure.block->address, std::move(departure.extent));
   make_free(*departure.block);
 }
@@ -200,24 +231,23 @@ void Pool::validate() const {
     require((block.before ? block.before->range().end() : arena.start) == block.address &&
                 (block.after ? block.after->address : arena.end()) == block.range().end(),
             "blocks tile their arena");
-    require(in_use(block) == (find(block.address) == &block), "the index has the blocks in use");
+    require(block.in_use() == (find(block.address) == &block), "the index has the blocks in use");
 
     size_t covered = 0;
     for_each_overlapping(extents_, block.range(), [&](const auto& extent) {
       covered += std::min(extent->range().end(), block.range().end()) -
                  std::max(extent->range().start, block.address);
     });
-    const bool usable = in_use(block) || block.state == Block::State::kFree;
-    require(covered == (usable ? block.size : 0), "extents lie under exactly the usable blocks");
+    require(covered == (block.usable() ? block.size : 0),
+            "extents lie under exactly the usable blocks");
 
     if (block.state == Block::State::kHole) {
       const auto entry = holes_.find(block.address);
       require(entry != holes_.end() && entry->second == &block, "holes are listed");
       require(!is(block.after, Block::State::kHole), "holes merge");
       ++holes;
-    } else {
-      mapped += block.size;
     }
+    mapped += covered;
     if (block.state == Block::State::kFree) {
       require(!is(block.after, Block::State::kFree), "free blocks merge");
       require(free_.find_thoroughly(block.size) != nullptr, "free blocks can be found");

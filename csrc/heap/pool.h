@@ -24,27 +24,36 @@ class Pool {
     size_t shortfall;
   };
 
-  // A wholly free extent that is out of use, and whose addresses can't be mapped again yet.
+  // An extent that lies wholly in `block`, which is free.
+  struct FreeExtent {
+    Block* block;
+    const Extent* extent;
+  };
+
+  // An extent that is out of use, and whose addresses can't be mapped again yet.
   struct Departure {
     Block* block;
     std::shared_ptr<Extent> extent;
   };
 
-  Pool(StreamPools& parent, PoolId id, SizeClass size_class)
-      : parent_(parent), id_(id), size_class_(size_class) {}
+  Pool(StreamPools& parent, const PoolSpec& spec, SizeClass size_class)
+      : parent_(parent), spec_(spec), size_class_(size_class) {}
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
   StreamPools& parent() const { return parent_; }
-  PoolId id() const { return id_; }
+  PoolId id() const { return spec_.id; }
+  // As they were when the pool was first used.
+  const PoolTraits& traits() const { return spec_.traits; }
   SizeClass size_class() const { return size_class_; }
   size_t reserved() const { return reserved_; }
   size_t largest_free() const { return free_.largest(); }
   const std::map<Address, std::shared_ptr<Extent>>& extents() const { return extents_; }
 
-  // Each returns a live block of exactly `size`, or null.
+  // Each returns a live block, or null. It has exactly the size, unless the pool splits nothing.
   Block* take(size_t size) { return carve(free_.find(size), size); }
   Block* take_thoroughly(size_t size) { return carve(free_.find_thoroughly(size), size); }
+  Block* take_at(Range range);
   // Frees a block and merges it with its free neighbours.
   void put_back(Block& block);
 
@@ -53,14 +62,17 @@ class Pool {
   // The one that has `address` anywhere in it. Other addresses than its first take a linear search.
   Block* find_around(Address address) const;
 
-  // Reserves another arena if no hole will do. Nothing if the addresses have run out.
-  std::optional<Site> find_site(Driver& driver, size_t size);
-  // `extent` is mapped at the start of `hole`. Returns what is left of the hole, if anything.
+  // These reserve another arena if no hole will do, and give nothing if the addresses have run out.
+  std::vector<Site> sites(Driver& driver, size_t size);
+  Block* find_hole(Driver& driver, size_t size);
+  // `extent` is mapped in `hole`. Returns what is left of the hole after it, if anything.
   Block* add_extent(Block& hole, std::shared_ptr<Extent> extent);
 
-  void start_departures(std::vector<Departure>& departures);
-  // The departure's extent has been unmapped.
-  void finish_departure(Block& block);
+  // Appends to `free`. The entries stay good through start_departure(), and no other change.
+  void list_free_extents(std::vector<FreeExtent>& free) const;
+  Departure start_departure(const FreeExtent& free);
+  // Unmaps the extent, and makes its addresses a hole.
+  static void finish_departure(Departure departure);
   // The departure's extent stays after all.
   void cancel_departure(Departure departure);
 
@@ -77,6 +89,8 @@ class Pool {
 
  private:
   Block* carve(Block* free, size_t size);
+  Block* block_around(Address address) const;
+  Block& cut_out(Block& free, Range range);
   Block& split(Block& block, size_t size);
   void absorb_next(Block& block);
   void make_free(Block& block);
@@ -85,7 +99,7 @@ class Pool {
   Block* add_arena(Driver& driver, size_t size);
 
   StreamPools& parent_;
-  const PoolId id_;
+  const PoolSpec spec_;
   const SizeClass size_class_;
 
   FreeLists free_;

@@ -12,6 +12,24 @@ namespace ipcrc {
 using PoolId = std::pair<unsigned long long, unsigned long long>;
 inline constexpr PoolId kDefaultPool{0, 0};
 
+struct PoolTraits {
+  // Each extent is a segment of its own, and never moves: NCCL registers those of a MemPool.
+  bool fixed = false;
+  // A block takes a whole segment.
+  bool no_split = false;
+  // Its free blocks serve ordinary requests that would fail otherwise.
+  bool lends = false;
+  // It has an allocator of its own, so its memory is not ours.
+  bool foreign = false;
+  // Cudagraph trees take its blocks back by force, so none can be shared.
+  bool recycled = false;
+};
+
+struct PoolSpec {
+  PoolId id = kDefaultPool;
+  PoolTraits traits;
+};
+
 // Small blocks are kept apart, or a long-lived one would pin a large extent. The line is where
 // PyTorch's statistics draw it.
 enum class SizeClass : uint8_t { kSmall, kLarge };

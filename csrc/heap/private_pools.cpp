@@ -4,62 +4,133 @@
 
 namespace ipcrc {
 
-void PrivatePools::retain(PoolId id) {
+void PrivatePools::retain(PoolId id, PoolTraits traits) {
   std::lock_guard lock(mutex_);
-  ++users_[id];
+  ++pools_.try_emplace(id, Entry{0, traits}).first->second.users;
 }
 
 void PrivatePools::release(PoolId id) {
   std::lock_guard lock(mutex_);
-  const auto entry = users_.find(id);
-  if (entry == users_.end() || --entry->second > 0) return;
-  users_.erase(entry);
-  // A capture that failed may never have ended its route, and its filter dies with its graph.
-  Routes routes = *routes_;
-  std::erase_if(routes, [id](const auto& route) { return route.first == id; });
-  set_routes(std::move(routes));
+  release_locked(id);
+}
+
+void PrivatePools::release_locked(PoolId id) {
+  const auto entry = pools_.find(id);
+  if (entry == pools_.end() || --entry->second.users > 0) return;
+  pools_.erase(entry);
+  // A route that was never ended has a filter that dies with its graph.
+  while (erase_route(id)) {
+  }
 }
 
 int PrivatePools::users(PoolId id) const {
   std::lock_guard lock(mutex_);
-  const auto entry = users_.find(id);
-  return entry == users_.end() ? 0 : entry->second;
+  const auto entry = pools_.find(id);
+  return entry == pools_.end() ? 0 : entry->second.users;
 }
 
-void PrivatePools::begin_route(PoolId id, Filter filter) {
+PoolTraits PrivatePools::traits(PoolId id) const {
+  std::lock_guard lock(mutex_);
+  const auto entry = pools_.find(id);
+  return entry == pools_.end() ? PoolTraits{} : entry->second.traits;
+}
+
+void PrivatePools::change_traits(PoolId id, const std::function<void(PoolTraits&)>& change) {
+  std::lock_guard lock(mutex_);
+  if (const auto entry = pools_.find(id); entry != pools_.end()) change(entry->second.traits);
+}
+
+std::vector<PoolSpec> PrivatePools::lenders() const {
+  std::lock_guard lock(mutex_);
+  std::vector<PoolSpec> lenders;
+  for (const auto& [id, entry] : pools_) {
+    if (entry.traits.lends) lenders.push_back({id, entry.traits});
+  }
+  return lenders;
+}
+
+void PrivatePools::begin_route(PoolId id, Filter filter, Stream current) {
+  // A capture's route begins just before the capture does, and accepts nothing until then. Every
+  // other kind is for the thread or the stream that begins it.
+  const bool is_capture = !filter(current.handle);
   std::lock_guard beginning(beginning_mutex_);
+  const bool inside_capture = capturing();
   std::lock_guard lock(mutex_);
   Routes routes = *routes_;
-  routes.emplace(routes.begin(), id, std::move(filter));
+  routes.insert(routes.begin(),
+                {id, std::move(filter), is_capture ? std::optional(current) : std::nullopt,
+                 std::this_thread::get_id()});
   set_routes(std::move(routes));
-  ++users_[id];
+  Entry& entry = pools_[id];
+  ++entry.users;
+  // Only cudagraph trees run eager code in a graph's pool, which they do to warm up.
+  entry.traits.recycled |=
+      !is_capture && !inside_capture && !entry.traits.fixed && !entry.traits.foreign;
 }
 
 bool PrivatePools::end_route(PoolId id) {
   std::lock_guard lock(mutex_);
+  if (erase_route(id)) return true;
+  // Later versions of PyTorch do clean up after a failed capture, and will release the pool too.
+  if (!failed_captures_.extract(id)) return false;
+  ++pools_[id].users;
+  return true;
+}
+
+bool PrivatePools::end_failed_captures() {
+  if (!routing()) return false;
+  bool any = false;
+  const std::shared_ptr<const Routes> all = routes();
+  for (const Route& route : *all) {
+    // Another thread's route may be just about to start capturing, or to end.
+    if (!route.capture || route.thread != std::this_thread::get_id()) continue;
+    const Stream stream = *route.capture;
+    if (stream.driver->streams()->state(stream.handle) == Streams::State::kCapturing) continue;
+    std::lock_guard lock(mutex_);
+    if (!erase_route(route.id)) continue;
+    failed_captures_.insert(route.id);
+    release_locked(route.id);
+    any = true;
+  }
+  return any;
+}
+
+bool PrivatePools::capturing() const {
+  const std::shared_ptr<const Routes> all = routes();
+  return std::ranges::any_of(*all, [](const Route& route) { return route.capture.has_value(); });
+}
+
+std::unique_lock<std::mutex> PrivatePools::keep_from_capturing(bool wait) {
+  auto beginning = wait ? std::unique_lock(beginning_mutex_)
+                        : std::unique_lock(beginning_mutex_, std::try_to_lock);
+  if (beginning && capturing()) beginning.unlock();
+  return beginning;
+}
+
+PoolSpec PrivatePools::match(StreamHandle stream) const {
+  const std::shared_ptr<const Routes> all = routes();
+  for (const Route& route : *all) {
+    if (route.filter(stream)) return {route.id, traits(route.id)};
+  }
+  return {};
+}
+
+std::shared_ptr<const PrivatePools::Routes> PrivatePools::routes() const {
+  std::lock_guard lock(mutex_);
+  return routes_;
+}
+
+bool PrivatePools::erase_route(PoolId id) {
   Routes routes = *routes_;
-  const auto route = std::find_if(routes.begin(), routes.end(),
-                                  [id](const auto& route) { return route.first == id; });
+  // Several threads may use one pool at once, and each ends its own route.
+  auto route = std::ranges::find_if(routes, [id](const Route& one) {
+    return one.id == id && one.thread == std::this_thread::get_id();
+  });
+  if (route == routes.end()) route = std::ranges::find(routes, id, &Route::id);
   if (route == routes.end()) return false;
   routes.erase(route);
   set_routes(std::move(routes));
   return true;
-}
-
-std::unique_lock<std::mutex> PrivatePools::keep_from_routing() {
-  std::unique_lock beginning(beginning_mutex_);
-  if (routing()) beginning.unlock();
-  return beginning;
-}
-
-PoolId PrivatePools::match(StreamHandle stream) const {
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<const Routes> routes = routes_;
-  lock.unlock();
-  for (const auto& [id, filter] : *routes) {
-    if (filter(stream)) return id;
-  }
-  return kDefaultPool;
 }
 
 void PrivatePools::set_routes(Routes routes) {

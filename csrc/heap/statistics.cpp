@@ -47,6 +47,21 @@ void Statistics::count(int64_t Readings::* event) {
   ++(kept_.*event);
 }
 
+void Statistics::count_private(PoolId pool, SizeClass size_class, int64_t reserved) {
+  if (pool == kDefaultPool) return;
+  std::lock_guard lock(mutex_);
+  for (const Scope scope : {Scope::kAll, scope_of(size_class)}) {
+    Reading& reading = kept_.private_pools[pool][static_cast<size_t>(scope)];
+    reading.peak = std::max(reading.peak, reading.current += reserved);
+    (reserved > 0 ? reading.raised : reading.lowered) += std::abs(reserved);
+  }
+}
+
+size_t Statistics::allocations() {
+  std::lock_guard lock(mutex_);
+  return total(cell_of(Gauge::kAllocatedBlocks, Scope::kAll)).raised;
+}
+
 Readings Statistics::read() {
   std::lock_guard lock(mutex_);
   Readings readings = kept_;
@@ -65,6 +80,9 @@ void Statistics::reset_peaks() {
     kept_.cells[cell].peak = total(cell).current;
     share_out(cell, 0, nullptr);
   }
+  for (auto& [pool, scopes] : kept_.private_pools) {
+    for (Reading& reading : scopes) reading.peak = reading.current;
+  }
 }
 
 void Statistics::reset_accumulated() {
@@ -73,6 +91,9 @@ void Statistics::reset_accumulated() {
     const Reading now = total(cell);
     kept_.cells[cell].raised = now.raised;
     kept_.cells[cell].lowered = now.lowered;
+  }
+  for (auto& [pool, scopes] : kept_.private_pools) {
+    for (Reading& reading : scopes) reading.raised = reading.lowered = 0;
   }
   kept_.retries = kept_.failures = kept_.synchronizations = 0;
 }

@@ -10,6 +10,7 @@
 
 #include <array>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -59,6 +60,8 @@ struct Readings {
   int64_t retries = 0;
   int64_t failures = 0;
   int64_t synchronizations = 0;
+  // The reserved bytes of each private pool that there has been.
+  std::map<PoolId, std::array<Reading, kScopes>> private_pools;
 
   const Reading& operator()(Gauge gauge, Scope scope = Scope::kAll) const {
     return cells[cell_of(gauge, scope)];
@@ -112,6 +115,11 @@ class Statistics {
   void settle(Tally& tally);
   void count(int64_t Readings::* event);
 
+  // Does nothing for the default pool.
+  void count_private(PoolId pool, SizeClass size_class, int64_t reserved);
+
+  // All that there have been. No reset changes it.
+  size_t allocations();
   Readings read();
   void reset_peaks();
   void reset_accumulated();

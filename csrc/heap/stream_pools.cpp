@@ -3,97 +3,105 @@
 #include "heap/range_map.h"
 
 namespace ipcrc {
+namespace {
 
-StreamPools::StreamPools(Heap& heap, Stream stream, Marks& marks, Statistics& statistics)
-    : heap_(heap), stream_(stream), marks_(marks), statistics_(statistics), waiting_(marks) {
-  for (const SizeClass size_class : {SizeClass::kSmall, SizeClass::kLarge}) {
-    const auto entry =
-        pools_.try_emplace({kDefaultPool, size_class}, *this, kDefaultPool, size_class).first;
-    default_pools_[static_cast<size_t>(size_class)] = &entry->second;
-  }
-  statistics.enroll(tally_);
+Block::Extras& extras_of(Block& block) {
+  if (!block.extras) block.extras = std::make_unique<Block::Extras>();
+  return *block.extras;
 }
 
-Pool& StreamPools::pool_for(PoolId id, SizeClass size_class) {
-  if (id == kDefaultPool) return *default_pools_[static_cast<size_t>(size_class)];
-  return pools_.try_emplace({id, size_class}, *this, id, size_class).first->second;
+}  // namespace
+
+StreamPools::StreamPools(Heap& heap, HeapParts parts, Stream stream, bool permanent)
+    : heap_(heap),
+      parts_(parts),
+      stream_(stream),
+      permanent_(permanent),
+      default_pools_{&make_pool({}, SizeClass::kSmall), &make_pool({}, SizeClass::kLarge)},
+      waiting_(parts.marks),
+      growth_(parts, stream, tally_, default_pools_) {
+  parts.statistics.enroll(tally_);
 }
 
-Address StreamPools::allocate(PoolId id, size_t requested) {
-  const size_t size = round_up(requested, kBlockAlignment);
+Pool& StreamPools::pool_for(const PoolSpec& spec, SizeClass size_class) {
+  if (spec.id == kDefaultPool) return *default_pools_[static_cast<size_t>(size_class)];
+  return make_pool(spec, size_class);
+}
+
+Pool& StreamPools::make_pool(const PoolSpec& spec, SizeClass size_class) {
+  PoolSpec own = spec;
+  own.traits.fixed |= parts_.supply.policy().fixed;
+  return pools_.try_emplace({spec.id, size_class}, *this, own, size_class).first->second;
+}
+
+Address StreamPools::allocate(const Request& request) {
+  const size_t size = round_up(request.bytes, kBlockAlignment);
   std::lock_guard lock(mutex_);
   if (waiting_.needs_polling()) finish_waiting_locked();
-  return hand_out(pool_for(id, size_class_of(size)).take(size), requested);
+  return hand_out(pool_for(request.pool, size_class_of(size)).take(size), request);
 }
 
-Address StreamPools::allocate_growing(PoolId id, size_t requested, Supply& supply) {
-  const size_t size = round_up(requested, kBlockAlignment);
+Address StreamPools::allocate_slowly(const Request& request, Growth::Allowance* allowance) {
+  const size_t size = round_up(request.bytes, kBlockAlignment);
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
-  Pool& pool = pool_for(id, size_class_of(size));
+  Pool& pool = pool_for(request.pool, size_class_of(size));
   Block* block = pool.take_thoroughly(size);
-  if (block == nullptr && grow(pool, size, supply)) block = pool.take_thoroughly(size);
-  return hand_out(block, requested);
+  if (block == nullptr && allowance && growth_.grow(pool, size, *allowance, request.stack)) {
+    block = pool.take_thoroughly(size);
+  }
+  return hand_out(block, request);
 }
 
-Address StreamPools::hand_out(Block* block, size_t requested) {
+Address StreamPools::allocate_at(Pool& pool, Range range, const Request& request) {
+  std::lock_guard lock(mutex_);
+  finish_waiting_locked();
+  return hand_out(pool.take_at(range), request);
+}
+
+Address StreamPools::hand_out(Block* block, const Request& request) {
   if (block == nullptr) return 0;
-  block->requested = requested;
+  block->requested = request.bytes;
   const SizeClass size_class = block->pool->size_class();
   bool over = tally_.raise(Gauge::kAllocatedBlocks, size_class, 1);
   over |= tally_.raise(Gauge::kAllocatedBytes, size_class, block->size);
   over |= tally_.raise(Gauge::kActiveBlocks, size_class, 1);
   over |= tally_.raise(Gauge::kActiveBytes, size_class, block->size);
-  over |= tally_.raise(Gauge::kRequestedBytes, size_class, requested);
-  if (over) statistics_.settle(tally_);
+  over |= tally_.raise(Gauge::kRequestedBytes, size_class, request.bytes);
+  if (over) parts_.statistics.settle(tally_);
+  if (parts_.journal.enabled()) {
+    if (request.stack) extras_of(*block).stack = request.stack;
+    record(TraceEvent::Action::kAllocate, *block);
+  }
   return block->address;
 }
 
-bool StreamPools::grow(Pool& pool, size_t size, Supply& supply) {
-  if (size > supply.limit()) return false;
-  const std::optional<Pool::Site> site = pool.find_site(supply.driver(), size);
-  if (!site || !supply.allows(site->shortfall)) return false;
-
-  // All of the extents or none, so that a request that fails leaves nothing behind.
-  std::vector<std::shared_ptr<Extent>> extents;
-  const Range hole = site->hole->range();
-  for (size_t made = 0; made < site->shortfall; made += extents.back()->range().size) {
-    extents.push_back(supply.make({hole.start + made, hole.size - made}, site->shortfall - made,
-                                  pool.reserved()));
-    if (!extents.back()) return false;
-  }
-  Block* rest = site->hole;
-  for (const auto& extent : extents) {
-    rest = pool.add_extent(*rest, extent);
-    bool over = tally_.raise(Gauge::kExtents, pool.size_class(), 1);
-    over |= tally_.raise(Gauge::kReservedBytes, pool.size_class(), extent->range().size);
-    if (over) statistics_.settle(tally_);
-  }
-  return true;
-}
-
-std::optional<Slot> StreamPools::free(Pool& pool, Address address) {
+Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
   std::unique_lock lock(mutex_);
   Block* block = pool.find(address);
-  if (block == nullptr || block->state != Block::State::kLive) return std::nullopt;
-  const Slot slot = block->slot;
+  if (block == nullptr || block->state != Block::State::kLive) return {};
+  const Freed freed{block->size, block->slot};
   block->state = Block::State::kDropped;
-  if (slot == kNoSlot) count_unallocated(*block);
-  if (block->other_streams) {
+  if (parts_.journal.enabled()) {
+    if (stack) extras_of(*block).freed_at = stack;
+    record(TraceEvent::Action::kFreeRequested, *block);
+  }
+  if (freed.slot == kNoSlot) count_unallocated(*block);
+  if (block->extras && !block->extras->other_streams.empty()) {
     drop_slowly(*block, lock);
-  } else if (slot == kNoSlot) {
+  } else if (freed.slot == kNoSlot) {
     recycle(*block);
   }
-  return slot;
+  return freed;
 }
 
 void StreamPools::drop_slowly(Block& block, std::unique_lock<std::mutex>& lock) {
-  const std::unique_ptr<StreamSet> streams = std::move(block.other_streams);
+  const StreamSet streams = std::exchange(block.extras->other_streams, {});
   // If marking fails the block waits for ever, which is safe: the device is broken or going away.
   block.awaits_streams = true;
   lock.unlock();
   Fence fence;
-  fence.add(marks_, *streams);
+  fence.add(parts_.marks, streams);
   lock.lock();
   waiting_.add(&block, std::move(fence));
   finish_waiting_locked();
@@ -107,9 +115,10 @@ void StreamPools::end_limbo(Pool& pool, Address address) {
   if (!block.awaits_streams) recycle(block);
 }
 
-void StreamPools::finish_waiting() {
+bool StreamPools::finish_waiting() {
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
+  return waiting_.needs_polling() || growth_.has_vacated();
 }
 
 void StreamPools::finish_waiting_locked() {
@@ -134,28 +143,41 @@ void StreamPools::recycle(Block& block) {
   tally_.lower(Gauge::kActiveBlocks, size_class, 1);
   tally_.lower(Gauge::kActiveBytes, size_class, block.size);
   tally_.lower(Gauge::kRequestedBytes, size_class, block.requested);
+  if (parts_.journal.enabled()) record(TraceEvent::Action::kFreeCompleted, block);
+  block.extras.reset();
   block.pool->put_back(block);
+}
+
+void StreamPools::record(TraceEvent::Action action, const Block& block) {
+  Stack stack;
+  if (block.extras) stack = block.extras->freed_at ? block.extras->freed_at : block.extras->stack;
+  parts_.journal.record(
+      {action, {block.address, block.requested}, stream_, block.pool->id(), std::move(stack)});
 }
 
 void StreamPools::record_stream(Pool& pool, Address address, Stream stream) {
   if (stream == stream_) return;
   std::lock_guard lock(mutex_);
   Block* block = pool.find_around(address);
-  if (block == nullptr || block->state != Block::State::kLive) return;
-  if (!block->other_streams) block->other_streams = std::make_unique<StreamSet>();
-  block->other_streams->add(stream);
+  if (block != nullptr && block->state == Block::State::kLive)
+    extras_of(*block).other_streams.add(stream);
 }
 
 std::optional<BlockView> StreamPools::view(Pool& pool, Address address) {
   std::lock_guard lock(mutex_);
   const Block* block = pool.find_around(address);
-  if (block == nullptr) return std::nullopt;
-  if (block->state == Block::State::kDropped && block->slot == kNoSlot) return std::nullopt;
-  BlockView view{block->range(), block->requested, Arena::containing(address)->range(), Layout{},
-                 block->slot};
+  if (block == nullptr || !block->allocated()) return std::nullopt;
+  Layout layout;
   for_each_overlapping(pool.extents(), block->range(),
-                       [&](const auto& extent) { view.layout.add(extent->id()); });
-  return view;
+                       [&](const auto& extent) { layout.add(extent->id()); });
+  return BlockView{block->range(),
+                   block->requested,
+                   Arena::containing(address)->range(),
+                   layout,
+                   block->slot,
+                   pool.id(),
+                   stream_.handle,
+                   block->extras ? block->extras->stack : nullptr};
 }
 
 void StreamPools::set_slot(Pool& pool, Address address, Slot slot) {
@@ -163,36 +185,49 @@ void StreamPools::set_slot(Pool& pool, Address address, Slot slot) {
   pool.find_around(address)->slot = slot;
 }
 
-std::vector<std::shared_ptr<Extent>> StreamPools::extents_under(Pool& pool, Range range) {
+std::vector<std::shared_ptr<Extent>> StreamPools::export_extents(Pool& pool, Range range) {
   std::lock_guard lock(mutex_);
   std::vector<std::shared_ptr<Extent>> extents;
-  for_each_overlapping(pool.extents(), range,
-                       [&](const auto& extent) { extents.push_back(extent); });
+  for_each_overlapping(pool.extents(), range, [&](const auto& extent) {
+    extent->exported = true;
+    extents.push_back(extent);
+  });
   return extents;
+}
+
+void StreamPools::give_up_if_idle(Growth::Allowance& allowance) {
+  if (!permanent_) return;
+  // Under the lock no block is freed, so all that has used the free ones is queued by now.
+  std::lock_guard lock(mutex_);
+  Streams* streams = stream_.driver->streams();
+  if (streams && streams->state(stream_.handle) != Streams::State::kIdle) return;
+  finish_waiting_locked();
+  growth_.give_up_idle(allowance);
 }
 
 void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted,
                                    std::vector<Pool::Departure>& departures) {
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
+  growth_.unmap_vacated();
+  std::vector<Pool::FreeExtent> free;
   for (auto& [key, pool] : pools_) {
-    if (wanted(pool.id())) pool.start_departures(departures);
+    if (wanted(pool.id())) pool.list_free_extents(free);
   }
+  departures.reserve(departures.size() + free.size());
+  for (const Pool::FreeExtent& extent : free) departures.push_back(growth_.take_out(extent));
 }
 
 void StreamPools::finish_departure(Pool::Departure departure) {
+  // The driver's part is slow, and needs no lock.
   departure.extent.reset();
   std::lock_guard lock(mutex_);
-  Pool& pool = *departure.block->pool;
-  tally_.lower(Gauge::kExtents, pool.size_class(), 1);
-  tally_.lower(Gauge::kReservedBytes, pool.size_class(), departure.block->size);
-  pool.finish_departure(*departure.block);
+  Pool::finish_departure(std::move(departure));
 }
 
 void StreamPools::cancel_departure(Pool::Departure departure) {
   std::lock_guard lock(mutex_);
-  Pool& pool = *departure.block->pool;
-  pool.cancel_departure(std::move(departure));
+  growth_.put_back(std::move(departure));
 }
 
 void StreamPools::erase_empty_pools(const std::function<bool(PoolId)>& wanted) {

@@ -6,10 +6,7 @@
 
 #include <functional>
 
-#include "driver/waitlist.h"
-#include "heap/pool.h"
-#include "heap/statistics.h"
-#include "heap/supply.h"
+#include "heap/growth.h"
 
 namespace ipcrc {
 
@@ -22,33 +19,56 @@ struct BlockView {
   Range arena;
   Layout layout;
   Slot slot;
+  PoolId pool;
+  StreamHandle stream;
+  Stack stack;
+};
+
+struct Request {
+  size_t bytes;
+  PoolSpec pool;
+  Stack stack;
+};
+
+// The size is 0 for no block.
+struct Freed {
+  size_t size = 0;
+  Slot slot = kNoSlot;
 };
 
 class alignas(64) StreamPools {
  public:
-  StreamPools(Heap& heap, Stream stream, Marks& marks, Statistics& statistics);
+  // A stream that is not `permanent` may be destroyed, so only its own requests may touch it.
+  StreamPools(Heap& heap, HeapParts parts, Stream stream, bool permanent);
 
   Heap& heap() const { return heap_; }
   Stream stream() const { return stream_; }
 
-  // These return 0 if they fail. The first makes no driver call.
-  Address allocate(PoolId id, size_t requested);
-  Address allocate_growing(PoolId id, size_t requested, Supply& supply);
+  // These return 0 if they fail. The first makes no driver call. The second only searches better,
+  // if it has no allowance.
+  Address allocate(const Request& request);
+  Address allocate_slowly(const Request& request, Growth::Allowance* allowance);
+  // `range` lies in `pool`.
+  Address allocate_at(Pool& pool, Range range, const Request& request);
 
-  // Returns the block's slot if it has entered limbo, and nothing if `address` is not a live block.
-  std::optional<Slot> free(Pool& pool, Address address);
+  // A block that has a slot enters limbo.
+  Freed free(Pool& pool, Address address, const Stack& stack);
   void end_limbo(Pool& pool, Address address);
 
   // These accept any address inside a block.
   void record_stream(Pool& pool, Address address, Stream stream);
   std::optional<BlockView> view(Pool& pool, Address address);
   void set_slot(Pool& pool, Address address, Slot slot);
-  std::vector<std::shared_ptr<Extent>> extents_under(Pool& pool, Range range);
+  // They never move again.
+  std::vector<std::shared_ptr<Extent>> export_extents(Pool& pool, Range range);
 
-  // Frees the blocks that other streams are done with.
-  void finish_waiting();
+  // Frees the blocks that other streams are done with. Returns whether that may go further once the
+  // device is idle.
+  bool finish_waiting();
   void resume_after_capture();
 
+  // If the stream is idle: see Growth::give_up_idle(). No capture may be under way.
+  void give_up_if_idle(Growth::Allowance& allowance);
   void start_departures(const std::function<bool(PoolId)>& wanted,
                         std::vector<Pool::Departure>& departures);
   void finish_departure(Pool::Departure departure);
@@ -63,24 +83,26 @@ class alignas(64) StreamPools {
   StreamPools* next = nullptr;
 
  private:
-  Pool& pool_for(PoolId id, SizeClass size_class);
-  Address hand_out(Block* block, size_t requested);
-  bool grow(Pool& pool, size_t size, Supply& supply);
+  Pool& pool_for(const PoolSpec& spec, SizeClass size_class);
+  Pool& make_pool(const PoolSpec& spec, SizeClass size_class);
+  Address hand_out(Block* block, const Request& request);
   void drop_slowly(Block& block, std::unique_lock<std::mutex>& lock);
   void finish_waiting_locked();
   void count_unallocated(const Block& block);
   void recycle(Block& block);
+  void record(TraceEvent::Action action, const Block& block);
 
   Heap& heap_;
+  const HeapParts parts_;
   const Stream stream_;
-  Marks& marks_;
-  Statistics& statistics_;
+  const bool permanent_;
 
   std::mutex mutex_;
-  Tally tally_;
-  Waitlist<Block*> waiting_;
   std::map<std::pair<PoolId, SizeClass>, Pool> pools_;
-  std::array<Pool*, 2> default_pools_;
+  const std::array<Pool*, 2> default_pools_;
+  Waitlist<Block*> waiting_;
+  Tally tally_;
+  Growth growth_;
 };
 
 }  // namespace ipcrc

@@ -8,31 +8,57 @@
 
 namespace ipcrc {
 
+// Chosen by replaying recorded traces: see tools/replay_traces.
+struct ExtentPolicy {
+  // An extent is at least this fraction of its pool, so that their number grows as a logarithm.
+  size_t pool_divisor = 512;
+  // Part of an extent can't be moved or released, so one small block must not pin too much.
+  size_t largest = 128 * kMiB;
+  // Moving an idle extent takes about as long as launching a few dozen kernels. The heap can make
+  // `most_moves` at once, and earns another for each `allocations_per_move`. With none left it
+  // grows instead, which ends any back and forth for good.
+  size_t most_moves = 512;
+  size_t allocations_per_move = 256;
+  // Every pool is as a MemPool is: each of its extents is a segment of its own, and never moves.
+  bool fixed = false;
+
+  // Untouched host memory costs nothing, but each extent keeps a descriptor open.
+  static ExtentPolicy for_host() { return {.pool_divisor = 8, .largest = 64 * kGiB}; }
+};
+
 class Supply {
  public:
-  explicit Supply(Driver& driver);
+  Supply(Driver& driver, ExtentPolicy policy);
 
   Driver& driver() const { return driver_; }
+  const ExtentPolicy& policy() const { return policy_; }
+  size_t granularity() const { return granularity_; }
   size_t total() const { return total_; }
 
-  // The most that may be reserved. Relaxed: neither count publishes anything.
-  size_t limit() const { return limit_.load(std::memory_order_relaxed); }
-  void set_limit(size_t bytes) { limit_.store(bytes, std::memory_order_relaxed); }
+  // The most that may be reserved. Relaxed: none of these numbers publishes anything.
+  size_t limit() const { return static_cast<size_t>(fraction() * static_cast<double>(total_)); }
+  double fraction() const { return fraction_.load(std::memory_order_relaxed); }
+  void set_fraction(double fraction) { fraction_.store(fraction, std::memory_order_relaxed); }
+  // What another allocator of this process has, which counts against the limit too.
+  void set_foreign(size_t bytes) { foreign_.store(bytes, std::memory_order_relaxed); }
   bool allows(size_t bytes) const {
-    return reserved_.load(std::memory_order_relaxed) + bytes <= limit();
+    return reserved_.load(std::memory_order_relaxed) + foreign_.load(std::memory_order_relaxed) +
+               bytes <=
+           limit();
   }
 
   // The next extent for a pool that has `pool_size` and lacks `shortfall`, mapped at the start of
   // `hole`. It may be smaller than the shortfall. Null if there is no memory.
   std::shared_ptr<Extent> make(Range hole, size_t shortfall, size_t pool_size);
-
- private:
   std::shared_ptr<Extent> make_exactly(Range range);
 
+ private:
   Driver& driver_;
+  const ExtentPolicy policy_;
   const size_t granularity_;
   const size_t total_;
-  std::atomic<size_t> limit_;
+  std::atomic<double> fraction_ = 1;
+  std::atomic<size_t> foreign_ = 0;
   std::atomic<size_t> reserved_ = 0;
 };
 

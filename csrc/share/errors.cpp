@@ -1,7 +1,5 @@
 #include "share/errors.h"
 
-#include <cstdio>
-
 #include "share/message.h"
 
 namespace ipcrc {
@@ -43,10 +41,6 @@ ShareError bad_message(const std::string& fault) {
   return {ShareError::Kind::kBadMessage,
           "this message " + fault +
               ". Pass it on unchanged, and run the same version of torch_ipcrc on both sides."};
-}
-
-void report(const std::string& text) noexcept {
-  std::fprintf(stderr, "torch_ipcrc: %s\n", text.c_str());
 }
 
 }  // namespace ipcrc

@@ -28,7 +28,4 @@ ShareError peer_silent(const Peer& peer);
 // `fault` completes "this message ...".
 ShareError bad_message(const std::string& fault);
 
-// Tells the user of a fault that no caller is waiting to hear of.
-void report(const std::string& text) noexcept;
-
 }  // namespace ipcrc

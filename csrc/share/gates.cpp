@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "driver/report.h"
 #include "share/background_thread.h"
 
 namespace ipcrc {

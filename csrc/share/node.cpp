@@ -1,5 +1,6 @@
 #include "share/node.h"
 
+#include "share/limbo_report.h"
 #include "share/server.h"
 
 namespace ipcrc {
@@ -10,7 +11,7 @@ constexpr Duration kDeathWait = std::chrono::seconds(2);
 
 bool in_one_block(Range bytes) {
   const std::optional<BlockView> block = Heap::view(bytes.start);
-  return block && block->range.contains(bytes);
+  return block && block->range.contains(bytes) && !Heap::is_recycled(bytes.start);
 }
 
 }  // namespace
@@ -50,17 +51,14 @@ Node::Node(Platform& platform, Settings settings)
 
 Node::~Node() = default;
 
-Heap* Node::find_heap(int index) const {
-  // Acquire: pairs with the release in heap().
-  return heap_by_index_.at(index - Driver::kHostIndex).load(std::memory_order_acquire);
-}
-
 Heap& Node::heap(Driver& driver) {
   if (Heap* heap = find_heap(driver.index())) return *heap;
   std::lock_guard lock(mutex_);
   if (Heap* heap = find_heap(driver.index())) return *heap;
-  Heap& heap =
-      *heaps_.emplace_back(std::make_unique<Heap>(driver, marks_, static_cast<Hooks&>(*this)));
+  const bool host = driver.index() == Driver::kHostIndex;
+  Heap& heap = *heaps_.emplace_back(
+      std::make_unique<Heap>(driver, host ? ExtentPolicy::for_host() : settings_.policy, marks_,
+                             journal_, static_cast<Hooks&>(*this)));
   heap_by_index_[driver.index() - Driver::kHostIndex].store(&heap, std::memory_order_release);
   return heap;
 }
@@ -267,8 +265,8 @@ void Node::stop_serving() {
   if (Sharing* sharing = sharing_if_started()) sharing->service.stop();
 }
 
-void Node::reclaim(Urgency urgency) {
-  platform_.free_caches();
+void Node::reclaim(Heap& heap, Urgency urgency) {
+  platform_.free_caches(heap, urgency == Urgency::kBeforeFailing);
   if (urgency == Urgency::kBeforeGrowing) return catch_up();
   collect();
   Sharing* sharing = sharing_if_started();
@@ -278,6 +276,10 @@ void Node::reclaim(Urgency urgency) {
     std::this_thread::sleep_for(Service::kPollStep);
   }
   sharing->holder.release_idle_imports();
+}
+
+std::string Node::describe_limbo(const Driver& driver) {
+  return describe_limbo_of(shared_blocks(), driver);
 }
 
 void Node::entered_limbo(Slot slot) {

@@ -19,6 +19,8 @@ struct Settings {
   // For messages that are sent without a limit of their own.
   Duration message_ttl = Terms::kForever;
   Duration stream_timeout = std::chrono::seconds(300);
+  // For the heaps of GPUs.
+  ExtentPolicy policy = {};
 };
 
 // What a node needs to know of the program around it.
@@ -29,10 +31,11 @@ class Platform {
   // Null if this process can't see the device.
   virtual Driver* find_driver(const Uuid& device) = 0;
   virtual Driver& driver_at(int index) = 0;
-  // The calling thread's.
+  // These two are as in Hooks.
   virtual Stream current_stream(Driver& driver) = 0;
-  // Frees whatever the program caches, before a heap grows.
-  virtual void free_caches() = 0;
+  virtual bool is_permanent(Stream stream) = 0;
+  // Frees whatever the program caches, before a heap grows. It is `urgent` if it failed to.
+  virtual void free_caches(Heap& heap, bool urgent) = 0;
 };
 
 // Keeps a received block open. Destroying it is a drop, which never throws or waits for a device.
@@ -75,11 +78,16 @@ class Node final : private Hooks {
   Node(Platform& platform, Settings settings);
   ~Node() override;
 
+  Journal& journal() { return journal_; }
   Heap& heap(Driver& driver);
   // Null if nothing was ever allocated there.
-  Heap* find_heap(int index) const;
+  // Acquire: pairs with the release in heap().
+  Heap* find_heap(int index) const {
+    return heap_by_index_.at(index - Driver::kHostIndex).load(std::memory_order_acquire);
+  }
 
-  // Whether `bytes` lie in one block of a heap, or one that is open here.
+  // Whether `bytes` lie in one block of a heap, or one that is open here. Not so in a pool of
+  // cudagraph trees, whose tensors must be copied first.
   bool can_send(Range bytes);
   // Sends all or nothing, and does not wait for any device.
   std::vector<Message> send(std::span<const Outgoing> outgoing, uint32_t reads,
@@ -122,7 +130,10 @@ class Node final : private Hooks {
   // The host, and as many GPUs as PyTorch can number.
   static constexpr size_t kMostHeaps = 129;
 
-  void reclaim(Urgency urgency) override;
+  Stream current_stream(Driver& driver) override { return platform_.current_stream(driver); }
+  bool is_permanent(Stream stream) override { return platform_.is_permanent(stream); }
+  std::string describe_limbo(const Driver& driver) override;
+  void reclaim(Heap& heap, Urgency urgency) override;
   void entered_limbo(Slot slot) override;
   void extents_released(std::span<const ExtentId> extents) override;
 
@@ -136,6 +147,7 @@ class Node final : private Hooks {
   Platform& platform_;
   const Settings settings_;
   Marks marks_;
+  Journal journal_;
 
   std::mutex mutex_;
   std::vector<std::unique_ptr<Heap>> heaps_;

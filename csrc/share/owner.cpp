@@ -68,7 +68,7 @@ std::vector<Offer> Owner::offer(const BlockRef& block) {
   std::lock_guard lock(mutex_);
   if (!is_current(block.id)) throw stale_message(block);
   std::vector<Offer> offers;
-  for (const auto& extent : Heap::extents_under(records_[block.id.slot].range)) {
+  for (const auto& extent : Heap::export_extents(records_[block.id.slot].range)) {
     offers.push_back({{extent->id(), extent->range()}, [extent] { return extent->export_file(); }});
   }
   return offers;

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "driver/report.h"
 #include "share/background_thread.h"
-#include "share/errors.h"
 
 namespace ipcrc {
 namespace {

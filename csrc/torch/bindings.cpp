@@ -98,6 +98,9 @@ void bind_messages(py::module_& module) {
 void bind_memory(py::module_& module) {
   module.def("new_storage", &new_storage, WithoutGil());
   module.def("is_shareable", &is_shareable);
+  module.def("is_recycled", [](const c10::Storage& storage) {
+    return Heap::is_recycled(bytes_of(storage).start);
+  });
   // With the GIL, so that two threads can't both move one storage.
   module.def("make_shareable", [](const c10::Storage& storage) {
     if (!is_shareable(storage)) make_shareable(storage);
@@ -159,10 +162,11 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   });
 
   module.def("configure", [](std::vector<uid_t> allowed_uids, std::optional<double> message_ttl,
-                             double stream_timeout) {
+                             double stream_timeout, bool fixed_segments) {
     configure({std::move(allowed_uids),
                from_optional_seconds(message_ttl).value_or(Terms::kForever),
-               from_seconds(stream_timeout)});
+               from_seconds(stream_timeout),
+               {.fixed = fixed_segments}});
   });
   bind_messages(module);
   bind_memory(module);

@@ -1,31 +1,49 @@
 #include "torch/cuda_allocator.h"
 
+#include <c10/util/env.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
+#include "heap/checkpoint.h"
+#include "torch/cuda_blocks.h"
+#include "torch/cuda_foreign.h"
+#include "torch/cuda_history.h"
+#include "torch/cuda_reports.h"
 #include "torch/runtime.h"
 #include "torch/versions.h"
 
 namespace ipcrc {
 namespace {
 
-c10::DeviceIndex current_device() {
-  c10::DeviceIndex device = 0;
-  C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
-  return device;
+using c10::DeviceIndex;
+
+struct PoolState : cca::AllocatorState {
+  PoolState(Heap& heap, PoolId pool) : checkpoint(heap, pool) {}
+  const Checkpoint checkpoint;
+};
+
+void free_uncached(void* pointer) noexcept {
+  cudaFree(pointer);
 }
 
-void copy_gauge(const Readings& readings, Gauge gauge, c10::CachingAllocator::StatArray& to) {
-  for (size_t scope = 0; scope < kScopes; ++scope) {
-    const Reading& reading = readings(gauge, static_cast<Scope>(scope));
-    to[scope] = {reading.current, reading.peak, reading.raised, reading.lowered};
-  }
+// The stock allocator, if the pool has an allocator of its own.
+cca::CUDAAllocator* stock_for(DeviceIndex device, PoolId pool) {
+  Heap* heap = node().find_heap(device);
+  const bool foreign = heap && heap->private_pools().traits(pool).foreign;
+  return foreign ? &ForeignMemory::get().stock() : nullptr;
+}
+
+cca::CUDAAllocator* stock_if_started() {
+  return ForeignMemory::get().stock_if_started();
 }
 
 class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllocator {
  public:
-  CudaAllocator() : CUDAPluggableAllocator(nullptr, nullptr) {
+  CudaAllocator()
+      : CUDAPluggableAllocator(nullptr, nullptr),
+        caching_(c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") != true) {
     // The settings are parsed at first use, and `backend:` must then name the allocator in charge.
     cca::CUDAAllocatorConfig::instance();
+    ForeignMemory::get();
   }
 
   std::string name() override { return "ipcrc"; }
@@ -36,100 +54,253 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
     initialized_ = true;
   }
 
+  // Blocks
+
   c10::DataPtr allocate(size_t size) override {
-    const c10::DeviceIndex device = current_device();
-    void* data = allocate_on(device, size, c10::cuda::getCurrentCUDAStream(device));
-    return {data, data, &free_block, {c10::kCUDA, device}};
+    const DeviceIndex device = c10::cuda::current_device();
+    if (!isEnabled()) {
+      void* data = nullptr;
+      C10_CUDA_CHECK(cudaMalloc(&data, size));
+      return {data, data, &free_uncached, {c10::kCUDA, device}};
+    }
+    return cuda_data(allocate_cuda(device, size, c10::cuda::getCurrentCUDAStream(device)), device);
   }
 
   void* raw_alloc(size_t size) override {
-    const c10::DeviceIndex device = current_device();
-    return allocate_on(device, size, c10::cuda::getCurrentCUDAStream(device));
+    return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream());
   }
-
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-    return allocate_on(current_device(), size, stream);
+    return allocate_cuda(c10::cuda::current_device(), size, stream);
+  }
+  void raw_delete(void* pointer) override { free_cuda_or_throw(pointer); }
+  c10::DeleterFnPtr raw_deleter() const override {
+    return isEnabled() ? &free_cuda : &free_uncached;
   }
 
-  c10::DeleterFnPtr raw_deleter() const override { return &free_block; }
-
-  void raw_delete(void* pointer) override {
-    TORCH_CHECK(pointer == nullptr || Heap::free(address_of(pointer)),
-                "invalid device pointer: ", pointer,
-                " is not the start of a live block. Free each allocation once.");
+#if IPCRC_HAS_ALLOCATE_WITH_ADDRESS
+  c10::DataPtr allocateWithAddress(size_t size, void* address) override {
+    const auto stream = c10::cuda::getCurrentCUDAStream();
+    const DeviceIndex device = stream.device_index();
+    if (auto* stock = stock_for(device, cuda_heap(device).private_pools().route(stream).id)) {
+      return cuda_data(stock->allocateWithAddress(size, address).release_context(), device);
+    }
+    return cuda_data(allocate_cuda_at(device, address, size, stream), device);
   }
+#endif
+
+  // Without caching each tensor is a cudaMalloc, whose bounds compute-sanitizer can check.
+  void enable(bool caching) override { caching_.store(caching, std::memory_order_relaxed); }
+  bool isEnabled() const override { return caching_.load(std::memory_order_relaxed); }
 
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
-    record_stream_if_ours(data, stream);
+    if (data.get() == nullptr || record_stream_if_ours(data, stream)) return;
+    if (data.get_deleter() == &free_cuda && Heap::of(address_of(data.get())) == nullptr) {
+      ForeignMemory::get().record_stream(data, stream);
+    }
   }
+
+  void* getBaseAllocation(void* pointer, size_t* size) override {
+    const std::optional<Range> segment = segment_around(address_of(pointer));
+    if (!segment) return ForeignMemory::get().stock().getBaseAllocation(pointer, size);
+    if (size != nullptr) *size = segment->size;
+    return pointer_at(segment->start);
+  }
+
+  // The cache and its limit
 
   void emptyCache(c10::MempoolId_t pool) override {
     if (Node* node = node_if_made()) node->empty_cache(pool);
+    if (auto* stock = stock_if_started()) stock->emptyCache(pool);
   }
 
-  double getMemoryFraction(c10::DeviceIndex device) override {
-    const Supply& supply = cuda_heap(device).supply();
-    return static_cast<double>(supply.limit()) / static_cast<double>(supply.total());
+  double getMemoryFraction(DeviceIndex device) override {
+    return cuda_heap(device).supply().fraction();
   }
-
-  void setMemoryFraction(double fraction, c10::DeviceIndex device) override {
+  void setMemoryFraction(double fraction, DeviceIndex device) override {
     TORCH_CHECK(fraction >= 0 && fraction <= 1, "invalid fraction: ", fraction,
                 ". Give one from 0 to 1.");
-    Supply& supply = cuda_heap(device).supply();
-    supply.set_limit(static_cast<size_t>(fraction * static_cast<double>(supply.total())));
+    cuda_heap(device).supply().set_fraction(fraction);
+    if (auto* stock = stock_if_started()) stock->setMemoryFraction(fraction, device);
   }
 
-  void cacheInfo(c10::DeviceIndex device, size_t* largest) override {
+  void cacheInfo(DeviceIndex device, size_t* largest) override {
     Heap& heap = cuda_heap(device);
     if (*largest == 0) *largest = heap.driver().capacity().free;
     *largest = std::max(*largest, heap.largest_free(c10::cuda::getCurrentCUDAStream(device)));
   }
 
-  cca::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
-    cca::DeviceStats stats;
-    stats.max_split_size = -1;
-    Heap* heap = heap_if_used(device);
-    if (heap == nullptr) return stats;
-    node().catch_up();
-    heap->finish_waiting();
-    const Readings readings = heap->statistics().read();
-    copy_gauge(readings, Gauge::kAllocatedBlocks, stats.allocation);
-    copy_gauge(readings, Gauge::kAllocatedBytes, stats.allocated_bytes);
-    copy_gauge(readings, Gauge::kActiveBlocks, stats.active);
-    copy_gauge(readings, Gauge::kActiveBytes, stats.active_bytes);
-    copy_gauge(readings, Gauge::kRequestedBytes, stats.requested_bytes);
-    copy_gauge(readings, Gauge::kExtents, stats.segment);
-    copy_gauge(readings, Gauge::kReservedBytes, stats.reserved_bytes);
-    stats.num_alloc_retries = readings.retries;
-    stats.num_ooms = readings.failures;
-    stats.num_sync_all_streams = readings.synchronizations;
-    stats.num_device_alloc = readings(Gauge::kExtents).raised;
-    stats.num_device_free = readings(Gauge::kExtents).lowered;
-    return stats;
+  // Private pools
+
+  void createOrIncrefPool(DeviceIndex device, c10::MempoolId_t pool,
+                          std::shared_ptr<CUDAAllocator> source) override {
+    const bool foreign = source != nullptr && source.get() != this;
+    if (foreign || stock_for(device, pool)) {
+      cca::CUDAAllocator& stock = ForeignMemory::get().stock();
+      stock.setMemoryFraction(getMemoryFraction(device), device);
+      stock.createOrIncrefPool(device, pool, std::move(source));
+    }
+    cuda_heap(device).private_pools().retain(pool, {.fixed = true, .foreign = foreign});
   }
 
-  void resetAccumulatedStats(c10::DeviceIndex device) override {
-    if (Heap* heap = heap_if_used(device)) heap->statistics().reset_accumulated();
-  }
-
-  void resetPeakStats(c10::DeviceIndex device) override {
-    if (Heap* heap = heap_if_used(device)) heap->statistics().reset_peaks();
-  }
-
-  void beginAllocateToPool(c10::DeviceIndex device, c10::MempoolId_t pool,
+  void beginAllocateToPool(DeviceIndex device, c10::MempoolId_t pool,
                            std::function<bool(cudaStream_t)> filter) override {
+    if (auto* stock = stock_for(device, pool)) stock->beginAllocateToPool(device, pool, filter);
     begin_route(device, pool, std::move(filter));
   }
 
-  void endAllocateToPool(c10::DeviceIndex device, c10::MempoolId_t pool) override {
-    TORCH_CHECK(end_route(device, pool), "allocations are not going to this pool now");
+  void endAllocateToPool(DeviceIndex device, c10::MempoolId_t pool) override {
+    TORCH_CHECK(end_route(device, pool),
+                "allocations are not going to this pool. Begin before ending.");
+    if (auto* stock = stock_for(device, pool)) stock->endAllocateToPool(device, pool);
   }
 
-  void releasePool(c10::DeviceIndex device, c10::MempoolId_t pool) override {
+  void releasePool(DeviceIndex device, c10::MempoolId_t pool) override {
+    if (auto* stock = stock_for(device, pool)) stock->releasePool(device, pool);
     release_pool(device, pool);
   }
 
-  void enablePeerAccess(c10::DeviceIndex device, c10::DeviceIndex home) override {
+  int getPoolUseCount(DeviceIndex device, c10::MempoolId_t pool) override {
+    return cuda_heap(device).private_pools().users(pool);
+  }
+
+  void setUseOnOOM(DeviceIndex device, c10::MempoolId_t pool, bool lends) override {
+    if (Heap* heap = node().find_heap(device)) {
+      heap->private_pools().change_traits(pool,
+                                          [lends](PoolTraits& traits) { traits.lends = lends; });
+    }
+  }
+
+  void setNoSplit(DeviceIndex device, c10::MempoolId_t pool) override {
+    if (auto* stock = stock_for(device, pool)) stock->setNoSplit(device, pool);
+    cuda_heap(device).private_pools().change_traits(
+        pool, [](PoolTraits& traits) { traits.no_split = true; });
+  }
+
+  bool checkPoolLiveAllocations(DeviceIndex device, c10::MempoolId_t pool,
+                                const std::unordered_set<void*>& expected) override {
+    if (auto* stock = stock_for(device, pool))
+      return stock->checkPoolLiveAllocations(device, pool, expected);
+    const std::vector<Address> live = Checkpoint::live_now(cuda_heap(device), pool);
+    return live.size() == expected.size() && std::ranges::all_of(live, [&](Address block) {
+             return expected.contains(pointer_at(block));
+           });
+  }
+
+  std::shared_ptr<cca::AllocatorState> getCheckpointState(DeviceIndex device,
+                                                          c10::MempoolId_t pool) override {
+    if (auto* stock = stock_for(device, pool)) return stock->getCheckpointState(device, pool);
+    return std::make_shared<PoolState>(cuda_heap(device), pool);
+  }
+
+  cca::CheckpointDelta setCheckpointPoolState(DeviceIndex device,
+                                              std::shared_ptr<cca::AllocatorState> state) override {
+    const auto* ours = dynamic_cast<const PoolState*>(state.get());
+    if (ours == nullptr) {
+      auto delta = ForeignMemory::get().stock().setCheckpointPoolState(device, std::move(state));
+      for (c10::DataPtr& data : delta.dataptrs_allocd)
+        data = cuda_data(data.release_context(), device);
+      return delta;
+    }
+    const Checkpoint::Change change = ours->checkpoint.restore(cuda_heap(device));
+    cca::CheckpointDelta delta;
+    for (const Address block : change.freed) delta.ptrs_freed.push_back(pointer_at(block));
+    for (const Address block : change.allocated)
+      delta.dataptrs_allocd.push_back(cuda_data(pointer_at(block), device));
+    return delta;
+  }
+
+  // Statistics and history
+
+  cca::DeviceStats getDeviceStats(DeviceIndex device) override { return device_stats(device); }
+  cca::SnapshotInfo snapshot(c10::MempoolId_t pool, bool with_traces) override {
+    return snapshot_of(pool, with_traces);
+  }
+  std::vector<cca::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
+    return stream_sizes(device);
+  }
+
+  void resetAccumulatedStats(DeviceIndex device) override {
+    if (Heap* heap = node().find_heap(driver_at(device).index()))
+      heap->statistics().reset_accumulated();
+    if (auto* stock = stock_if_started()) stock->resetAccumulatedStats(device);
+  }
+
+  void resetPeakStats(DeviceIndex device) override {
+    if (Heap* heap = node().find_heap(driver_at(device).index())) heap->statistics().reset_peaks();
+    if (auto* stock = stock_if_started()) stock->resetPeakStats(device);
+  }
+
+  void recordHistory(bool enabled, cca::CreateContextFn recorder, size_t most_entries,
+                     cca::RecordContext when, bool clear,
+                     const std::vector<std::string>& skipped) override {
+    History::get().configure(enabled, recorder, most_entries, when, clear, skipped);
+    ForeignMemory::get().record_history([=](CUDAAllocator& stock) {
+      stock.recordHistory(enabled, recorder, most_entries, when, clear, skipped);
+    });
+  }
+
+  bool isHistoryEnabled() override { return History::get().enabled(); }
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& fields) override {
+    History::get().annotate(c10::cuda::current_device(), fields);
+  }
+  void pushCompileContext(std::string& context) override {
+    History::compile_contexts().push_back(context);
+  }
+  void popCompileContext() override {
+    if (!History::compile_contexts().empty()) History::compile_contexts().pop_back();
+  }
+  void setUserMetadata(const std::string& text) override { History::user_metadata() = text; }
+  std::string getUserMetadata() override { return History::user_metadata(); }
+
+  void attachAllocatorTraceTracker(cca::AllocatorTraceTracker tracker) override {
+    History::get().add_tracker(tracker);
+    ForeignMemory::get().add_tracker(std::move(tracker));
+  }
+  void attachOutOfMemoryObserver(cca::OutOfMemoryObserver observer) override {
+    add_out_of_memory_observer(std::move(observer));
+  }
+#if IPCRC_HAS_OOM_REJECTION
+  void attachOomRejectionObserver(cca::OomRejectionObserver observer) override {
+    add_out_of_memory_observer(std::move(observer), /*if_over_limit=*/true);
+  }
+#endif
+#if IPCRC_HAS_CONTEXT_FOR_POINTER
+  std::shared_ptr<c10::GatheredContext> getContextForPointer(const void* pointer) override {
+    if (const auto block = Heap::view(address_of(pointer))) return context_of(block->stack);
+    return stock_if_started() ? stock_if_started()->getContextForPointer(pointer) : nullptr;
+  }
+#endif
+#if IPCRC_HAS_MEMORY_ANNOTATIONS
+  bool supportsUserMetadata() override { return true; }
+  void annotateMemory(const void* pointer, const std::string& text) override {
+    const std::optional<BlockView> block = Heap::view(address_of(pointer));
+    if (!block) return ForeignMemory::get().stock().annotateMemory(pointer, text);
+    History& history = History::get();
+    history.add(cca::TraceEntry::ANNOTATE,
+                device_of(Heap::of(block->range.start)->driver()).index(),
+                {block->range.start, block->requested}, block->stream, block->pool,
+                history.capture_stack(Tracer::Occasion::kAllocate), text);
+  }
+#endif
+
+  // Stock sharing, which our own memory never reaches through PyTorch's Python
+
+  cca::ShareableHandle shareIpcHandle(void* pointer) override {
+    TORCH_CHECK(Heap::of(address_of(pointer)) == nullptr,
+                "torch_ipcrc's memory has no stock IPC handle. Send the tensor with "
+                "torch.multiprocessing, UntypedStorage._share_cuda_() or torch_ipcrc.share().");
+    TORCH_CHECK(stock_if_started(),
+                "this CUDA memory is not from PyTorch's allocator, so it can't be shared. Send a "
+                "clone() of it, made with caching switched on.");
+    return stock_if_started()->shareIpcHandle(pointer);
+  }
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    return ForeignMemory::get().stock().getIpcDevPtr(std::move(handle));
+  }
+
+  // Several devices
+
+  void enablePeerAccess(DeviceIndex device, DeviceIndex home) override {
     CUDAPluggableAllocator::enablePeerAccess(device, home);
     node().enable_peer_access(driver_at(home), driver_at(device));
   }
@@ -144,19 +315,8 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   }
 
  private:
-  // Reading statistics must not create a context on a device that is otherwise unused.
-  static Heap* heap_if_used(c10::DeviceIndex device) {
-    return node().find_heap(driver_at(device).index());
-  }
-
-  static void* allocate_on(c10::DeviceIndex device, size_t size, cudaStream_t stream) {
-    if (size == 0) return nullptr;
-    try {
-      return pointer_at(cuda_heap(device).allocate(size, stream));
-    } catch (const OutOfMemory& error) {
-      C10_THROW_ERROR(OutOfMemoryError, error.what());
-    }
-  }
+  // Relaxed: it orders nothing.
+  std::atomic<bool> caching_;
 };
 
 }  // namespace
@@ -174,40 +334,27 @@ bool can_install() {
   return !cca::get()->initialized();
 }
 
-Heap& cuda_heap(c10::DeviceIndex device) {
-  if (Heap* heap = node().find_heap(device)) return *heap;
-  // Programs allocate a tensor in order to have a current context for their own driver calls.
-  if (device == current_device()) C10_CUDA_CHECK(c10::cuda::SetDevice(device, /*force=*/true));
-  return node().heap(driver_at(device));
+void begin_route(DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter) {
+  Heap& heap = cuda_heap(device);
+  if (heap.private_pools().end_failed_captures()) node().capture_ended();
+  heap.private_pools().begin_route(
+      pool,
+      [filter = std::move(filter)](StreamHandle stream) {
+        return filter(static_cast<cudaStream_t>(stream));
+      },
+      {&heap.driver(), c10::cuda::getCurrentCUDAStream(device).stream()});
+  ForeignMemory::get().follow_captures(heap);
 }
 
-bool record_stream_if_ours(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
-  const Address address = address_of(data.get());
-  const Stream used{&driver_at(stream.device_index()), stream.stream()};
-  if (data.get_deleter() == &free_block) {
-    Heap::record_stream(address, used);
-    return true;
-  }
-  // By address, so that it reaches a block that has been wrapped anew, as DLPack does.
-  if (!node().can_send({address, 1})) return false;
-  node().record_stream(address, used);
-  return true;
-}
-
-void begin_route(c10::DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter) {
-  cuda_heap(device).private_pools().begin_route(pool,
-                                                [filter = std::move(filter)](StreamHandle stream) {
-                                                  return filter(static_cast<cudaStream_t>(stream));
-                                                });
-}
-
-bool end_route(c10::DeviceIndex device, PoolId pool) {
-  const bool ended = cuda_heap(device).private_pools().end_route(pool);
+bool end_route(DeviceIndex device, PoolId pool) {
+  Heap& heap = cuda_heap(device);
+  const bool ended = heap.private_pools().end_route(pool);
+  ForeignMemory::get().follow_captures(heap);
   node().capture_ended();
   return ended;
 }
 
-void release_pool(c10::DeviceIndex device, PoolId pool) {
+void release_pool(DeviceIndex device, PoolId pool) {
   if (Heap* heap = node().find_heap(device)) heap->private_pools().release(pool);
 }
 

@@ -3,7 +3,7 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
-#include "heap/heap.h"
+#include "heap/pool_id.h"
 
 namespace ipcrc {
 
@@ -16,10 +16,6 @@ bool is_installed();
 bool can_install();
 
 // What the allocator and the relay both do.
-
-Heap& cuda_heap(c10::DeviceIndex device);
-// Returns false if the memory belongs to none of our heaps and none of our peers.
-bool record_stream_if_ours(const c10::DataPtr& data, c10::cuda::CUDAStream stream);
 void begin_route(c10::DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter);
 bool end_route(c10::DeviceIndex device, PoolId pool);
 void release_pool(c10::DeviceIndex device, PoolId pool);

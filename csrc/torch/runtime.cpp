@@ -9,6 +9,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "driver/cuda_driver.h"
+#include "torch/cuda_foreign.h"
 #endif
 
 namespace ipcrc {
@@ -43,8 +44,22 @@ class TorchPlatform final : public Platform {
     return {&driver, nullptr};
   }
 
-  void free_caches() override {
+  bool is_permanent([[maybe_unused]] Stream stream) override {
 #ifdef IPCRC_WITH_CUDA
+    if (stream.driver != &host_) {
+      // PyTorch never destroys its own streams. Their ids are 0 or odd, and an external one's is
+      // its address.
+      const auto current = c10::cuda::getCurrentCUDAStream(device_of(*stream.driver).index());
+      return current.stream() == stream.handle && (current.id() == 0 || current.id() % 2 != 0);
+    }
+#endif
+    return true;
+  }
+
+  void free_caches([[maybe_unused]] Heap& heap, [[maybe_unused]] bool urgent) override {
+#ifdef IPCRC_WITH_CUDA
+    if (&heap.driver() == &host_) return;
+    ForeignMemory::get().make_room(heap, urgent);
     auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (const std::string& name : callbacks->Keys()) callbacks->Create(name)->Execute();
 #endif
@@ -109,14 +124,6 @@ c10::Device device_of(const Driver& driver) {
 
 int index_of(c10::Device device) {
   return device.is_cpu() ? Driver::kHostIndex : device.index();
-}
-
-void free_block(void* pointer) noexcept {
-  try {
-    Heap::free(address_of(pointer));
-  } catch (...) {
-    // The device is broken or going away. The block is never reused, which is safe.
-  }
 }
 
 }  // namespace ipcrc

@@ -21,9 +21,6 @@ c10::Device device_of(const Driver& driver);
 // The device is the CPU, or a CUDA device with an index.
 int index_of(c10::Device device);
 
-// The deleter of every block of our heaps. Its context is the block's address.
-void free_block(void* pointer) noexcept;
-
 inline Address address_of(const void* pointer) {
   return reinterpret_cast<Address>(pointer);
 }

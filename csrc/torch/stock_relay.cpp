@@ -1,6 +1,7 @@
 #include "torch/stock_relay.h"
 
 #include "torch/cuda_allocator.h"
+#include "torch/cuda_blocks.h"
 #include "torch/runtime.h"
 #include "torch/versions.h"
 
@@ -34,7 +35,7 @@ class StockRelay final : public cca::CUDAAllocator {
   void createOrIncrefPool(c10::DeviceIndex device, c10::MempoolId_t pool,
                           std::shared_ptr<CUDAAllocator> source) override {
     stock_.createOrIncrefPool(device, pool, std::move(source));
-    cuda_heap(device).private_pools().retain(pool);
+    cuda_heap(device).private_pools().retain(pool, {.fixed = true});
   }
   void releasePool(c10::DeviceIndex device, c10::MempoolId_t pool) override {
     release_pool(device, pool);

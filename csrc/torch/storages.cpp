@@ -6,16 +6,25 @@
 
 #ifdef IPCRC_WITH_CUDA
 #include "torch/cuda_allocator.h"
+#include "torch/cuda_blocks.h"
 #include "torch/stock_relay.h"
 #endif
 
 namespace ipcrc {
 namespace {
 
+void free_on_host(void* pointer) noexcept {
+  try {
+    Heap::free(address_of(pointer));
+  } catch (...) {
+    // The block is never reused, which is safe.
+  }
+}
+
 c10::DataPtr allocate_on_host(size_t nbytes) {
   if (nbytes == 0) return {nullptr, c10::kCPU};
   void* data = pointer_at(node().heap(driver_at(Driver::kHostIndex)).allocate(nbytes, nullptr));
-  return {data, data, &free_block, c10::kCPU};
+  return {data, data, &free_on_host, c10::kCPU};
 }
 
 void end_lease(void* context) noexcept {
@@ -38,7 +47,8 @@ c10::Storage new_storage(size_t nbytes, int device_index) {
   if (device.is_cuda()) {
     relay_unless_installed();
     const c10::DeviceGuard guard(device);
-    return storage_on(cuda_allocator()->allocate(nbytes), nbytes, cuda_allocator().get());
+    void* block = allocate_cuda(device.index(), nbytes, c10::cuda::getCurrentCUDAStream());
+    return storage_on(cuda_data(block, device.index()), nbytes, cuda_allocator().get());
   }
 #endif
   return storage_on(allocate_on_host(nbytes), nbytes);

@@ -11,13 +11,32 @@ namespace ipcrc {
 inline const StreamHandle kMain = stream_number(0);
 inline const StreamHandle kSide = stream_number(16);
 inline const StreamHandle kThird = stream_number(32);
+inline const StreamHandle kExternal = stream_number(48);
 
 struct HeapFixture : Hooks {
-  explicit HeapFixture(size_t total = 64 * kGiB) : driver(total) {}
+  explicit HeapFixture(size_t total = 64 * kGiB, ExtentPolicy policy = {})
+      : driver(total), heap(driver, policy, marks, journal, *this) {}
 
-  void reclaim(Urgency urgency) override { on_reclaim(urgency); }
+  Stream current_stream(Driver&) override { return {&driver, kMain}; }
+  bool is_permanent(Stream stream) override { return stream.handle != kExternal; }
+  std::string describe_limbo(const Driver&) override { return {}; }
+  void reclaim(Heap&, Urgency urgency) override { on_reclaim(urgency); }
   void entered_limbo(Slot slot) override { limbo.push_back(slot); }
   void extents_released(std::span<const ExtentId>) override {}
+
+  // These two do what PyTorch's CUDAGraph does.
+  void begin_capture(PoolId pool, StreamHandle stream) {
+    const auto filter = [this, stream](StreamHandle other) {
+      return other == stream && driver.streams()->state(stream) == Streams::State::kCapturing;
+    };
+    heap.private_pools().begin_route(pool, filter, {&driver, stream});
+    driver.set_capturing(stream, true);
+  }
+  void end_capture(PoolId pool, StreamHandle stream) {
+    driver.set_capturing(stream, false);
+    REQUIRE(heap.private_pools().end_route(pool));
+    heap.resume_after_capture();
+  }
 
   size_t current(Gauge gauge) { return heap.statistics().read()(gauge).current; }
   size_t allocated() { return current(Gauge::kAllocatedBytes); }
@@ -29,7 +48,8 @@ struct HeapFixture : Hooks {
 
   TestDriver driver;
   Marks marks;
-  Heap heap{driver, marks, *this};
+  Journal journal;
+  Heap heap;
   std::function<void(Urgency)> on_reclaim = [](Urgency) {};
   std::vector<Slot> limbo;
 };

@@ -24,6 +24,8 @@ class HeapModel : public HeapFixture {
       with_block(Stage::kLive, &HeapModel::share);
     } else if (dice < 87) {
       with_block(Stage::kLimbo, &HeapModel::end_limbo);
+    } else if (dice < 90) {
+      driver.launch(any_stream());
     } else if (dice < 93) {
       driver.run(any_stream());
     } else if (dice < 97) {
@@ -49,7 +51,7 @@ class HeapModel : public HeapFixture {
     heap.for_each_pool([](const Pool& pool) {
       pool.for_each_block([](const Block& block) {
         // With validate(), which allows no two neighbours of a kind: each segment is one block.
-        REQUIRE((block.state == Block::State::kFree || block.state == Block::State::kHole));
+        REQUIRE_FALSE(block.in_use());
       });
     });
     heap.release_free_extents();
@@ -154,7 +156,11 @@ class HeapModel : public HeapFixture {
       });
     }
     REQUIRE(word_at(address + block.size - 8) == block.pattern);
-    REQUIRE(Heap::free(address));
+    // The block's own stream may still be using it too. Reading it faults if it has been unmapped.
+    if (pick(2) == 0)
+      driver.launch(block.stream,
+                    [address] { std::ignore = *reinterpret_cast<volatile char*>(address); });
+    REQUIRE(Heap::free(address) == block.size);
     block.stage = block.shared ? Stage::kLimbo : Stage::kDropped;
     if (!block.shared) count_allocated(block, -1);
   }
@@ -187,7 +193,8 @@ class HeapModel : public HeapFixture {
       REQUIRE(actual.cells[cell] == expected_.cells[cell]);
     }
     REQUIRE(reserved() == driver.created_bytes());
-    REQUIRE(reserved() == driver.mapped_bytes());
+    // A moved extent is mapped twice for a while.
+    REQUIRE(reserved() <= driver.mapped_bytes());
   }
 
   std::mt19937_64 random_;

@@ -8,8 +8,6 @@ struct SmallDevice : HeapFixture {
   SmallDevice() : HeapFixture(64 * kMiB) {}
 };
 
-constexpr PoolId kGraph{1, 0};
-
 }  // namespace
 
 TEST_CASE_FIXTURE(HeapFixture, "a freed block is reused at once by its stream, and by no other") {
@@ -44,7 +42,7 @@ TEST_CASE_FIXTURE(HeapFixture,
 
 TEST_CASE_FIXTURE(HeapFixture, "the number of extents grows far slower than the heap") {
   for (int i = 0; i < 8192; ++i) heap.allocate(2 * kMiB, kMain);
-  CHECK(current(Gauge::kExtents) < 400);
+  CHECK(current(Gauge::kExtents) < 2000);
   CHECK(reserved() <= allocated() + allocated() / 50);
 }
 
@@ -112,6 +110,7 @@ TEST_CASE_FIXTURE(HeapFixture, "an extent is unmapped only after the kernels que
 
 TEST_CASE_FIXTURE(SmallDevice, "memory cached for another stream is released before failing") {
   Heap::free(heap.allocate(48 * kMiB, kSide));
+  driver.launch(kSide);
   CHECK_NOTHROW(heap.allocate(48 * kMiB, kMain));
   CHECK(heap.statistics().read().retries == 1);
   CHECK(heap.statistics().read().failures == 0);
@@ -134,13 +133,14 @@ TEST_CASE_FIXTURE(HeapFixture, "what the hooks reclaim is used before the heap g
 }
 
 TEST_CASE_FIXTURE(SmallDevice, "running out says what was asked for, and harms nothing") {
-  heap.supply().set_limit(32 * kMiB);
+  heap.supply().set_fraction(0.5);
   heap.allocate(24 * kMiB, kMain);
-  CHECK_THROWS_WITH_AS(heap.allocate(10 * kMiB, kMain),
-                       doctest::Contains("CUDA out of memory. Tried to allocate 10 MiB. GPU 0 has "
-                                         "64 MiB, of which 40 MiB is free. The memory fraction "
-                                         "allows this process 32 MiB. It has 24 MiB allocated"),
-                       OutOfMemory);
+  CHECK_THROWS_WITH_AS(
+      heap.allocate(10 * kMiB, kMain),
+      doctest::Contains("CUDA out of memory. Tried to allocate 10 MiB. GPU 0 has "
+                        "64 MiB, of which 40 MiB is free. The memory fraction "
+                        "allows this process 32 MiB. It has 24 MiB in live tensors"),
+      OutOfMemory);
   CHECK_THROWS_AS(heap.allocate(SIZE_MAX, kMain), OutOfMemory);
   CHECK_NOTHROW(heap.allocate(8 * kMiB, kMain));
   CHECK(heap.statistics().read().failures == 2);
@@ -152,30 +152,6 @@ TEST_CASE_FIXTURE(HeapFixture, "a request that fails at its last extent leaves n
   CHECK(driver.created_bytes() == 0);
   CHECK(reserved() == 0);
   validate();
-}
-
-TEST_CASE_FIXTURE(HeapFixture,
-                  "a private pool keeps its free memory to itself while it has users") {
-  heap.private_pools().begin_route(kGraph, [](StreamHandle stream) { return stream == kSide; });
-  const Address captured = heap.allocate(2 * kMiB, kSide), eager = heap.allocate(2 * kMiB, kMain);
-  Heap::free(captured);
-  Heap::free(eager);
-  CHECK(heap.allocate(2 * kMiB, kSide) == captured);
-  Heap::free(captured);
-  heap.release_free_extents();
-  CHECK_MESSAGE(reserved() == 4 * kMiB, "releasing waits for the device, which breaks a capture");
-  CHECK(heap.private_pools().end_route(kGraph));
-
-  const Address later = heap.allocate(2 * kMiB, kSide);
-  CHECK(later != captured);
-  Heap::free(later);
-  heap.release_free_extents();
-  CHECK(reserved() == 2 * kMiB);
-  const size_t arenas = driver.reservations();
-  heap.private_pools().release(kGraph);
-  heap.release_free_extents();
-  CHECK(reserved() == 0);
-  CHECK(driver.reservations() == arenas - 1);
 }
 
 TEST_CASE_FIXTURE(HeapFixture, "a peer device can reach extents made before and after it asked") {

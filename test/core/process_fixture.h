@@ -53,7 +53,8 @@ class Process final : private Platform {
   }
   Driver& driver_at(int index) override { return index == 0 ? gpu : other_gpu; }
   Stream current_stream(Driver& driver) override { return {&driver, stream}; }
-  void free_caches() override {}
+  bool is_permanent(Stream) override { return true; }
+  void free_caches(Heap&, bool) override {}
 };
 
 inline uint64_t& word_in(const std::unique_ptr<Lease>& lease) {

@@ -1,4 +1,6 @@
 // The life of a shared block, and the mapping cache.
+#include <unistd.h>
+
 #include "process_fixture.h"
 #include "share/imports.h"
 
@@ -74,7 +76,7 @@ TEST_CASE_FIXTURE(Three, "a block of more extents than a packet holds is in one 
   const auto early = holder.open(owner.send(owner.make(1)));
   for (const Address piece : pieces) Heap::free(piece);
   const Address block = owner.make(0, 100 * kMiB);
-  REQUIRE(Heap::extents_under({block, 100 * kMiB}).size() > kExtentsInAPacket);
+  REQUIRE(Heap::export_extents({block, 100 * kMiB}).size() > kExtentsInAPacket);
   for (size_t i = 0; i < 100; ++i) word_at(block + i * kMiB) = i;
   const auto lease = holder.open(owner.send(block, 1, {}, 100 * kMiB));
   for (size_t i = 0; i < 100; ++i) REQUIRE(word_at(lease->bytes().start + i * kMiB) == i);
@@ -104,7 +106,7 @@ TEST_CASE_FIXTURE(Three,
   Imports imports;
   const Message before = owner.send(first);
   const auto add = [&](const Message& message) {
-    const auto extent = Heap::extents_under(message.block.range).at(0);
+    const auto extent = Heap::export_extents(message.block.range).at(0);
     return imports.add(third.gpu, message.block.arena, {extent->id(), extent->range()},
                        extent->export_file());
   };
@@ -194,4 +196,17 @@ TEST_CASE("a block outlives its owner, is sent on, and is unmapped when the last
   CHECK(eventually([&] { return holder.imported() == 0; }));
   lease.reset();
   CHECK(third.imported() == 0);
+}
+
+TEST_CASE_FIXTURE(Three, "running out names who keeps memory in limbo") {
+  owner.node.heap(owner.gpu).supply().set_fraction(1.0 / 1024);
+  const Address held = owner.make(1, 32 * kMiB), unopened = owner.make(2, 16 * kMiB);
+  const auto lease = holder.open(owner.send(held));
+  owner.send(unopened);
+  Heap::free(held);
+  Heap::free(unopened);
+  const std::string expected = "48 MiB was dropped here and is still shared; process " +
+                               std::to_string(::getpid()) +
+                               " holds 32 MiB; unopened messages hold 16 MiB, which";
+  CHECK_THROWS_WITH_AS(owner.make(3, 32 * kMiB), doctest::Contains(expected.c_str()), OutOfMemory);
 }

@@ -1,0 +1,31 @@
+#include "heap/journal.h"
+
+#include "driver/report.h"
+
+namespace ipcrc {
+
+void Journal::record(TraceEvent event) {
+  Tracer* attached = tracer();
+  if (attached == nullptr) return;
+  std::lock_guard lock(mutex_);
+  events_.emplace_back(attached, std::move(event));
+}
+
+void Journal::hand_over() noexcept {
+  std::lock_guard in_order(handing_over_);
+  while (true) {
+    std::unique_lock lock(mutex_);
+    if (events_.empty()) return;
+    const auto [tracer, event] = std::move(events_.front());
+    events_.pop_front();
+    lock.unlock();
+    try {
+      tracer->trace(event);
+    } catch (const std::exception& error) {
+      // What it reports has happened, perhaps in a deleter, and can't be undone.
+      report(std::string("a trace tracker failed: ") + error.what());
+    }
+  }
+}
+
+}  // namespace ipcrc

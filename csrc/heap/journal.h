@@ -1,0 +1,79 @@
+// What the heaps do, in order, for PyTorch's memory history and trace trackers.
+//
+// Events are written down under a stream's lock, and handed over once it is released. With no
+// tracer attached, the cost is one load.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
+
+#include "driver/driver.h"
+#include "heap/pool_id.h"
+
+namespace ipcrc {
+
+// A call stack. Only the tracer knows what is in it.
+using Stack = std::shared_ptr<void>;
+
+struct TraceEvent {
+  enum class Action : uint8_t {
+    kAllocate,
+    kFreeRequested,
+    kFreeCompleted,
+    // An extent that is a segment of its own, and stays one.
+    kSegmentAllocate,
+    kSegmentFree,
+    // An extent that merges with its neighbours, and may move.
+    kMap,
+    kUnmap,
+  };
+
+  Action action;
+  Range range;
+  Stream stream;
+  PoolId pool;
+  Stack stack;
+};
+
+class Tracer {
+ public:
+  enum class Occasion { kAllocate, kFree };
+
+  virtual ~Tracer() = default;
+  // Runs on the program's own threads. May return null.
+  virtual Stack capture_stack(Occasion occasion) = 0;
+  // Runs on any thread, one at a time, and must not take the GIL.
+  virtual void trace(const TraceEvent& event) = 0;
+};
+
+class Journal {
+ public:
+  // Null detaches. A tracer must outlive the journal. Release: pairs with tracer().
+  void attach(Tracer* tracer) { tracer_.store(tracer, std::memory_order_release); }
+  bool enabled() const { return tracer() != nullptr; }
+
+  Stack capture_stack(Tracer::Occasion occasion) const {
+    Tracer* attached = tracer();
+    return attached ? attached->capture_stack(occasion) : nullptr;
+  }
+
+  void record(TraceEvent event);
+  // On return, all that this thread has recorded has been traced. Hold no stream's lock.
+  void flush() noexcept {
+    if (enabled()) hand_over();
+  }
+
+ private:
+  Tracer* tracer() const { return tracer_.load(std::memory_order_acquire); }
+  void hand_over() noexcept;
+
+  std::atomic<Tracer*> tracer_ = nullptr;
+  // Recursive, since a tracker may allocate.
+  std::recursive_mutex handing_over_;
+  std::mutex mutex_;
+  std::deque<std::pair<Tracer*, TraceEvent>> events_;
+};
+
+}  // namespace ipcrc

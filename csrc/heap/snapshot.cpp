@@ -1,0 +1,33 @@
+#include "heap/snapshot.h"
+
+#include <algorithm>
+
+namespace ipcrc {
+
+std::vector<SegmentView> snapshot(Heap& heap, PoolId only) {
+  heap.finish_waiting();
+  std::vector<SegmentView> segments;
+  heap.for_each_pool([&](const Pool& pool) {
+    if (only != kDefaultPool && pool.id() != only) return;
+    pool.for_each_block([&](const Block& block) {
+      if (!block.usable()) return;
+      if (block.before == nullptr || !block.before->usable()) {
+        segments.push_back({{block.address, 0},
+                            pool.parent().stream().handle,
+                            pool.id(),
+                            pool.size_class(),
+                            pool.traits().fixed,
+                            pool.extents().at(block.address)->id(),
+                            {}});
+      }
+      segments.back().range.size += block.size;
+      segments.back().blocks.push_back({block.size, block.in_use() ? block.requested : 0,
+                                        block.allocated(), block.in_use(),
+                                        block.extras ? block.extras->stack : nullptr});
+    });
+  });
+  std::ranges::sort(segments, {}, &SegmentView::range);
+  return segments;
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,53 @@
+// Memory that is not ours: that of a MemPool with an allocator of its own, and that of a stock
+// sender. The allocator that we replaced looks after it, and is started only then. Thread-safe.
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+
+#include <set>
+
+#include "heap/heap.h"
+
+namespace ipcrc {
+
+namespace cca = c10::cuda::CUDACachingAllocator;
+
+class ForeignMemory {
+ public:
+  // The first call must come before we replace the stock allocator.
+  static ForeignMemory& get();
+
+  cca::CUDAAllocator& stock();
+  // Acquire: pairs with the release in stock().
+  cca::CUDAAllocator* stock_if_started() const {
+    return started_.load(std::memory_order_acquire) ? &stock_ : nullptr;
+  }
+  // Has `setting` applied to the stock allocator now or when it starts, in place of the last one.
+  void record_history(std::function<void(cca::CUDAAllocator&)> setting);
+  void add_tracker(cca::AllocatorTraceTracker tracker);
+
+  // For a request that is routed to such a pool.
+  void* allocate(size_t size, cudaStream_t stream);
+  // A free block of such a pool that has use_on_oom, or null.
+  void* borrow(Heap& heap, size_t size, cudaStream_t stream);
+  void record_stream(const c10::DataPtr& data, c10::cuda::CUDAStream stream);
+
+  // Before a heap grows: counts this memory against its limit, and frees what it can if `urgent`.
+  void make_room(Heap& heap, bool urgent);
+  // Tells the stock allocator whether a capture is under way, so that it queues no event inside
+  // one.
+  void follow_captures(Heap& heap);
+
+ private:
+  ForeignMemory() : stock_(*cca::get()) {}
+
+  cca::CUDAAllocator& stock_;
+  std::atomic<bool> started_ = false;
+
+  std::mutex mutex_;
+  std::function<void(cca::CUDAAllocator&)> history_setting_;
+  std::vector<cca::AllocatorTraceTracker> trackers_;
+  std::set<c10::DeviceIndex> capturing_;
+};
+
+}  // namespace ipcrc
