@@ -202,3 +202,19 @@ def test_no_stock_setting_breaks_it_and_the_fraction_is_honoured(variable, setti
         """,
         **{variable: f"{settings},per_process_memory_fraction:0.25"},
     )
+
+
+def test_allocating_gives_a_new_thread_a_context(spawn):
+    spawn().run(
+        """
+        import concurrent.futures, ctypes
+        def context_after_allocating():
+            torch.empty(1, device="cuda")
+            context = ctypes.c_void_p()
+            ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
+            return context.value
+        assert context_after_allocating() is not None
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            assert threads.submit(context_after_allocating).result() == context_after_allocating()
+        """
+    )

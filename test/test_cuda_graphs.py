@@ -98,6 +98,7 @@ def test_graphed_callables_train_as_eager_code_does(spawn):
         for step in range(4):
             x = torch.randn(8, 64, device="cuda")
             for model in eager, graphed:
+                model.zero_grad()
                 model(x).square().sum().backward()
             torch.testing.assert_close(graphed[0].weight.grad, eager[0].weight.grad)
         """

@@ -1,4 +1,4 @@
-"""Keeps Inductor from reordering our ops, and from recycling memory that another process can see.
+"""Keeps Inductor from reordering or capturing our ops, and from recycling shared memory.
 
 Inductor takes a buffer to be dead after its last use in the graph, and writes other results into
 it. It has no public way to say otherwise, so this reaches into the places that decide it.
@@ -38,6 +38,8 @@ def _register_lowerings() -> None:
         for earlier in graph.effectful_ops.values():
             for operation in graph.operations[first:]:
                 graph.additional_star_deps[operation.get_operation_name()].add(earlier.get_name())
+        # Nor does it see the cudagraph_unsafe tag of an op that has effects.
+        graph.disable_cudagraphs_reason = f"{op} acts on the host, so a replay would skip it"
         if op is ops.share.default:
             graph.never_reuse_buffers.add(args[0].get_name())
         elif op is ops.receive.default:

@@ -274,6 +274,12 @@ Driver& cuda_driver(int index) {
   return *drivers[index];
 }
 
+bool thread_has_cuda_context() {
+  CUcontext context = nullptr;
+  if (const CudaApi* api = CudaApi::get()) api->cuCtxGetCurrent(&context);
+  return context != nullptr;
+}
+
 Driver* find_cuda_driver(const Uuid& uuid) {
   for (Driver* driver : cuda_drivers()) {
     if (driver->uuid() == uuid) return driver;

@@ -12,4 +12,6 @@ Driver& cuda_driver(int index);
 // Null if this process sees no such GPU.
 Driver* find_cuda_driver(const Uuid& uuid);
 
+bool thread_has_cuda_context();
+
 }  // namespace ipcrc

@@ -34,6 +34,18 @@ struct Block {
     Stack freed_at;
   };
 
+  // Whether a block has a successor is a coin toss, so neither of these branches on it.
+  void push_onto(Block*& head) {
+    next = head;
+    (next != nullptr ? next : this)->link = &next;
+    link = &head;
+    head = this;
+  }
+  void unlink() {
+    *link = next;
+    (next != nullptr ? next : this)->link = link;
+  }
+
   Range range() const { return {address, size}; }
   bool allocated() const { return state == State::kLive || slot != kNoSlot; }
   bool in_use() const { return state == State::kLive || state == State::kDropped; }
@@ -48,9 +60,10 @@ struct Block {
   Block* before = nullptr;
   Block* after = nullptr;
 
-  // Links of the one list that the block is in: a free list, an index bucket or the spare records.
-  Block* previous = nullptr;
+  // The one list that the block is in: a free list, an index bucket or the spare records.
   Block* next = nullptr;
+  // The list's head, or the `next` of the block before it.
+  Block** link = nullptr;
 
   std::unique_ptr<Extras> extras;
   Slot slot = kNoSlot;

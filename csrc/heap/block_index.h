@@ -12,7 +12,8 @@ class BlockIndex {
  public:
   // Makes sure that the next insert() needs no memory.
   void make_room() {
-    if (count_ >= buckets_.size()) [[unlikely]] {
+    // Sparse, so that a look-up rarely takes a second step.
+    if (count_ * 4 >= buckets_.size()) [[unlikely]] {
       grow();
     }
   }
@@ -23,9 +24,7 @@ class BlockIndex {
   }
 
   void remove(Block& block) {
-    Block** link = &buckets_[bucket_of(block.address)];
-    while (*link != &block) link = &(*link)->next;
-    *link = block.next;
+    block.unlink();
     --count_;
   }
 
@@ -41,9 +40,7 @@ class BlockIndex {
   // Fibonacci hashing: addresses differ in their middle bits, and the product's top bits mix them.
   size_t bucket_of(Address address) const { return (address * 0x9e3779b97f4a7c15) >> (64 - bits_); }
 
-  void link(Block& block) {
-    block.next = std::exchange(buckets_[bucket_of(block.address)], &block);
-  }
+  void link(Block& block) { block.push_onto(buckets_[bucket_of(block.address)]); }
 
   void grow() {
     const auto old = std::exchange(buckets_, std::vector<Block*>(buckets_.size() * 2));

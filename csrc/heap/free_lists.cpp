@@ -6,33 +6,25 @@
 namespace ipcrc {
 
 unsigned FreeLists::list_of(size_t size) {
+  // Below kSteps units, each size has a list of its own.
   const size_t units = size / kBlockAlignment;
-  if (units < kSteps) return units;
-  const unsigned shift = std::bit_width(units) - 1 - kStepBits;
+  const unsigned shift = std::bit_width(units | kSteps) - 1 - kStepBits;
   return shift * kSteps + (units >> shift);
 }
 
 void FreeLists::insert(Block& block) {
   const unsigned list = list_of(block.size);
-  block.previous = nullptr;
-  block.next = heads_[list];
-  if (block.next != nullptr) block.next->previous = &block;
-  heads_[list] = &block;
+  block.push_onto(heads_[list]);
   steps_[list / kSteps] |= 1u << (list % kSteps);
   levels_ |= 1u << (list / kSteps);
 }
 
 void FreeLists::remove(Block& block) {
-  if (block.next != nullptr) block.next->previous = block.previous;
-  if (block.previous != nullptr) {
-    block.previous->next = block.next;
-    return;
-  }
   const unsigned list = list_of(block.size);
-  heads_[list] = block.next;
-  if (block.next != nullptr) return;
-  steps_[list / kSteps] &= ~(1u << (list % kSteps));
-  if (steps_[list / kSteps] == 0) levels_ &= ~(1u << (list / kSteps));
+  block.unlink();
+  const uint32_t steps = steps_[list / kSteps] &=
+      ~(uint32_t{heads_[list] == nullptr} << (list % kSteps));
+  levels_ &= ~(uint32_t{steps == 0} << (list / kSteps));
 }
 
 Block* FreeLists::find(size_t size) const {

@@ -57,7 +57,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   // Blocks
 
   c10::DataPtr allocate(size_t size) override {
-    const DeviceIndex device = c10::cuda::current_device();
+    const DeviceIndex device = allocating_device();
     if (!isEnabled()) {
       void* data = nullptr;
       C10_CUDA_CHECK(cudaMalloc(&data, size));
@@ -70,7 +70,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
     return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream());
   }
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-    return allocate_cuda(c10::cuda::current_device(), size, stream);
+    return allocate_cuda(allocating_device(), size, stream);
   }
   void raw_delete(void* pointer) override { free_cuda_or_throw(pointer); }
   c10::DeleterFnPtr raw_deleter() const override {

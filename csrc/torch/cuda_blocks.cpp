@@ -2,6 +2,7 @@
 
 #include <c10/core/impl/GPUTrace.h>
 
+#include "driver/cuda_driver.h"
 #include "torch/cuda_foreign.h"
 #include "torch/cuda_history.h"
 #include "torch/runtime.h"
@@ -70,9 +71,6 @@ void* announced(Heap& heap, Address block) {
 }
 
 Heap& make_cuda_heap(c10::DeviceIndex device) {
-  // Programs allocate a tensor in order to have a current context for their own driver calls.
-  if (device == c10::cuda::current_device())
-    C10_CUDA_CHECK(c10::cuda::SetDevice(device, /*force=*/true));
   static std::mutex mutex;
   std::lock_guard lock(mutex);
   if (Heap* heap = node().find_heap(device)) return *heap;
@@ -82,6 +80,18 @@ Heap& make_cuda_heap(c10::DeviceIndex device) {
 }
 
 }  // namespace
+
+c10::DeviceIndex allocating_device() {
+  c10::DeviceIndex device = 0;
+  C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
+  // cudaMalloc would make the device's context current, and programs count on that for their own
+  // driver calls. Without one, asking for the device also takes microseconds, under a global lock.
+  thread_local bool first = true;
+  if (std::exchange(first, false) && !thread_has_cuda_context()) {
+    C10_CUDA_CHECK(c10::cuda::SetDevice(device, /*force=*/true));
+  }
+  return device;
+}
 
 Heap& cuda_heap(c10::DeviceIndex device) {
   Heap* heap = node().find_heap(device);

@@ -10,6 +10,8 @@ namespace ipcrc {
 
 namespace cca = c10::cuda::CUDACachingAllocator;
 
+// The current device, for a thread that is about to allocate on it.
+c10::DeviceIndex allocating_device();
 Heap& cuda_heap(c10::DeviceIndex device);
 
 // Null for 0 bytes. Throws c10::OutOfMemoryError.
