@@ -120,3 +120,13 @@ def test_a_receiver_without_the_package_gets_an_error():
     items = filled(7, "cuda").untyped_storage()._share_cuda_()
     source = f"import torch; torch.cuda.init(); torch.UntypedStorage._new_shared_cuda(*{items!r})"
     assert "RuntimeError" in run_python(source, check=False).stderr
+
+
+def test_a_send_waits_for_what_its_otherwise_idle_stream_waits_for(warm_peer):
+    peer, tensor, side = warm_peer(), filled(0, "cuda"), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        busy(1)
+        tensor.fill_(7)
+    torch.cuda.current_stream().wait_stream(side)
+    assert peer.get("holds(t, 7)", t=tensor)

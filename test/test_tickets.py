@@ -204,3 +204,8 @@ ValueError: a size can't be negative, and this is (2, -1).
 ValueError: torch_ipcrc has no memory on meta. Use "cuda" or "cpu".""",
     )
     assert not tensor.is_shared() and ipcrc.holders() == []
+
+
+def test_copy_on_write_cannot_part_a_host_tensor_from_its_holders():
+    with pytest.raises(RuntimeError):
+        torch._lazy_clone(filled(7, "cpu"))

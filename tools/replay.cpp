@@ -44,7 +44,6 @@ class Replay final : Hooks {
 
  private:
   Stream current_stream(Driver& driver) override { return {&driver, nullptr}; }
-  bool is_permanent(Stream) override { return true; }
   void reclaim(Heap&, Urgency) override {}
   void entered_limbo(Slot) override {}
   void extents_released(std::span<const ExtentId>) override {}
@@ -61,6 +60,7 @@ ExtentPolicy policy_from(int count, char** arguments) {
   const std::map<std::string, size_t*> fields = {
       {"pool_divisor", &policy.pool_divisor},
       {"largest", &policy.largest},
+      {"most_for_a_block", &policy.most_for_a_block},
       {"most_moves", &policy.most_moves},
       {"allocations_per_move", &policy.allocations_per_move}};
   for (const std::string argument : std::span(arguments + 1, count - 1)) {

@@ -113,6 +113,11 @@ struct Stream {
   bool operator==(const Stream&) const = default;
 };
 
+inline bool is_capturing(Stream stream) {
+  Streams* streams = stream.driver->streams();
+  return streams != nullptr && streams->state(stream.handle) == Streams::State::kCapturing;
+}
+
 // The few streams that have used one block.
 class StreamSet {
  public:

@@ -17,29 +17,40 @@ size_t fixed_segment_size(size_t size) {
 
 }  // namespace
 
-bool Growth::grow(Pool& pool, size_t size, Allowance& allowance, const Stack& stack) {
+Growth::Growth(HeapParts parts, Stream stream, Tally& tally, std::span<Pool* const> ordinary)
+    : parts_(parts),
+      stream_(stream),
+      tally_(tally),
+      ordinary_(ordinary),
+      moves_left_(parts.supply.policy().most_moves) {}
+
+bool Growth::grow(Pool& pool, size_t size, bool may_move, const Stack& stack) {
   Supply& supply = parts_.supply;
   if (size > supply.limit()) return false;
   if (pool.traits().fixed) return grow_fixed(pool, size, stack);
 
-  unmap_vacated();
-  // A small pool would pin a large extent with a few blocks.
-  const bool moving = allowance.moves > 0 && pool.size_class() == SizeClass::kLarge;
-  const std::vector<Pool::FreeExtent> free = moving ? movable() : std::vector<Pool::FreeExtent>();
+  std::vector<Pool::FreeExtent> free;
+  // A graph's pool would never give an extent back, and a small one would pin it with a few blocks.
+  if (may_move && pool.id() == kDefaultPool && pool.size_class() == SizeClass::kLarge) {
+    unmap_vacated();
+    earn_moves();
+    if (moves_left_ > 0) free = movable();
+  }
   std::optional<Plan> best;
   for (const Pool::Site site : pool.sites(supply.driver(), size)) {
-    Plan plan = plan_for(site, free, allowance.moves);
+    Plan plan = plan_for(site, free);
     const auto cost = [](const Plan& of) { return std::pair(of.fresh, of.moves.size()); };
     if (!best || cost(plan) < cost(*best)) best = std::move(plan);
   }
-  if (!best) return false;
-  if (best->fresh > 0 && !(allowance.may_create && supply.allows(best->fresh))) {
-    allowance.missing = best->fresh;
-    return false;
-  }
-  if (!carry_out(pool, *best, stack)) return false;
-  allowance.moves -= best->moves.size();
-  return true;
+  return best && (best->fresh == 0 || supply.may_have(best->fresh)) &&
+         carry_out(pool, *best, size, stack);
+}
+
+void Growth::earn_moves() {
+  const ExtentPolicy& policy = parts_.supply.policy();
+  const size_t earned = (tally_.allocations() - earned_at_) / policy.allocations_per_move;
+  earned_at_ += earned * policy.allocations_per_move;
+  moves_left_ = std::min(moves_left_ + earned, policy.most_moves);
 }
 
 // From the smallest up.
@@ -52,15 +63,14 @@ std::vector<Pool::FreeExtent> Growth::movable() const {
 }
 
 // Makes up the shortfall in as few moves as it can, and leaves the rest to new memory.
-Growth::Plan Growth::plan_for(Pool::Site site, std::vector<Pool::FreeExtent> movable,
-                              size_t most_moves) {
+Growth::Plan Growth::plan_for(Pool::Site site, std::vector<Pool::FreeExtent> movable) const {
   // The site counts on the free blocks beside it.
   std::erase_if(movable, [&](const auto& free) {
     return free.block == site.hole->before || free.block == site.hole->after;
   });
   Plan plan{site.hole, {}, site.shortfall};
   size_t room = site.hole->size;
-  while (plan.fresh > 0 && plan.moves.size() < most_moves) {
+  while (plan.fresh > 0 && plan.moves.size() < moves_left_) {
     while (!movable.empty() && size_of(movable.back()) > room) movable.pop_back();
     if (movable.empty()) break;
     auto chosen = std::ranges::lower_bound(movable, plan.fresh, {}, size_of);
@@ -73,7 +83,7 @@ Growth::Plan Growth::plan_for(Pool::Site site, std::vector<Pool::FreeExtent> mov
   return plan;
 }
 
-bool Growth::carry_out(Pool& pool, const Plan& plan, const Stack& stack) {
+bool Growth::carry_out(Pool& pool, const Plan& plan, size_t size, const Stack& stack) {
   // Every call that can fail comes first, so that a request that fails leaves nothing behind.
   std::vector<std::shared_ptr<Extent>> arriving;
   const Address end = plan.hole->range().end();
@@ -82,18 +92,16 @@ bool Growth::carry_out(Pool& pool, const Plan& plan, const Stack& stack) {
     next = arriving.emplace_back(free.extent->mapped_again_at(next))->range().end();
   }
   for (const Address enough = next + plan.fresh; next < enough;) {
-    auto extent = parts_.supply.make({next, end - next}, enough - next, pool.reserved());
+    auto extent = parts_.supply.make({next, end - next}, enough - next, size, pool.reserved());
     if (!extent) return false;
     next = arriving.emplace_back(std::move(extent))->range().end();
   }
-  Fence fence;
-  if (!plan.moves.empty()) {
-    StreamSet own;
-    own.add(stream_);
-    fence.add(parts_.marks, own);
-  }
 
-  for (const Pool::FreeExtent& free : plan.moves) vacated_.add(take_out(free), fence);
+  for (const Pool::FreeExtent& free : plan.moves) {
+    vacated_.push_back({take_out(free), tally_.allocations(), std::nullopt});
+    vacated_.back().departure.moved = true;
+    --moves_left_;
+  }
   Block* rest = plan.hole;
   for (const auto& extent : arriving) {
     rest = pool.add_extent(*rest, extent);
@@ -119,25 +127,25 @@ bool Growth::grow_fixed(Pool& pool, size_t size, const Stack& stack) {
   return false;
 }
 
-void Growth::give_up_idle(Allowance& allowance) {
-  unmap_vacated();
-  std::vector<Pool::FreeExtent> free = movable();
-  std::vector<Pool::Departure> departures;
-  while (allowance.missing > 0 && allowance.moves > 0 && !free.empty()) {
-    auto chosen = std::ranges::lower_bound(free, allowance.missing, {}, size_of);
-    if (chosen == free.end()) --chosen;
-    allowance.missing -= std::min(allowance.missing, size_of(*chosen));
-    --allowance.moves;
-    departures.push_back(take_out(*chosen));
-    free.erase(chosen);
+void Growth::unmap_vacated() {
+  Marks& marks = parts_.marks;
+  std::optional<Mark> now;
+  for (Vacated& vacated : vacated_) {
+    if (vacated.fence || tally_.allocations() - vacated.moved_at < kAllocationsBeforeFence)
+      continue;
+    if (!now) now = marks.mark(stream_);
+    vacated.fence = now;
   }
-  for (Pool::Departure& departure : departures) Pool::finish_departure(std::move(departure));
+  marks.advance();
+  while (!vacated_.empty() && vacated_.front().fence && marks.arrived(*vacated_.front().fence)) {
+    Pool::finish_departure(std::move(vacated_.front().departure));
+    vacated_.pop_front();
+  }
 }
 
-void Growth::unmap_vacated() {
-  vacated_.resume_after_capture();
-  vacated_.take_passed(
-      [](Pool::Departure departure) { Pool::finish_departure(std::move(departure)); });
+void Growth::take_vacated(std::vector<Pool::Departure>& departures) {
+  for (Vacated& vacated : vacated_) departures.push_back(std::move(vacated.departure));
+  vacated_.clear();
 }
 
 Pool::Departure Growth::take_out(const Pool::FreeExtent& free) {
@@ -146,6 +154,7 @@ Pool::Departure Growth::take_out(const Pool::FreeExtent& free) {
   const Range range = free.extent->range();
   Pool::Departure departure = pool.start_departure(free);
   tally_.lower(Gauge::kExtents, pool.size_class(), 1);
+  count_segments(pool, pool.neighbours(range) - 1);
   tally_.lower(Gauge::kReservedBytes, pool.size_class(), range.size);
   parts_.statistics.count_private(pool.id(), pool.size_class(), -static_cast<int64_t>(range.size));
   parts_.journal.record({pool.traits().fixed ? Action::kSegmentFree : Action::kUnmap, range,
@@ -154,14 +163,23 @@ Pool::Departure Growth::take_out(const Pool::FreeExtent& free) {
 }
 
 void Growth::put_back(Pool::Departure departure) {
+  if (departure.moved)
+    return vacated_.push_back({std::move(departure), tally_.allocations(), std::nullopt});
   Pool& pool = *departure.block->pool;
   const Range range = departure.extent->range();
   pool.cancel_departure(std::move(departure));
   count_arrival(pool, range, nullptr);
 }
 
+void Growth::count_segments(const Pool& pool, int change) {
+  if (change < 0) tally_.lower(Gauge::kSegments, pool.size_class(), 1);
+  if (change > 0 && tally_.raise(Gauge::kSegments, pool.size_class(), 1))
+    parts_.statistics.settle(tally_);
+}
+
 void Growth::count_arrival(const Pool& pool, Range range, const Stack& stack) {
   using Action = TraceEvent::Action;
+  count_segments(pool, 1 - pool.neighbours(range));
   bool over = tally_.raise(Gauge::kExtents, pool.size_class(), 1);
   over |= tally_.raise(Gauge::kReservedBytes, pool.size_class(), range.size);
   if (over) parts_.statistics.settle(tally_);

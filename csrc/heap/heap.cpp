@@ -19,11 +19,7 @@ StreamPools* find_stream(StreamPools* pools, StreamHandle stream) {
 }  // namespace
 
 Heap::Heap(Driver& driver, ExtentPolicy policy, Marks& marks, Journal& journal, Hooks& hooks)
-    : marks_(marks),
-      journal_(journal),
-      hooks_(hooks),
-      supply_(driver, policy),
-      moves_(policy.most_moves) {}
+    : marks_(marks), journal_(journal), hooks_(hooks), supply_(driver, policy) {}
 
 Address Heap::allocate(size_t bytes, StreamHandle stream) {
   if (bytes > FreeLists::kLargestSize) fail(bytes);
@@ -44,7 +40,8 @@ Address Heap::allocate_slowly(StreamPools& pools, const Request& request) {
   if (request.pool.id == kDefaultPool) {
     for (const PoolSpec& lender : private_pools_.lenders()) {
       const Request borrowed{request.bytes, lender, request.stack};
-      if (const Address address = pools.allocate_slowly(borrowed, nullptr)) return address;
+      if (const Address address = pools.allocate_slowly(borrowed, StreamPools::Effort::kSearch))
+        return address;
     }
   }
   statistics_.count(&Readings::retries);
@@ -54,43 +51,23 @@ Address Heap::allocate_slowly(StreamPools& pools, const Request& request) {
   fail(request.bytes);
 }
 
-// Uses idle extents first: the stream's own by moving them, and other streams' by releasing them.
 Address Heap::allocate_growing(StreamPools& pools, const Request& request) {
-  Growth::Allowance allowance;
-  std::unique_lock<std::mutex> not_capturing;
-  if (!supply_.policy().fixed && request.pool.id == kDefaultPool)
-    not_capturing = keep_from_capturing(false);
-  if (!not_capturing) return pools.allocate_slowly(request, &allowance);
-
-  allowance = {.moves = earn_moves(), .may_create = false};
-  Address address = pools.allocate_slowly(request, &allowance);
-  if (address == 0) {
-    for (StreamPools* other : all_streams()) {
-      if (other != &pools && allowance.missing > 0 && allowance.moves > 0)
-        other->give_up_if_idle(allowance);
-    }
-    allowance.may_create = true;
-    address = pools.allocate_slowly(request, &allowance);
-  }
-  moves_ = allowance.moves;
-  return address;
+  using Effort = StreamPools::Effort;
+  end_failed_captures();
+  // A graph may have captured a use of what has been freed since.
+  const bool stay = private_pools_.capturing() || journal_.has_tracker();
+  return pools.allocate_slowly(request, stay ? Effort::kGrow : Effort::kMoveOrGrow);
 }
 
-size_t Heap::earn_moves() {
-  const ExtentPolicy& policy = supply_.policy();
-  const size_t earned =
-      (statistics_.allocations() - moves_earned_at_) / policy.allocations_per_move;
-  moves_earned_at_ += earned * policy.allocations_per_move;
-  return moves_ = std::min(moves_ + earned, policy.most_moves);
-}
-
-std::unique_lock<std::mutex> Heap::keep_from_capturing(bool wait) {
+void Heap::end_failed_captures() {
   if (private_pools_.end_failed_captures()) resume_after_capture();
+}
+
+std::unique_lock<std::mutex> Heap::keep_from_capturing() {
+  end_failed_captures();
   // A program may also capture by calling CUDA itself.
-  const Stream current = hooks_.current_stream(driver());
-  Streams* streams = driver().streams();
-  if (streams && streams->state(current.handle) == Streams::State::kCapturing) return {};
-  return private_pools_.keep_from_capturing(wait);
+  if (is_capturing(hooks_.current_stream(driver()))) return {};
+  return private_pools_.keep_from_capturing();
 }
 
 Address Heap::allocate_at(Range range, size_t requested) {
@@ -121,16 +98,14 @@ StreamPools& Heap::pools_of(StreamHandle stream) {
 }
 
 StreamPools& Heap::add_stream(StreamHandle handle, std::atomic<StreamPools*>& bucket) {
-  const Stream stream{&driver(), handle};
-  const bool permanent = hooks_.is_permanent(stream);
   std::lock_guard lock(streams_mutex_);
   StreamPools* first = bucket.load(std::memory_order_relaxed);
   if (StreamPools* pools = find_stream(first, handle)) return *pools;
   // Room first: the statistics keep a pointer to whatever is constructed.
   streams_.reserve(streams_.size() + 1);
   const HeapParts parts{supply_, statistics_, marks_, journal_};
-  StreamPools& pools =
-      *streams_.emplace_back(std::make_unique<StreamPools>(*this, parts, stream, permanent));
+  StreamPools& pools = *streams_.emplace_back(
+      std::make_unique<StreamPools>(*this, parts, Stream{&driver(), handle}));
   pools.next = first;
   bucket.store(&pools, std::memory_order_release);
   return pools;
@@ -217,7 +192,7 @@ void Heap::synchronize() {
 
 void Heap::release_free_extents(PoolId only) {
   // This also makes a second caller wait, who would otherwise fail while memory is on its way back.
-  std::unique_lock not_capturing = keep_from_capturing(true);
+  std::unique_lock not_capturing = keep_from_capturing();
   if (!not_capturing) return;
   const auto wanted = [&](PoolId id) {
     return (only == kDefaultPool || id == only) && private_pools_.users(id) == 0;

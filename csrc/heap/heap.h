@@ -66,8 +66,8 @@ class Heap {
   std::vector<StreamPools*> all_streams();
   Address allocate_slowly(StreamPools& pools, const Request& request);
   Address allocate_growing(StreamPools& pools, const Request& request);
-  std::unique_lock<std::mutex> keep_from_capturing(bool wait);
-  size_t earn_moves();
+  std::unique_lock<std::mutex> keep_from_capturing();
+  void end_failed_captures();
   void synchronize();
   [[noreturn]] void fail(size_t bytes);
 
@@ -77,11 +77,6 @@ class Heap {
   Supply supply_;
   Statistics statistics_;
   PrivatePools private_pools_;
-
-  // The moves that are left, and the count of allocations that they have been earned up to. Guarded
-  // by keep_from_capturing().
-  size_t moves_;
-  size_t moves_earned_at_ = 0;
 
   // Streams are only ever added, so finding one takes no lock.
   std::array<std::atomic<StreamPools*>, 1 << kBucketBits> buckets_{};

@@ -21,8 +21,6 @@ class Hooks {
 
   // The calling thread's.
   virtual Stream current_stream(Driver& driver) = 0;
-  // Whether the stream is never destroyed. Asked when the calling thread first allocates on it.
-  virtual bool is_permanent(Stream stream) = 0;
 
   virtual void reclaim(Heap& heap, Urgency urgency) = 0;
   // The program has freed a shared block. It stays in limbo until Heap::end_limbo().

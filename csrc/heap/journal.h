@@ -54,6 +54,11 @@ class Journal {
   void attach(Tracer* tracer) { tracer_.store(tracer, std::memory_order_release); }
   bool enabled() const { return tracer() != nullptr; }
 
+  // A trace tracker may register the extents that it hears of, so from now on none moves. Relaxed:
+  // the tracker hears of nothing before attach().
+  void note_tracker() { has_tracker_.store(true, std::memory_order_relaxed); }
+  bool has_tracker() const { return has_tracker_.load(std::memory_order_relaxed); }
+
   Stack capture_stack(Tracer::Occasion occasion) const {
     Tracer* attached = tracer();
     return attached ? attached->capture_stack(occasion) : nullptr;
@@ -70,6 +75,7 @@ class Journal {
   void hand_over() noexcept;
 
   std::atomic<Tracer*> tracer_ = nullptr;
+  std::atomic<bool> has_tracker_ = false;
   // Recursive, since a tracker may allocate.
   std::recursive_mutex handing_over_;
   std::mutex mutex_;

@@ -133,6 +133,15 @@ Block* Pool::add_extent(Block& hole, std::shared_ptr<Extent> extent) {
   return rest;
 }
 
+int Pool::neighbours(Range range) const {
+  const Range arena = Arena::containing(range.start)->range();
+  const auto mapped = [&](Address address) {
+    const auto entry = first_reaching(extents_, address);
+    return arena.contains({address, 1}) && entry != extents_.end() && entry->first <= address;
+  };
+  return mapped(range.start - 1) + mapped(range.end());
+}
+
 void Pool::list_free_extents(std::vector<FreeExtent>& free) const {
   free_.for_each_from(kMiB, [&](Block& block) {
     auto entry = extents_.lower_bound(block.address);

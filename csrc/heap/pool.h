@@ -34,6 +34,8 @@ class Pool {
   struct Departure {
     Block* block;
     std::shared_ptr<Extent> extent;
+    // Whether its memory is in use at another address.
+    bool moved = false;
   };
 
   Pool(StreamPools& parent, const PoolSpec& spec, SizeClass size_class)
@@ -67,6 +69,9 @@ class Pool {
   Block* find_hole(Driver& driver, size_t size);
   // `extent` is mapped in `hole`. Returns what is left of the hole after it, if anything.
   Block* add_extent(Block& hole, std::shared_ptr<Extent> extent);
+
+  // How many extents touch the two ends of `range`.
+  int neighbours(Range range) const;
 
   // Appends to `free`. The entries stay good through start_departure(), and no other change.
   void list_free_extents(std::vector<FreeExtent>& free) const;

@@ -50,11 +50,14 @@ std::vector<PoolSpec> PrivatePools::lenders() const {
 }
 
 void PrivatePools::begin_route(PoolId id, Filter filter, Stream current) {
-  // A capture's route begins just before the capture does, and accepts nothing until then. Every
-  // other kind is for the thread or the stream that begins it.
-  const bool is_capture = !filter(current.handle);
-  std::lock_guard beginning(beginning_mutex_);
   const bool inside_capture = capturing();
+  const bool for_graphs = !traits(id).fixed && !traits(id).foreign;
+  // A capture's route begins just before the capture does, and accepts nothing until then, unless
+  // it resumes after a conditional node. Every other kind is for the thread or stream that begins
+  // it.
+  const bool is_capture =
+      !filter(current.handle) || (for_graphs && !inside_capture && is_capturing(current));
+  std::lock_guard beginning(beginning_mutex_);
   std::lock_guard lock(mutex_);
   Routes routes = *routes_;
   routes.insert(routes.begin(),
@@ -64,8 +67,7 @@ void PrivatePools::begin_route(PoolId id, Filter filter, Stream current) {
   Entry& entry = pools_[id];
   ++entry.users;
   // Only cudagraph trees run eager code in a graph's pool, which they do to warm up.
-  entry.traits.recycled |=
-      !is_capture && !inside_capture && !entry.traits.fixed && !entry.traits.foreign;
+  entry.traits.recycled |= for_graphs && !is_capture && !inside_capture;
 }
 
 bool PrivatePools::end_route(PoolId id) {
@@ -84,8 +86,7 @@ bool PrivatePools::end_failed_captures() {
   for (const Route& route : *all) {
     // Another thread's route may be just about to start capturing, or to end.
     if (!route.capture || route.thread != std::this_thread::get_id()) continue;
-    const Stream stream = *route.capture;
-    if (stream.driver->streams()->state(stream.handle) == Streams::State::kCapturing) continue;
+    if (is_capturing(*route.capture)) continue;
     std::lock_guard lock(mutex_);
     if (!erase_route(route.id)) continue;
     failed_captures_.insert(route.id);
@@ -100,10 +101,9 @@ bool PrivatePools::capturing() const {
   return std::ranges::any_of(*all, [](const Route& route) { return route.capture.has_value(); });
 }
 
-std::unique_lock<std::mutex> PrivatePools::keep_from_capturing(bool wait) {
-  auto beginning = wait ? std::unique_lock(beginning_mutex_)
-                        : std::unique_lock(beginning_mutex_, std::try_to_lock);
-  if (beginning && capturing()) beginning.unlock();
+std::unique_lock<std::mutex> PrivatePools::keep_from_capturing() {
+  std::unique_lock beginning(beginning_mutex_);
+  if (capturing()) beginning.unlock();
   return beginning;
 }
 

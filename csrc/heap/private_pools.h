@@ -47,9 +47,8 @@ class PrivatePools {
   PoolSpec route(StreamHandle stream) const { return routing() ? match(stream) : PoolSpec{}; }
   bool capturing() const;
 
-  // While the result is locked no capture can begin. It is unlocked if one is under way, or if
-  // another thread has the lock and we may not `wait`.
-  std::unique_lock<std::mutex> keep_from_capturing(bool wait);
+  // While the result is locked no capture can begin. It is unlocked if one is under way.
+  std::unique_lock<std::mutex> keep_from_capturing();
 
  private:
   struct Entry {

@@ -57,11 +57,6 @@ void Statistics::count_private(PoolId pool, SizeClass size_class, int64_t reserv
   }
 }
 
-size_t Statistics::allocations() {
-  std::lock_guard lock(mutex_);
-  return total(cell_of(Gauge::kAllocatedBlocks, Scope::kAll)).raised;
-}
-
 Readings Statistics::read() {
   std::lock_guard lock(mutex_);
   Readings readings = kept_;

@@ -27,13 +27,14 @@ enum class Gauge : uint8_t {
   kActiveBytes,
   kRequestedBytes,
   kExtents,
+  kSegments,
   kReservedBytes,
 };
 
 // In the order of PyTorch's StatType.
 enum class Scope : uint8_t { kAll, kSmall, kLarge };
 
-inline constexpr size_t kGauges = 7;
+inline constexpr size_t kGauges = 8;
 inline constexpr size_t kScopes = 3;
 inline constexpr size_t kCells = kGauges * kScopes;
 
@@ -82,6 +83,11 @@ class Tally {
     add(cells_[cell_of(gauge, scope_of(size_class))].current, -amount);
   }
 
+  // All that there have been. No reset changes it.
+  size_t allocations() const {
+    return get(cells_[cell_of(Gauge::kAllocatedBlocks, Scope::kAll)].raised);
+  }
+
  private:
   friend class Statistics;
   using Count = std::atomic<int64_t>;
@@ -118,8 +124,6 @@ class Statistics {
   // Does nothing for the default pool.
   void count_private(PoolId pool, SizeClass size_class, int64_t reserved);
 
-  // All that there have been. No reset changes it.
-  size_t allocations();
   Readings read();
   void reset_peaks();
   void reset_accumulated();

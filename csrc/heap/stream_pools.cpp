@@ -12,11 +12,10 @@ Block::Extras& extras_of(Block& block) {
 
 }  // namespace
 
-StreamPools::StreamPools(Heap& heap, HeapParts parts, Stream stream, bool permanent)
+StreamPools::StreamPools(Heap& heap, HeapParts parts, Stream stream)
     : heap_(heap),
       parts_(parts),
       stream_(stream),
-      permanent_(permanent),
       default_pools_{&make_pool({}, SizeClass::kSmall), &make_pool({}, SizeClass::kLarge)},
       waiting_(parts.marks),
       growth_(parts, stream, tally_, default_pools_) {
@@ -41,13 +40,14 @@ Address StreamPools::allocate(const Request& request) {
   return hand_out(pool_for(request.pool, size_class_of(size)).take(size), request);
 }
 
-Address StreamPools::allocate_slowly(const Request& request, Growth::Allowance* allowance) {
+Address StreamPools::allocate_slowly(const Request& request, Effort effort) {
   const size_t size = round_up(request.bytes, kBlockAlignment);
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
   Pool& pool = pool_for(request.pool, size_class_of(size));
   Block* block = pool.take_thoroughly(size);
-  if (block == nullptr && allowance && growth_.grow(pool, size, *allowance, request.stack)) {
+  if (block == nullptr && effort != Effort::kSearch &&
+      growth_.grow(pool, size, effort == Effort::kMoveOrGrow, request.stack)) {
     block = pool.take_thoroughly(size);
   }
   return hand_out(block, request);
@@ -118,7 +118,7 @@ void StreamPools::end_limbo(Pool& pool, Address address) {
 bool StreamPools::finish_waiting() {
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
-  return waiting_.needs_polling() || growth_.has_vacated();
+  return waiting_.needs_polling();
 }
 
 void StreamPools::finish_waiting_locked() {
@@ -195,21 +195,11 @@ std::vector<std::shared_ptr<Extent>> StreamPools::export_extents(Pool& pool, Ran
   return extents;
 }
 
-void StreamPools::give_up_if_idle(Growth::Allowance& allowance) {
-  if (!permanent_) return;
-  // Under the lock no block is freed, so all that has used the free ones is queued by now.
-  std::lock_guard lock(mutex_);
-  Streams* streams = stream_.driver->streams();
-  if (streams && streams->state(stream_.handle) != Streams::State::kIdle) return;
-  finish_waiting_locked();
-  growth_.give_up_idle(allowance);
-}
-
 void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted,
                                    std::vector<Pool::Departure>& departures) {
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
-  growth_.unmap_vacated();
+  growth_.take_vacated(departures);
   std::vector<Pool::FreeExtent> free;
   for (auto& [key, pool] : pools_) {
     if (wanted(pool.id())) pool.list_free_extents(free);

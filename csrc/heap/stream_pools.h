@@ -6,6 +6,7 @@
 
 #include <functional>
 
+#include "driver/waitlist.h"
 #include "heap/growth.h"
 
 namespace ipcrc {
@@ -38,16 +39,16 @@ struct Freed {
 
 class alignas(64) StreamPools {
  public:
-  // A stream that is not `permanent` may be destroyed, so only its own requests may touch it.
-  StreamPools(Heap& heap, HeapParts parts, Stream stream, bool permanent);
+  enum class Effort { kSearch, kGrow, kMoveOrGrow };
+
+  StreamPools(Heap& heap, HeapParts parts, Stream stream);
 
   Heap& heap() const { return heap_; }
   Stream stream() const { return stream_; }
 
-  // These return 0 if they fail. The first makes no driver call. The second only searches better,
-  // if it has no allowance.
+  // These return 0 if they fail. The first makes no driver call.
   Address allocate(const Request& request);
-  Address allocate_slowly(const Request& request, Growth::Allowance* allowance);
+  Address allocate_slowly(const Request& request, Effort effort);
   // `range` lies in `pool`.
   Address allocate_at(Pool& pool, Range range, const Request& request);
 
@@ -67,8 +68,6 @@ class alignas(64) StreamPools {
   bool finish_waiting();
   void resume_after_capture();
 
-  // If the stream is idle: see Growth::give_up_idle(). No capture may be under way.
-  void give_up_if_idle(Growth::Allowance& allowance);
   void start_departures(const std::function<bool(PoolId)>& wanted,
                         std::vector<Pool::Departure>& departures);
   void finish_departure(Pool::Departure departure);
@@ -95,7 +94,6 @@ class alignas(64) StreamPools {
   Heap& heap_;
   const HeapParts parts_;
   const Stream stream_;
-  const bool permanent_;
 
   std::mutex mutex_;
   std::map<std::pair<PoolId, SizeClass>, Pool> pools_;

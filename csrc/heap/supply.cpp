@@ -10,9 +10,11 @@ Supply::Supply(Driver& driver, ExtentPolicy policy)
       granularity_(driver.granularity()),
       total_(driver.capacity().total) {}
 
-std::shared_ptr<Extent> Supply::make(Range hole, size_t shortfall, size_t pool_size) {
+std::shared_ptr<Extent> Supply::make(Range hole, size_t shortfall, size_t block_size,
+                                     size_t pool_size) {
+  const size_t largest = std::max(policy_.largest, block_size / policy_.most_for_a_block);
   const auto fit = [&](size_t size) {
-    return std::min({round_up(size, granularity_), policy_.largest, hole.size});
+    return std::min(round_up(std::min(size, largest), granularity_), hole.size);
   };
   const size_t needed = fit(shortfall);
   const size_t generous = fit(pool_size / policy_.pool_divisor);

@@ -12,9 +12,11 @@ namespace ipcrc {
 struct ExtentPolicy {
   // An extent is at least this fraction of its pool, so that their number grows as a logarithm.
   size_t pool_divisor = 512;
-  // Part of an extent can't be moved or released, so one small block must not pin too much.
+  // Part of an extent can't be moved or released, so one small block must not pin too much. But a
+  // huge request has no more than `most_for_a_block`, since a peer imports each one.
   size_t largest = 128 * kMiB;
-  // Moving an idle extent takes about as long as launching a few dozen kernels. The heap can make
+  size_t most_for_a_block = 32;
+  // Moving an idle extent takes about as long as launching a few dozen kernels. A stream can make
   // `most_moves` at once, and earns another for each `allocations_per_move`. With none left it
   // grows instead, which ends any back and forth for good.
   size_t most_moves = 512;
@@ -47,9 +49,15 @@ class Supply {
            limit();
   }
 
-  // The next extent for a pool that has `pool_size` and lacks `shortfall`, mapped at the start of
+  // The same, and if that is many extents, whether the device has it. Otherwise a request that must
+  // fail would first take all the free memory, from under other processes.
+  bool may_have(size_t bytes) const {
+    return allows(bytes) && (bytes <= policy_.largest || bytes <= driver_.capacity().free);
+  }
+
+  // The next extent for a block of `block_size` that lacks `shortfall`, mapped at the start of
   // `hole`. It may be smaller than the shortfall. Null if there is no memory.
-  std::shared_ptr<Extent> make(Range hole, size_t shortfall, size_t pool_size);
+  std::shared_ptr<Extent> make(Range hole, size_t shortfall, size_t block_size, size_t pool_size);
   std::shared_ptr<Extent> make_exactly(Range range);
 
  private:

@@ -89,7 +89,7 @@ void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time dea
       continue;
     }
     if (peer->counter(mark.counter) >= mark.value) continue;
-    if (stream.driver->streams()->state(stream.handle) == Streams::State::kCapturing) {
+    if (is_capturing(stream)) {
       throw ShareError(ShareError::Kind::kOther,
                        "this tensor is still being written by its sender, and a graph can't "
                        "capture the wait for that. Open it before the capture begins.");

@@ -31,9 +31,8 @@ class Platform {
   // Null if this process can't see the device.
   virtual Driver* find_driver(const Uuid& device) = 0;
   virtual Driver& driver_at(int index) = 0;
-  // These two are as in Hooks.
+  // The calling thread's.
   virtual Stream current_stream(Driver& driver) = 0;
-  virtual bool is_permanent(Stream stream) = 0;
   // Frees whatever the program caches, before a heap grows. It is `urgent` if it failed to.
   virtual void free_caches(Heap& heap, bool urgent) = 0;
 };
@@ -131,7 +130,6 @@ class Node final : private Hooks {
   static constexpr size_t kMostHeaps = 129;
 
   Stream current_stream(Driver& driver) override { return platform_.current_stream(driver); }
-  bool is_permanent(Stream stream) override { return platform_.is_permanent(stream); }
   std::string describe_limbo(const Driver& driver) override;
   void reclaim(Heap& heap, Urgency urgency) override;
   void entered_limbo(Slot slot) override;

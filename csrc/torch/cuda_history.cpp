@@ -46,6 +46,7 @@ void History::configure(bool enabled, cca::CreateContextFn recorder, size_t most
 void History::add_tracker(cca::AllocatorTraceTracker tracker) {
   std::lock_guard lock(mutex_);
   trackers_.push_back(std::move(tracker));
+  node().journal().note_tracker();
   attach_if_needed();
 }
 

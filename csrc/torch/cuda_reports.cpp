@@ -79,7 +79,7 @@ cca::DeviceStats device_stats(c10::DeviceIndex device) {
   add(stats.active, Gauge::kActiveBlocks);
   add(stats.active_bytes, Gauge::kActiveBytes);
   add(stats.requested_bytes, Gauge::kRequestedBytes);
-  add(stats.segment, Gauge::kExtents);
+  add(stats.segment, Gauge::kSegments);
   add(stats.reserved_bytes, Gauge::kReservedBytes);
   stats.num_alloc_retries += readings.retries;
   stats.num_ooms += readings.failures;

@@ -44,18 +44,6 @@ class TorchPlatform final : public Platform {
     return {&driver, nullptr};
   }
 
-  bool is_permanent([[maybe_unused]] Stream stream) override {
-#ifdef IPCRC_WITH_CUDA
-    if (stream.driver != &host_) {
-      // PyTorch never destroys its own streams. Their ids are 0 or odd, and an external one's is
-      // its address.
-      const auto current = c10::cuda::getCurrentCUDAStream(device_of(*stream.driver).index());
-      return current.stream() == stream.handle && (current.id() == 0 || current.id() % 2 != 0);
-    }
-#endif
-    return true;
-  }
-
   void free_caches([[maybe_unused]] Heap& heap, [[maybe_unused]] bool urgent) override {
 #ifdef IPCRC_WITH_CUDA
     if (&heap.driver() == &host_) return;

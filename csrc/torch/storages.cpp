@@ -13,9 +13,13 @@
 namespace ipcrc {
 namespace {
 
-void free_on_host(void* pointer) noexcept {
+// The context of a host block is not its data, as it is not for PyTorch's own shared memory. That
+// keeps copy-on-write from it, which would part the storage from the processes that have it.
+constexpr size_t kContextOffset = 1;
+
+void free_on_host(void* context) noexcept {
   try {
-    Heap::free(address_of(pointer));
+    Heap::free(address_of(context) - kContextOffset);
   } catch (...) {
     // The block is never reused, which is safe.
   }
@@ -23,8 +27,8 @@ void free_on_host(void* pointer) noexcept {
 
 c10::DataPtr allocate_on_host(size_t nbytes) {
   if (nbytes == 0) return {nullptr, c10::kCPU};
-  void* data = pointer_at(node().heap(driver_at(Driver::kHostIndex)).allocate(nbytes, nullptr));
-  return {data, data, &free_on_host, c10::kCPU};
+  const Address block = node().heap(driver_at(Driver::kHostIndex)).allocate(nbytes, nullptr);
+  return {pointer_at(block), pointer_at(block + kContextOffset), &free_on_host, c10::kCPU};
 }
 
 void end_lease(void* context) noexcept {

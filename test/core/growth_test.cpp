@@ -30,14 +30,22 @@ TEST_CASE_FIXTURE(Fragmented, "a stream's idle extents move to where they are ne
 }
 
 TEST_CASE_FIXTURE(Fragmented,
-                  "a moved extent stays at its old address until the stream has passed") {
-  driver.launch(kMain);
+                  "a moved extent stays at its old address until its stream has passed") {
+  const auto grow_later = [&] {
+    for (size_t i = 0; i < Growth::kAllocationsBeforeFence; ++i)
+      Heap::free(heap.allocate(1, kMain));
+    heap.allocate(32 * kMiB, kMain);
+  };
   heap.allocate(16 * kMiB, kMain);
-  CHECK_MESSAGE(driver.queued_commands(kMain) > 0, "the move waited for the stream");
-  CHECK(heap.allocate(8 * kMiB, kMain) != free[0]);
+  heap.allocate(32 * kMiB, kMain);
+  CHECK_MESSAGE(driver.can_access(free[0]), "the program may be about to queue a wait");
+  driver.launch(kMain);
+  grow_later();
+  CHECK_MESSAGE(driver.queued_commands(kMain) > 0, "growing waited for the stream");
   CHECK(driver.can_access(free[0]));
   driver.run(kMain);
-  CHECK(heap.allocate(8 * kMiB, kMain) == free[0]);
+  grow_later();
+  CHECK_FALSE(driver.can_access(free[0]));
   CHECK_FALSE(driver.can_access(free[1]));
 }
 
@@ -62,6 +70,9 @@ TEST_CASE_FIXTURE(Fragmented, "an extent stays where it is if someone may count 
   SUBCASE("a peer has it") {
     for (const Address address : free) Heap::export_extents({address, 1});
   }
+  SUBCASE("a trace tracker may have registered it") {
+    journal.note_tracker();
+  }
   SUBCASE("a capture is under way") {
     begin_capture({1, 0}, kSide);
   }
@@ -69,28 +80,37 @@ TEST_CASE_FIXTURE(Fragmented, "an extent stays where it is if someone may count 
   CHECK(reserved() == 36 * kMiB);
 }
 
-TEST_CASE_FIXTURE(Fragmented, "another stream's extents are taken only while it is idle") {
-  driver.launch(kMain);
-  heap.allocate(8 * kMiB, kSide);
-  CHECK(reserved() == 28 * kMiB);
+TEST_CASE_FIXTURE(HeapFixture,
+                  "an idle stream's extent is not taken from under a kernel elsewhere") {
+  // Safe with the stock allocator, if kSide waits for kMain before it is next used.
+  const Address block = heap.allocate(8 * kMiB, kSide);
+  word_at(block) = 7;
+  uint64_t seen = 0;
+  driver.launch(kMain, [&] { seen = word_at(block); });
+  Heap::free(block);
+  word_at(heap.allocate(8 * kMiB, kMain)) = 8;
   driver.run(kMain);
-  heap.allocate(8 * kMiB, kSide);
-  CHECK(reserved() == 28 * kMiB);
+  CHECK(seen == 7);
 }
 
-TEST_CASE_FIXTURE(HeapFixture, "a stream that may have been destroyed is left alone") {
-  Heap::free(heap.allocate(8 * kMiB, kExternal));
-  heap.allocate(8 * kMiB, kMain);
-  CHECK(reserved() == 16 * kMiB);
+TEST_CASE("a stream that has used up its moves grows, and earns more by allocating") {
+  Fragmented fixture({.most_moves = 1});
+  fixture.heap.allocate(16 * kMiB, kMain);
+  CHECK(fixture.reserved() == 28 * kMiB);
+  fixture.heap.allocate(16 * kMiB, kMain);
+  CHECK(fixture.reserved() == 44 * kMiB);
+  for (int i = 0; i < 256; ++i) Heap::free(fixture.heap.allocate(2 * kMiB, kMain));
+  fixture.heap.allocate(16 * kMiB, kMain);
+  CHECK(fixture.reserved() == 52 * kMiB);
 }
 
-TEST_CASE("streams that take turns stop passing memory back and forth") {
-  HeapFixture fixture(kGiB, {.most_moves = 10});
-  for (int turn = 0; turn < 2000; ++turn) {
-    Heap::free(fixture.heap.allocate(8 * kMiB, turn % 2 ? kMain : kSide));
-  }
-  CHECK(fixture.heap.statistics().read()(Gauge::kExtents).lowered == 10);
-  CHECK(fixture.reserved() == 16 * kMiB);
+TEST_CASE_FIXTURE(HeapFixture, "a huge block has few extents, and one too large makes none") {
+  heap.allocate(40 * kGiB, kMain);
+  CHECK(current(Gauge::kExtents) == 32);
+  // As if another process had the rest.
+  const OwnedHandle theirs(driver, driver.create(20 * kGiB).value());
+  driver.fail(TestDriver::Call::kMap);
+  CHECK_THROWS_AS(heap.allocate(5 * kGiB, kMain), OutOfMemory);
 }
 
 TEST_CASE("with fixed segments a block has one extent, and nothing moves or merges") {

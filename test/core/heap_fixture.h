@@ -11,14 +11,12 @@ namespace ipcrc {
 inline const StreamHandle kMain = stream_number(0);
 inline const StreamHandle kSide = stream_number(16);
 inline const StreamHandle kThird = stream_number(32);
-inline const StreamHandle kExternal = stream_number(48);
 
 struct HeapFixture : Hooks {
   explicit HeapFixture(size_t total = 64 * kGiB, ExtentPolicy policy = {})
       : driver(total), heap(driver, policy, marks, journal, *this) {}
 
   Stream current_stream(Driver&) override { return {&driver, kMain}; }
-  bool is_permanent(Stream stream) override { return stream.handle != kExternal; }
   std::string describe_limbo(const Driver&) override { return {}; }
   void reclaim(Heap&, Urgency urgency) override { on_reclaim(urgency); }
   void entered_limbo(Slot slot) override { limbo.push_back(slot); }

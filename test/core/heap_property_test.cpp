@@ -2,6 +2,7 @@
 #include <cmath>
 #include <random>
 
+#include "heap/snapshot.h"
 #include "heap_fixture.h"
 
 using namespace ipcrc;
@@ -192,6 +193,7 @@ class HeapModel : public HeapFixture {
       CAPTURE(cell);
       REQUIRE(actual.cells[cell] == expected_.cells[cell]);
     }
+    REQUIRE(current(Gauge::kSegments) == snapshot(heap).size());
     REQUIRE(reserved() == driver.created_bytes());
     // A moved extent is mapped twice for a while.
     REQUIRE(reserved() <= driver.mapped_bytes());

@@ -110,7 +110,6 @@ TEST_CASE_FIXTURE(HeapFixture, "an extent is unmapped only after the kernels que
 
 TEST_CASE_FIXTURE(SmallDevice, "memory cached for another stream is released before failing") {
   Heap::free(heap.allocate(48 * kMiB, kSide));
-  driver.launch(kSide);
   CHECK_NOTHROW(heap.allocate(48 * kMiB, kMain));
   CHECK(heap.statistics().read().retries == 1);
   CHECK(heap.statistics().read().failures == 0);

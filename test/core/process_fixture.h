@@ -53,7 +53,6 @@ class Process final : private Platform {
   }
   Driver& driver_at(int index) override { return index == 0 ? gpu : other_gpu; }
   Stream current_stream(Driver& driver) override { return {&driver, stream}; }
-  bool is_permanent(Stream) override { return true; }
   void free_caches(Heap&, bool) override {}
 };
 
