@@ -65,8 +65,9 @@ ExtentPolicy policy_from(int count, char** arguments) {
       {"allocations_per_move", &policy.allocations_per_move}};
   for (const std::string argument : std::span(arguments + 1, count - 1)) {
     const auto field = fields.find(argument.substr(0, argument.find('=')));
-    if (field == fields.end())
+    if (field == fields.end()) {
       throw std::invalid_argument(argument + " sets no field of ExtentPolicy");
+    }
     *field->second = std::stoull(argument.substr(argument.find('=') + 1));
   }
   return policy;
@@ -83,8 +84,9 @@ int main(int count, char** arguments) try {
 
   const ExtentPolicy policy = policy_from(count, arguments);
   double allocated = 0, native = 0, expandable = 0;
-  if (!(std::cin >> allocated >> native >> expandable))
+  if (!(std::cin >> allocated >> native >> expandable)) {
     throw std::invalid_argument("no trace on stdin");
+  }
   std::vector<Step> steps;
   for (Step step{}; std::cin >> step.kind >> step.number; steps.push_back(step)) {
     if (step.kind == '+') std::cin >> step.stream;

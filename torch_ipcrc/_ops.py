@@ -60,27 +60,22 @@ def _receive(
 
 
 def _check_promise(contents: _ticket_format.Contents, wanted: Tensor, device: torch.device) -> None:
-    match contents.tree, contents.tensors, contents.storages:
-        case ["tensor", 0], [[_, _, "dense", _, dtype, _, size, stride, False, False]], [
-            (where, _)
-        ]:
-            kind = where.partition(":")[0]
-            # The stride of a dimension with one element means nothing.
-            same_strides = wanted.numel() == 0 or all(
-                length == 1 or ours == theirs
-                for length, ours, theirs in zip(size, wanted.stride(), stride, strict=False)
-            )
-            if same_strides and (size, dtype, kind) == (
-                [*wanted.shape],
-                str(wanted.dtype),
-                device.type,
-            ):
-                return
-            raise ValueError(
-                f"this ticket is for size={size}, dtype={dtype}, device={kind!r}, stride={stride}. "
-                "Pass those to ipcrc::receive."
-            )
-    raise ValueError("this ticket is not for one plain tensor. Open it with torch_ipcrc.receive().")
+    match contents.tree, contents.tensors:
+        case ["tensor", 0], [[_, _, "dense", _, dtype, _, size, stride, False, False]]:
+            kind = contents.storages[0][0].partition(":")[0]
+        case _:
+            raise ValueError("this ticket is not for one plain tensor. Use torch_ipcrc.receive().")
+    # The stride of a dimension with one element means nothing.
+    same_strides = wanted.numel() == 0 or all(
+        length == 1 or ours == theirs
+        for length, ours, theirs in zip(size, wanted.stride(), stride, strict=False)
+    )
+    promised = [*wanted.shape], str(wanted.dtype), device.type
+    if not same_strides or (size, dtype, kind) != promised:
+        raise ValueError(
+            f"this ticket is for size={size}, dtype={dtype}, device={kind!r}, stride={stride}. "
+            "Pass those to ipcrc::receive."
+        )
 
 
 def _like(

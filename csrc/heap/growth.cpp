@@ -131,8 +131,9 @@ void Growth::unmap_vacated() {
   Marks& marks = parts_.marks;
   std::optional<Mark> now;
   for (Vacated& vacated : vacated_) {
-    if (vacated.fence || tally_.allocations() - vacated.moved_at < kAllocationsBeforeFence)
+    if (vacated.fence || tally_.allocations() - vacated.moved_at < kAllocationsBeforeFence) {
       continue;
+    }
     if (!now) now = marks.mark(stream_);
     vacated.fence = now;
   }
@@ -163,8 +164,9 @@ Pool::Departure Growth::take_out(const Pool::FreeExtent& free) {
 }
 
 void Growth::put_back(Pool::Departure departure) {
-  if (departure.moved)
+  if (departure.moved) {
     return vacated_.push_back({std::move(departure), tally_.allocations(), std::nullopt});
+  }
   Pool& pool = *departure.block->pool;
   const Range range = departure.extent->range();
   pool.cancel_departure(std::move(departure));
@@ -173,8 +175,9 @@ void Growth::put_back(Pool::Departure departure) {
 
 void Growth::count_segments(const Pool& pool, int change) {
   if (change < 0) tally_.lower(Gauge::kSegments, pool.size_class(), 1);
-  if (change > 0 && tally_.raise(Gauge::kSegments, pool.size_class(), 1))
+  if (change > 0 && tally_.raise(Gauge::kSegments, pool.size_class(), 1)) {
     parts_.statistics.settle(tally_);
+  }
 }
 
 void Growth::count_arrival(const Pool& pool, Range range, const Stack& stack) {

@@ -40,8 +40,9 @@ Address Heap::allocate_slowly(StreamPools& pools, const Request& request) {
   if (request.pool.id == kDefaultPool) {
     for (const PoolSpec& lender : private_pools_.lenders()) {
       const Request borrowed{request.bytes, lender, request.stack};
-      if (const Address address = pools.allocate_slowly(borrowed, StreamPools::Effort::kSearch))
+      if (const Address address = pools.allocate_slowly(borrowed, StreamPools::Effort::kSearch)) {
         return address;
+      }
     }
   }
   statistics_.count(&Readings::retries);
@@ -177,6 +178,10 @@ void Heap::wait_for_streams() {
   if (!finish_waiting()) return;
   synchronize();
   finish_waiting();
+}
+
+void Heap::wait_for_device() {
+  if (const std::unique_lock not_capturing = keep_from_capturing()) synchronize();
 }
 
 void Heap::resume_after_capture() {

@@ -46,6 +46,8 @@ class Heap {
   bool finish_waiting();
   // The same, after waiting for the device if there is need. No capture may be under way.
   void wait_for_streams();
+  // Does nothing during a capture, which the wait would break.
+  void wait_for_device();
   // See Waitlist::resume_after_capture().
   void resume_after_capture();
   // Waits for the device, and gives every wholly free extent back to it: those of `only`, if it is

@@ -78,8 +78,9 @@ std::vector<Pool::Site> Pool::sites(Driver& driver, size_t size) {
   for (const auto& [address, hole] : holes_) {
     const size_t missing = size - free_size(hole->before);
     // Filling a hole joins it to the free block after it, too.
-    if (missing <= hole->size + free_size(hole->after))
+    if (missing <= hole->size + free_size(hole->after)) {
       sites.push_back({hole, std::min(missing, hole->size)});
+    }
   }
   if (sites.empty()) {
     if (Block* hole = add_arena(driver, size)) sites.push_back({hole, size});

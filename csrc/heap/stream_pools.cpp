@@ -159,8 +159,9 @@ void StreamPools::record_stream(Pool& pool, Address address, Stream stream) {
   if (stream == stream_) return;
   std::lock_guard lock(mutex_);
   Block* block = pool.find_around(address);
-  if (block != nullptr && block->state == Block::State::kLive)
+  if (block != nullptr && block->state == Block::State::kLive) {
     extras_of(*block).other_streams.add(stream);
+  }
 }
 
 std::optional<BlockView> StreamPools::view(Pool& pool, Address address) {

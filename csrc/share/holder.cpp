@@ -55,8 +55,9 @@ Cover Holder::map(Account& account, const Message& message, Driver& home, Time d
   Remote& owner = account.remote;
   // Without the ledger, only a forwarder can say that the block was not retired.
   if (account.records) {
-    if (Cover cover = owner.imports().cached(block.range); Imports::covers(cover, block))
+    if (Cover cover = owner.imports().cached(block.range); Imports::covers(cover, block)) {
       return cover;
+    }
   }
   const Fetch request{block, delivery.credit, account.records != nullptr, 0, {}};
   for (const Peer& peer : {block.id.owner, delivery.sender}) {
@@ -235,6 +236,11 @@ void Holder::spent_orphan(const SpentOrphan& notice) {
   if (Account* account = find_account(notice.owner)) account->spend_own_copy(notice.spend);
 }
 
+bool Holder::awaits_streams() {
+  std::lock_guard lock(mutex_);
+  return dropped_.needs_polling();
+}
+
 Time Holder::tick() {
   std::lock_guard lock(mutex_);
   release_passed();
@@ -275,8 +281,9 @@ void Holder::grant_to_peers(Driver& home) {
 
 size_t Holder::imported_bytes(const Driver& driver) {
   size_t bytes = 0;
-  for (const auto& account : all_accounts())
+  for (const auto& account : all_accounts()) {
     bytes += account->remote.imports().mapped_bytes(driver);
+  }
   return bytes;
 }
 

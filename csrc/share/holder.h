@@ -42,6 +42,8 @@ class Holder {
   std::vector<Offer> offer(const Fetch& request);
   void spent_orphan(const SpentOrphan& notice);
 
+  // Whether some drop waits for a stream.
+  bool awaits_streams();
   // Releases what the streams are done with. Returns when to call it again.
   Time tick();
   // See Waitlist::resume_after_capture().

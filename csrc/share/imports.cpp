@@ -67,8 +67,9 @@ std::shared_ptr<Import> Imports::add(Driver& driver, Range arena, const ExtentRe
 std::shared_ptr<Reservation> Imports::mirror_of(Driver& driver, Range arena) {
   std::erase_if(mirrors_, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<Reservation> mirror = mirrors_[arena].lock();
-  if (!mirror)
+  if (!mirror) {
     mirrors_[arena] = mirror = Reservation::make(driver, arena.size, driver.granularity());
+  }
   if (!mirror) {
     throw ShareError(ShareError::Kind::kOther,
                      "this process could not reserve " + format_size(arena.size) +

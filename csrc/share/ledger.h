@@ -78,8 +78,7 @@ class Table {
 
   void mark(Slot slot) { marks(slot).fetch_or(bit(slot)); }
   bool marked(Slot slot) const { return (marks(slot).load() & bit(slot)) != 0; }
-  // Unmarks the slot, and rings: tells the owner to look at it, or at all slots if the ring is
-  // full.
+  // Unmarks the slot, and rings: has the owner look at it, or at all if the ring is full.
   void release(Slot slot) {
     marks(slot).fetch_and(~bit(slot));
     if (!ring().push(slot)) records().dirty.store(1);

@@ -60,8 +60,7 @@ struct Delivery {
   CreditId credit;
   // The sender's number for the device.
   int64_t device_index;
-  // What had not arrived when it was sent: the sender's own mark, and those that it was waiting
-  // for.
+  // What had not arrived when it was sent: the sender's own mark, and those that it awaited.
   std::vector<PeerMark> marks;
 
   std::string encode() const;

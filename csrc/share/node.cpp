@@ -181,8 +181,9 @@ void Node::record_stream(Address address, Stream stream) {
 
 void Node::revoke(const Delivery& delivery, Duration timeout) {
   Sharing& sharing = this->sharing();
-  if (delivery.block.owner == sharing.self)
+  if (delivery.block.owner == sharing.self) {
     return sharing.owner.spend({delivery.credit, Spend::kAll});
+  }
   sharing.holder.spend(delivery, Spend::kAll, Clock::now() + timeout);
 }
 
@@ -244,8 +245,17 @@ void Node::collect() {
   for (Heap* heap : all_heaps()) heap->finish_waiting();
 }
 
-void Node::empty_cache(PoolId only) {
+// Also what this process has dropped as a holder, and its streams have yet to pass.
+void Node::collect_thoroughly() {
   collect();
+  Sharing* sharing = sharing_if_started();
+  if (sharing == nullptr || !sharing->holder.awaits_streams()) return;
+  for (Heap* heap : all_heaps()) heap->wait_for_device();
+  collect();
+}
+
+void Node::empty_cache(PoolId only) {
+  collect_thoroughly();
   for (Heap* heap : all_heaps()) heap->release_free_extents(only);
   if (Sharing* sharing = sharing_if_started()) sharing->holder.release_idle_imports();
 }
@@ -268,7 +278,7 @@ void Node::stop_serving() {
 void Node::reclaim(Heap& heap, Urgency urgency) {
   platform_.free_caches(heap, urgency == Urgency::kBeforeFailing);
   if (urgency == Urgency::kBeforeGrowing) return catch_up();
-  collect();
+  collect_thoroughly();
   Sharing* sharing = sharing_if_started();
   if (sharing == nullptr) return;
   const Time deadline = Clock::now() + kDeathWait;

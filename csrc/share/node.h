@@ -140,6 +140,7 @@ class Node final : private Hooks {
   Sharing* sharing_if_started() const { return started_.load(std::memory_order_acquire); }
   std::vector<Heap*> all_heaps() const;
   Message send_one(Range bytes, Stream stream, Mark mark, Terms terms);
+  void collect_thoroughly();
   Driver& home_of(const BlockRef& block);
 
   Platform& platform_;

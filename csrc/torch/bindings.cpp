@@ -60,8 +60,9 @@ void bind_messages(py::module_& module) {
       [](const std::vector<std::pair<std::string, std::string>>& parts, double timeout,
          std::optional<int> device_index) {
         std::vector<Message> messages;
-        for (const auto& [handle, delivery] : parts)
+        for (const auto& [handle, delivery] : parts) {
           messages.push_back(Message::decode(handle, delivery));
+        }
         return open_storages(messages, from_seconds(timeout), device_index);
       },
       WithoutGil());

@@ -178,8 +178,9 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
 
   bool checkPoolLiveAllocations(DeviceIndex device, c10::MempoolId_t pool,
                                 const std::unordered_set<void*>& expected) override {
-    if (auto* stock = stock_for(device, pool))
+    if (auto* stock = stock_for(device, pool)) {
       return stock->checkPoolLiveAllocations(device, pool, expected);
+    }
     const std::vector<Address> live = Checkpoint::live_now(cuda_heap(device), pool);
     return live.size() == expected.size() && std::ranges::all_of(live, [&](Address block) {
              return expected.contains(pointer_at(block));
@@ -197,15 +198,17 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
     const auto* ours = dynamic_cast<const PoolState*>(state.get());
     if (ours == nullptr) {
       auto delta = ForeignMemory::get().stock().setCheckpointPoolState(device, std::move(state));
-      for (c10::DataPtr& data : delta.dataptrs_allocd)
+      for (c10::DataPtr& data : delta.dataptrs_allocd) {
         data = cuda_data(data.release_context(), device);
+      }
       return delta;
     }
     const Checkpoint::Change change = ours->checkpoint.restore(cuda_heap(device));
     cca::CheckpointDelta delta;
     for (const Address block : change.freed) delta.ptrs_freed.push_back(pointer_at(block));
-    for (const Address block : change.allocated)
+    for (const Address block : change.allocated) {
       delta.dataptrs_allocd.push_back(cuda_data(pointer_at(block), device));
+    }
     return delta;
   }
 
@@ -220,8 +223,9 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
-    if (Heap* heap = node().find_heap(driver_at(device).index()))
+    if (Heap* heap = node().find_heap(driver_at(device).index())) {
       heap->statistics().reset_accumulated();
+    }
     if (auto* stock = stock_if_started()) stock->resetAccumulatedStats(device);
   }
 

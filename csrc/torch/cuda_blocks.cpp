@@ -39,8 +39,9 @@ void tell_watchers(Heap& heap, void* block, int64_t change) {
 }
 
 void* announced(Heap& heap, Address block) {
-  if (anyone_watches())
+  if (anyone_watches()) {
     tell_watchers(heap, pointer_at(block), static_cast<int64_t>(Heap::view(block)->range.size));
+  }
   return pointer_at(block);
 }
 
@@ -59,12 +60,14 @@ void* announced(Heap& heap, Address block) {
   const auto always = observers().always, if_over_limit = observers().if_over_limit;
   lock.unlock();
   const Supply& supply = heap.supply();
-  for (const auto& observer : always)
+  for (const auto& observer : always) {
     observer(device.index(), size, supply.limit(), error.capacity.free);
+  }
 #if IPCRC_HAS_OOM_REJECTION
   if (cca::CUDAAllocatorConfig::throw_on_cudamalloc_oom() && !supply.allows(size)) {
-    for (const auto& observer : if_over_limit)
+    for (const auto& observer : if_over_limit) {
       observer(device.index(), size, error.reserved, supply.total());
+    }
   }
 #endif
   C10_THROW_ERROR(OutOfMemoryError, error.what());
@@ -128,8 +131,9 @@ void free_cuda_or_throw(void* pointer) {
   Heap* heap = Heap::of(address_of(pointer));
   if (heap == nullptr) {
     if (pointer == nullptr) return;
-    if (cca::CUDAAllocator* stock = ForeignMemory::get().stock_if_started())
+    if (cca::CUDAAllocator* stock = ForeignMemory::get().stock_if_started()) {
       return stock->raw_delete(pointer);
+    }
   }
   const size_t size = Heap::free(address_of(pointer));
   TORCH_CHECK(size > 0, "invalid device pointer: ", pointer,

@@ -1,5 +1,4 @@
-// Allocating and freeing CUDA blocks for PyTorch, and telling its profiler, sanitizer and
-// observers.
+// Allocates and frees CUDA blocks for PyTorch, and tells its profiler, sanitizer and observers.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>

@@ -35,8 +35,9 @@ cca::CUDAAllocator& ForeignMemory::stock() {
               "PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF.");
   stock_.init(c10::cuda::device_count());
   if (history_setting_) history_setting_(stock_);
-  for (auto& tracker : std::exchange(trackers_, {}))
+  for (auto& tracker : std::exchange(trackers_, {})) {
     stock_.attachAllocatorTraceTracker(std::move(tracker));
+  }
   started_.store(true, std::memory_order_release);
   return stock_;
 }

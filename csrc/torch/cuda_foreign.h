@@ -34,8 +34,7 @@ class ForeignMemory {
 
   // Before a heap grows: counts this memory against its limit, and frees what it can if `urgent`.
   void make_room(Heap& heap, bool urgent);
-  // Tells the stock allocator whether a capture is under way, so that it queues no event inside
-  // one.
+  // Tells the stock allocator of captures, so that it queues no event inside one.
   void follow_captures(Heap& heap);
 
  private:

@@ -32,8 +32,9 @@ TEST_CASE_FIXTURE(Fragmented, "a stream's idle extents move to where they are ne
 TEST_CASE_FIXTURE(Fragmented,
                   "a moved extent stays at its old address until its stream has passed") {
   const auto grow_later = [&] {
-    for (size_t i = 0; i < Growth::kAllocationsBeforeFence; ++i)
+    for (size_t i = 0; i < Growth::kAllocationsBeforeFence; ++i) {
       Heap::free(heap.allocate(1, kMain));
+    }
     heap.allocate(32 * kMiB, kMain);
   };
   heap.allocate(16 * kMiB, kMain);

@@ -158,9 +158,10 @@ class HeapModel : public HeapFixture {
     }
     REQUIRE(word_at(address + block.size - 8) == block.pattern);
     // The block's own stream may still be using it too. Reading it faults if it has been unmapped.
-    if (pick(2) == 0)
+    if (pick(2) == 0) {
       driver.launch(block.stream,
                     [address] { std::ignore = *reinterpret_cast<volatile char*>(address); });
+    }
     REQUIRE(Heap::free(address) == block.size);
     block.stage = block.shared ? Stage::kLimbo : Stage::kDropped;
     if (!block.shared) count_allocated(block, -1);

@@ -149,3 +149,13 @@ TEST_CASE_FIXTURE(Lagging, "nothing is queued on a capturing stream") {
   holder.node.capture_ended();
   CHECK(owner.allocated_after_collect() == 0);
 }
+
+TEST_CASE_FIXTURE(Lagging, "running out first waits for this process's own drops") {
+  owner.node.heap(owner.gpu).supply().set_fraction(1.0 / 1024);
+  const Address large = owner.make(1, 40 * kMiB);
+  auto lease = owner.open(owner.send(large));
+  Heap::free(large);
+  owner.gpu.launch(kMain);
+  lease.reset();
+  CHECK_NOTHROW(owner.make(2, 40 * kMiB));
+}

@@ -119,8 +119,9 @@ void TestDriver::map(Range range, Handle handle) {
   std::lock_guard lock(mutex_);
   throw_if_failing(Call::kMap);
   for (const Range other : mapped_) {
-    if (other.start < range.end() && range.start < other.end())
+    if (other.start < range.end() && range.start < other.end()) {
       throw std::logic_error("mapped twice");
+    }
   }
   HostDriver::map(range, handle);
   mapped_.insert(range);

@@ -29,8 +29,9 @@ TEST_CASE_FIXTURE(HeapFixture, "threads allocate, free each other's blocks and e
     for (int step = 0; step < 3000; ++step) {
       Held& held = shelf[random() % shelf.size()];
       std::unique_lock lock(held.mutex);
-      if (held.address != 0)
+      if (held.address != 0) {
         wrong += word_at(held.address) != held.pattern || !Heap::free(held.address);
+      }
       held.address = heap.allocate(8 + random() % (size_t{1} << random() % 23), own);
       word_at(held.address) = held.pattern = random();
       if (step % 5 == 0) {
@@ -89,8 +90,9 @@ TEST_CASE("opens, forwards, revokes and frees race, and no open sees another blo
         std::this_thread::yield();
         // Atomic, since ThreadSanitizer can't see the ordering through another mapping.
         wrong += reinterpret_cast<Word&>(word_in(lease)).load() != pattern;
-        if (random() % 2)
+        if (random() % 2) {
           post(board[random() % board.size()], self.send(lease->bytes().start), pattern);
+        }
       });
       (!error ? opened : error == ShareError::Kind::kStaleMessage ? stale : wrong)++;
     }
