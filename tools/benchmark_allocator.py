@@ -1,19 +1,22 @@
 """Compares the allocator with the stock one on a GPU, without and with expandable segments.
 
-Each allocator has a process of its own, and they run one after another. Ratios are to the better
-of the two stock figures.
+Each allocator has a process of its own. They take turns at each measurement, for several rounds, so
+that a slow spell of the machine hits all alike. A time is the best of the rounds, a size is the
+worst, and a ratio is to the better of the two stock figures.
 """
 
 import argparse
+import collections
+import contextlib
 import ctypes
 import gc
-import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
@@ -21,6 +24,7 @@ from workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
 SETTINGS = {"native": "", "expandable": "expandable_segments:True", "ipcrc": ""}
+WASTE = "reserved / allocated"
 sys.path.insert(0, str(ROOT))
 
 
@@ -37,61 +41,68 @@ def compile_timer(folder: str) -> str:
     return library
 
 
-def start_afresh() -> None:
-    gc.collect()
-    torch._C._cuda_clearCublasWorkspaces()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    torch.manual_seed(0)
-
-
-def measure(allocator: str, library: str, workloads: list[str]) -> dict[str, float]:
+def start(allocator: str) -> None:
     if allocator == "ipcrc":
         import torch_ipcrc  # noqa: F401
     torch.empty(1, device="cuda")
-    figures = {}
-    for name in workloads:
-        # The first run loads kernels. The second, timed, starts from an empty cache too.
-        for _ in range(2):
-            start_afresh()
-            began = time.perf_counter()
-            result = WORKLOADS[name]()
-            figures[f"{name}: seconds"] = time.perf_counter() - began
-        waste = torch.cuda.max_memory_reserved() / torch.cuda.max_memory_allocated()
-        figures |= {f"{name}: reserved / allocated": waste, f"{name}: result": result}
 
-    start_afresh()
+
+def time_workload(name: str) -> dict[str, float]:
+    """From an empty cache, so that growing is part of it."""
+    torch.cuda.reset_peak_memory_stats()
+    torch.manual_seed(0)
+    began = time.perf_counter()
+    result = WORKLOADS[name]()
+    seconds = time.perf_counter() - began
+    waste = torch.cuda.max_memory_reserved() / torch.cuda.max_memory_allocated()
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    return {f"{name}: seconds": seconds, f"{name}: {WASTE}": waste, f"{name}: result": result}
+
+
+def time_allocations(library: str, threads: int) -> dict[str, float]:
     timer = ctypes.CDLL(library).nanoseconds_per_allocation
     timer.restype = ctypes.c_double
-    for threads in 1, 8:
-        times = [timer(threads) for _ in range(3)]
-        figures[f"ns to allocate and free, {threads} thread(s)"] = statistics.median(times)
-    return figures
+    return {f"ns to allocate and free, {threads} thread(s)": timer(threads)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=4, help="the first one loads kernels")
+    parser.add_argument("--verbose", action="store_true", help="print every round's figures")
     arguments = parser.parse_args()
-    if arguments.child:
-        return print(json.dumps(measure(*arguments.child, arguments.workloads)))
     if not torch.cuda.is_available():
         raise SystemExit("This needs a GPU. Without one, run tools/replay_traces.")
 
-    columns = {}
-    with tempfile.TemporaryDirectory() as folder:
-        library = compile_timer(folder)
+    rows: dict[str, dict[str, list[float]]] = collections.defaultdict(
+        lambda: {allocator: [] for allocator in SETTINGS}
+    )
+    with contextlib.ExitStack() as stack:
+        processes, starts = {}, []
         for allocator, settings in SETTINGS.items():
-            command = [sys.executable, *sys.argv, "--child", allocator, library]
-            environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": settings}
-            output = subprocess.check_output(command, env=environment)
-            columns[allocator] = json.loads(output.splitlines()[-1])
+            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
+            processes[allocator] = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            starts.append(processes[allocator].submit(start, allocator))
+        library = compile_timer(stack.enter_context(tempfile.TemporaryDirectory()))
+        for started in starts:
+            started.result()
+
+        jobs = [(time_workload, name) for name in arguments.workloads]
+        jobs += [(time_allocations, library, threads) for threads in (1, 8)]
+        for job in jobs:
+            for _ in range(arguments.rounds):
+                for allocator, process in processes.items():
+                    for row, figure in process.submit(*job).result().items():
+                        rows[row][allocator].append(figure)
+                        if arguments.verbose:
+                            print(f"{allocator} {row} {figure:.4f}", file=sys.stderr, flush=True)
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print(f"{'':42}" + "".join(f"{name:>12}" for name in (*SETTINGS, "ratio")))
-    for row in columns["ipcrc"]:
-        native, expandable, ours = (column[row] for column in columns.values())
+    for row, columns in rows.items():
+        native, expandable, ours = map(max if WASTE in row else min, columns.values())
         ratio = "" if row.endswith("result") else f"{ours / min(native, expandable):.3f}"
         print(f"{row:42}{native:12.4f}{expandable:12.4f}{ours:12.4f}{ratio:>12}")
 
