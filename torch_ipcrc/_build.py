@@ -124,7 +124,7 @@ def _write_units(sources: Path, scratch: Path) -> list[Path]:
 
 
 def _flags() -> tuple[list[str], list[str]]:
-    compile_flags = ["-std=c++20", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"]
+    compile_flags = ["-std=c++20", "-O3", "-fno-plt", "-fvisibility=hidden", "-Wall", "-Wextra"]
     link_flags = ["-pthread", "-ldl"]
     if torch.version.cuda:
         compile_flags.append("-DIPCRC_WITH_CUDA")

@@ -11,24 +11,30 @@ void Statistics::enroll(Tally& tally) {
 
 void Statistics::settle(Tally& tally) {
   std::lock_guard lock(mutex_);
+  ++kept_.settlements;
   for (size_t cell = 0; cell < kCells; ++cell) {
-    const Tally::Cell& own = tally.cells_[cell];
-    if (Tally::get(own.current) <= Tally::get(own.ceiling)) continue;
-    const Reading now = total(cell);
-    kept_.cells[cell].peak = now.peak;
-    share_out(cell, now.peak - now.current, &tally);
+    if (tally.cells_[cell].slack() < 0) settle(cell, tally.cells_[cell]);
   }
 }
 
-// Half of the room goes to the stream that ran out, which is likeliest to need more.
-void Statistics::share_out(size_t cell, int64_t room, const Tally* favoured) {
-  const auto streams = static_cast<int64_t>(tallies_.size());
-  const int64_t each = room / 2 / std::max<int64_t>(streams, 1);
-  for (Tally* tally : tallies_) {
-    Tally::Cell& own = tally->cells_[cell];
-    const int64_t share = tally == favoured ? room - each * (streams - 1) : each;
-    own.ceiling.store(Tally::get(own.current) + share, std::memory_order_relaxed);
+// Other streams keep their ceilings if they can. So streams in a steady state each end up with what
+// they need, and none comes back here.
+void Statistics::settle(size_t cell, Tally::Cell& own) {
+  const Reading now = total(cell);
+  kept_.cells[cell].peak = now.peak;
+  int64_t spare = now.peak - now.current;
+  for (const Tally* tally : tallies_) spare -= std::max<int64_t>(tally->cells_[cell].slack(), 0);
+
+  // Each turn takes all that is missing, or all that one stream has.
+  for (size_t turn = 0; spare < 0 && turn < tallies_.size(); ++turn) {
+    const auto slack = [cell](const Tally* tally) { return tally->cells_[cell].slack(); };
+    Tally::Cell& richest = (*std::ranges::max_element(tallies_, {}, slack))->cells_[cell];
+    const int64_t has = std::max<int64_t>(richest.slack(), 0);
+    const int64_t taken = std::min(has, std::max(-spare, has / 2));
+    Tally::add(richest.ceiling, -taken);
+    spare += taken;
   }
+  own.set_slack(std::max<int64_t>(spare, 0) / std::ssize(tallies_));
 }
 
 Reading Statistics::total(size_t cell) const {
@@ -73,7 +79,7 @@ void Statistics::reset_peaks() {
   std::lock_guard lock(mutex_);
   for (size_t cell = 0; cell < kCells; ++cell) {
     kept_.cells[cell].peak = total(cell).current;
-    share_out(cell, 0, nullptr);
+    for (Tally* tally : tallies_) tally->cells_[cell].set_slack(0);
   }
   for (auto& [pool, scopes] : kept_.private_pools) {
     for (Reading& reading : scopes) reading.peak = reading.current;

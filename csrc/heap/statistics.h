@@ -2,7 +2,7 @@
 //
 // Each stream counts in a Tally of its own, where each count also has a ceiling. The ceilings add
 // up to no more than the peak, so no new peak can be set until some count passes its ceiling. Only
-// then are the tallies added up, and the room below the peak is handed out afresh.
+// then are the tallies added up, and that ceiling raised, at the cost of others if need be.
 //
 // Every atomic here is relaxed: each count has one writer at a time, and publishes nothing else.
 // Only allocations that run at the same moment on different streams can make a peak inexact.
@@ -61,6 +61,8 @@ struct Readings {
   int64_t retries = 0;
   int64_t failures = 0;
   int64_t synchronizations = 0;
+  // How often a stream has had to take the lock that all share.
+  int64_t settlements = 0;
   // The reserved bytes of each private pool that there has been.
   std::map<PoolId, std::array<Reading, kScopes>> private_pools;
 
@@ -93,6 +95,11 @@ class Tally {
   using Count = std::atomic<int64_t>;
 
   struct Cell {
+    int64_t slack() const { return get(ceiling) - get(current); }
+    void set_slack(int64_t slack) {
+      ceiling.store(get(current) + slack, std::memory_order_relaxed);
+    }
+
     Count current = 0;
     Count raised = 0;
     Count ceiling = 0;
@@ -130,7 +137,7 @@ class Statistics {
 
  private:
   Reading total(size_t cell) const;
-  void share_out(size_t cell, int64_t room, const Tally* favoured);
+  void settle(size_t cell, Tally::Cell& own);
 
   std::mutex mutex_;
   std::vector<Tally*> tallies_;

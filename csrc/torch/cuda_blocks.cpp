@@ -85,8 +85,10 @@ Heap& make_cuda_heap(c10::DeviceIndex device) {
 }  // namespace
 
 c10::DeviceIndex allocating_device() {
+  // Asking is a large part of an allocation, and many processes see only one GPU.
   c10::DeviceIndex device = 0;
-  C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
+  static const bool several = c10::cuda::device_count() != 1;
+  if (several) C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
   // cudaMalloc would make the device's context current, and programs count on that for their own
   // driver calls. Without one, asking for the device also takes microseconds, under a global lock.
   thread_local bool first = true;

@@ -162,3 +162,21 @@ TEST_CASE_FIXTURE(HeapFixture, "a peer device can reach extents made before and 
   CHECK(peer.can_access(before));
   CHECK(peer.can_access(heap.allocate(2 * kMiB, kSide)));
 }
+
+TEST_CASE_FIXTURE(HeapFixture, "streams in a steady state at their peak take no shared lock") {
+  const auto round = [&](bool at_once) {
+    std::vector<Address> blocks;
+    for (uintptr_t stream = 0; stream < 8; ++stream) {
+      blocks.push_back(heap.allocate(4096 * (1 + stream), stream_number(stream)));
+      if (!at_once) Heap::free(blocks.back());
+    }
+    for (const Address block : blocks) Heap::free(block);
+  };
+  round(true);
+  heap.statistics().reset_peaks();
+  round(false);
+  for (int warm_up = 0; warm_up < 20; ++warm_up) round(warm_up % 2);
+  const int64_t before = heap.statistics().read().settlements;
+  for (int i = 0; i < 100; ++i) round(i % 2);
+  CHECK(heap.statistics().read().settlements == before);
+}
