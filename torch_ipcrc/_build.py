@@ -76,7 +76,8 @@ def _key(sources: Path) -> str:
 
 
 def _say(text: str) -> None:
-    print(f"torch_ipcrc: {text}", file=sys.stderr, flush=True)
+    # In one write, since several processes may share the terminal.
+    print(f"torch_ipcrc: {text}\n", end="", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
