@@ -95,9 +95,10 @@ def test_an_extent_moves_under_a_busy_stream_without_a_wait_or_a_wrong_byte(spaw
         filled(0, "cuda", 8).min(), busy(0)
         pairs = [(filled(i, "cuda", 64 * MIB), filled(i, "cuda")) for i in range(4)]
         freed, kept = map(list, zip(*pairs))
-        freed[0].min()
+        # Loading a kernel can outlast the sleep on a busy machine.
+        freed[0].min(), freed[0].max()
         del pairs
-        busy(1)
+        busy(4)
         seen = [(tensor.min(), tensor.max()) for tensor in freed]
         before = torch.cuda.memory_reserved()
         del freed

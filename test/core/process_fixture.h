@@ -17,7 +17,9 @@ class Process final : private Platform {
 
   Address make(uint64_t value, size_t size = 2 * kMiB) {
     const Address address = node.heap(gpu).allocate(size, stream);
-    word_at(address) = value;
+    // Atomic, since ThreadSanitizer can't see an ordering that goes through two mappings of a
+    // table.
+    reinterpret_cast<Word&>(word_at(address)).store(value);
     return address;
   }
 

@@ -88,7 +88,6 @@ TEST_CASE("opens, forwards, revokes and frees race, and no open sees another blo
       const auto error = error_of([&] {
         const auto lease = self.open(*message);
         std::this_thread::yield();
-        // Atomic, since ThreadSanitizer can't see the ordering through another mapping.
         wrong += reinterpret_cast<Word&>(word_in(lease)).load() != pattern;
         if (random() % 2) {
           post(board[random() % board.size()], self.send(lease->bytes().start), pattern);
