@@ -16,7 +16,8 @@ endif()
 
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/driver/*.cpp csrc/heap/*.cpp csrc/share/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/csrc/torch/")
 # These need cuda.h, and the package's own compile covers them.
 list(FILTER core_sources EXCLUDE REGEX "/cuda_[^/]*$")
 add_library(ipcrc_core STATIC ${core_sources})

@@ -36,7 +36,7 @@ class Project:
         self.compiler.chmod(0o755)
 
     def write(self, doc):
-        (self.sources / _build.BINDINGS).write_text(TINY_MODULE % doc)
+        (self.sources / "torch/bindings.cpp").write_text(TINY_MODULE % doc)
 
     def source(self, **environment):
         changes = {

@@ -124,7 +124,7 @@ def test_a_bad_setting_is_an_error_that_names_it():
     assert_expected_inline(
         "\n".join(lines),
         """\
-TORCH_IPCRC_LINGR is not a setting of torch_ipcrc. Unset it, or use one of TORCH_IPCRC_ALLOW_UIDS, TORCH_IPCRC_AUTO_INSTALL, TORCH_IPCRC_CXXFLAGS, TORCH_IPCRC_FIXED_SEGMENTS, TORCH_IPCRC_LINGER, TORCH_IPCRC_MESSAGE_TTL, TORCH_IPCRC_STREAM_TIMEOUT.
+TORCH_IPCRC_LINGR is not a setting of torch_ipcrc. Unset it, or use one of TORCH_IPCRC_ALLOW_UIDS, TORCH_IPCRC_AUTO_INSTALL, TORCH_IPCRC_CXXFLAGS, TORCH_IPCRC_DIR, TORCH_IPCRC_FIXED_SEGMENTS, TORCH_IPCRC_LINGER, TORCH_IPCRC_MESSAGE_TTL, TORCH_IPCRC_STREAM_TIMEOUT.
 TORCH_IPCRC_LINGER='nan' is not valid. Give a number of seconds, 0 or more.
 TORCH_IPCRC_AUTO_INSTALL='no' is not valid. Give 0 or 1.
 TORCH_IPCRC_ALLOW_UIDS='root' is not valid. Give numeric user ids with commas between them.""",

@@ -23,11 +23,15 @@ from . import _toolchain
 from ._settings import settings
 
 MODULE_NAME = "torch_ipcrc_native"
-# Parsing headers is most of a compile, so each of these folders is compiled as one file. The
-# slowest come first.
-LAYERS = ("share", "torch", "heap", "driver")
-# It alone needs pybind11 and ATen, which take longer than any layer.
-BINDINGS = "torch/bindings.cpp"
+# Parsing headers is most of a compile, so the files that match each of these patterns, and no
+# earlier one, are compiled as one. The slowest come first: the bindings need pybind11 and ATen.
+UNITS = {
+    "bindings": "torch/*bindings.cpp",
+    **{
+        layer: f"{layer}/*.cpp"
+        for layer in ("share", "torch", "heap", "driver", "pinned", "window")
+    },
+}
 CUDA_ONLY = ("cuda_*", "stock_relay.*")
 
 
@@ -111,16 +115,13 @@ def _only_builder(folder: Path) -> Iterator[Path]:
 
 def _write_units(sources: Path, scratch: Path) -> list[Path]:
     skipped = () if torch.version.cuda else CUDA_ONLY
-    units = [sources / BINDINGS]
-    for layer in LAYERS:
-        files = [
-            path
-            for path in sorted(sources.glob(f"{layer}/*.cpp"))
-            if path != units[0] and not any(map(path.match, skipped))
-        ]
-        if files:
-            units.append(scratch / f"{layer}.cpp")
-            units[-1].write_text("".join(f'#include "{layer}/{path.name}"\n' for path in files))
+    left = {path for path in sources.glob("*/*.cpp") if not any(map(path.match, skipped))}
+    units = []
+    for name, pattern in UNITS.items():
+        if files := sorted(path for path in left if path.match(pattern)):
+            left.difference_update(files)
+            units.append(scratch / f"{name}.cpp")
+            units[-1].write_text("".join(f'#include "{f.parent.name}/{f.name}"\n' for f in files))
     return units
 
 

@@ -1,5 +1,6 @@
 """Replaces itself with the compiled module, which ``_native.pyi`` describes."""
 
+import os
 import sys
 
 from . import _build
@@ -11,5 +12,6 @@ _module.configure(
     settings().message_ttl,
     settings().stream_timeout,
     settings().fixed_segments,
+    os.fsencode(settings().dir),
 )
 sys.modules[__name__] = _module

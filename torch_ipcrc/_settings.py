@@ -16,6 +16,7 @@ class Settings(NamedTuple):
     allow_uids: tuple[int, ...] = ()
     auto_install: bool = True
     cxxflags: tuple[str, ...] = ()
+    dir: str = ""
     fixed_segments: bool = False
     linger: float = 5.0
     message_ttl: float | None = None
@@ -45,10 +46,17 @@ def _uids(text: str) -> tuple[int, ...]:
     return uids
 
 
+def _folder(text: str) -> str:
+    if not os.path.isdir(text):
+        raise ValueError
+    return os.path.abspath(text)
+
+
 _FORMS: dict[str, tuple[Callable[[str], Any], str]] = {
     "ALLOW_UIDS": (_uids, "numeric user ids with commas between them"),
     "AUTO_INSTALL": (_flag, "0 or 1"),
     "CXXFLAGS": (lambda text: tuple(shlex.split(text)), "compiler flags, quoted as in a shell"),
+    "DIR": (_folder, "a folder that exists"),
     "FIXED_SEGMENTS": (_flag, "0 or 1"),
     "LINGER": (_seconds, "a number of seconds, 0 or more"),
     "MESSAGE_TTL": (_positive_seconds, "a number of seconds above 0"),

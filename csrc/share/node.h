@@ -21,6 +21,8 @@ struct Settings {
   Duration stream_timeout = std::chrono::seconds(300);
   // For the heaps of GPUs.
   ExtentPolicy policy = {};
+  // Where peers in other network namespaces find our socket, and we theirs. Empty for nowhere.
+  std::string folder = {};
 };
 
 // What a node needs to know of the program around it.

@@ -1,21 +1,12 @@
-// The module that torch_ipcrc/_native.pyi describes. Whatever may wait does so without the GIL.
-#include <torch/csrc/utils/pybind.h>
+#include "torch/bindings.h"
 
 #include "share/envelope.h"
 #include "share/owner.h"
 #include "torch/runtime.h"
 #include "torch/storages.h"
 
-#ifdef IPCRC_WITH_CUDA
-#include "torch/cuda_allocator.h"
-#endif
-
-namespace py = pybind11;
-
 namespace ipcrc {
 namespace {
-
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void translate_error(std::exception_ptr thrown) {
   const auto raise = [](const char* module, const char* name, const std::exception& error) {
@@ -163,18 +154,17 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   });
 
   module.def("configure", [](std::vector<uid_t> allowed_uids, std::optional<double> message_ttl,
-                             double stream_timeout, bool fixed_segments) {
+                             double stream_timeout, bool fixed_segments, std::string folder) {
     configure({std::move(allowed_uids),
                from_optional_seconds(message_ttl).value_or(Terms::kForever),
                from_seconds(stream_timeout),
-               {.fixed = fixed_segments}});
+               {.fixed = fixed_segments},
+               std::move(folder)});
   });
   bind_messages(module);
   bind_memory(module);
   bind_reports(module);
 #ifdef IPCRC_WITH_CUDA
-  module.def("allocator", &cuda_allocator);
-  module.def("is_installed", &is_installed);
-  module.def("can_install", &can_install);
+  bind_cuda(module);
 #endif
 }
