@@ -61,6 +61,8 @@ ExtentPolicy policy_from(int count, char** arguments) {
       {"pool_divisor", &policy.pool_divisor},
       {"largest", &policy.largest},
       {"most_for_a_block", &policy.most_for_a_block},
+      {"load_divisor", &policy.load_divisor},
+      {"most_ahead", &policy.most_ahead},
       {"most_moves", &policy.most_moves},
       {"allocations_per_move", &policy.allocations_per_move}};
   for (const std::string argument : std::span(arguments + 1, count - 1)) {

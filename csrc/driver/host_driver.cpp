@@ -1,7 +1,6 @@
 #include "driver/host_driver.h"
 
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/sysinfo.h>
 
 #include <stdexcept>
@@ -57,14 +56,12 @@ Driver::Handle HostDriver::import_handle(const Descriptor& file) {
 }
 
 void HostDriver::map(Range range, Handle handle) {
-  const int fd = file_of(handle)->get();
-  struct stat status;
-  checked(::fstat(fd, &status), "inspect an extent");
-  if (static_cast<size_t>(status.st_size) != range.size) {
+  const Descriptor& file = *file_of(handle);
+  if (!is_memory_file(file, range.size)) {
     throw std::runtime_error("an extent can only be mapped whole");
   }
   if (::mmap(pointer_to(range.start), range.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
-             fd, 0) == MAP_FAILED) {
+             file.get(), 0) == MAP_FAILED) {
     throw_errno("map an extent");
   }
 }

@@ -17,10 +17,15 @@ Descriptor create_memory_file(const char* name, size_t size) {
   return file;
 }
 
-SharedMemory::SharedMemory(const Descriptor& file, size_t size, Access access) : size_(size) {
+bool is_memory_file(const Descriptor& file, size_t size) {
+  const int seals = ::fcntl(file.get(), F_GET_SEALS);
   struct stat status;
-  checked(::fstat(file.get(), &status), "inspect a memory file");
-  if (static_cast<size_t>(status.st_size) != size) {
+  return seals >= 0 && (seals & F_SEAL_SHRINK) != 0 && ::fstat(file.get(), &status) == 0 &&
+         static_cast<size_t>(status.st_size) == size;
+}
+
+SharedMemory::SharedMemory(const Descriptor& file, size_t size, Access access) : size_(size) {
+  if (!is_memory_file(file, size)) {
     throw std::runtime_error(
         "a peer's shared records have another layout. Run the same version of torch_ipcrc in "
         "every process.");

@@ -11,6 +11,9 @@ namespace ipcrc {
 // peer can cause a SIGBUS by cutting it short.
 Descriptor create_memory_file(const char* name, size_t size);
 
+// Whether `file`, which may be from a peer, is such a file.
+bool is_memory_file(const Descriptor& file, size_t size);
+
 class SharedMemory {
  public:
   enum class Access { kRead, kReadWrite };

@@ -46,6 +46,15 @@ bool Growth::grow(Pool& pool, size_t size, bool may_move, const Stack& stack) {
          carry_out(pool, *best, size, stack);
 }
 
+// How much the pool has grown since the stream last freed a block of its size class.
+size_t Growth::load_of(const Pool& pool) {
+  if (pool.id() != kDefaultPool) return 0;
+  Load& load = loads_[static_cast<size_t>(pool.size_class())];
+  const size_t frees = tally_.frees(pool.size_class());
+  if (frees != load.frees || pool.reserved() < load.reserved) load = {frees, pool.reserved()};
+  return pool.reserved() - load.reserved;
+}
+
 void Growth::earn_moves() {
   const ExtentPolicy& policy = parts_.supply.policy();
   const size_t earned = (tally_.allocations() - earned_at_) / policy.allocations_per_move;
@@ -91,8 +100,9 @@ bool Growth::carry_out(Pool& pool, const Plan& plan, size_t size, const Stack& s
   for (const Pool::FreeExtent& free : plan.moves) {
     next = arriving.emplace_back(free.extent->mapped_again_at(next))->range().end();
   }
+  const size_t generous = parts_.supply.generous_size(pool.reserved(), load_of(pool));
   for (const Address enough = next + plan.fresh; next < enough;) {
-    auto extent = parts_.supply.make({next, end - next}, enough - next, size, pool.reserved());
+    auto extent = parts_.supply.make({next, end - next}, enough - next, size, generous);
     if (!extent) return false;
     next = arriving.emplace_back(std::move(extent))->range().end();
   }

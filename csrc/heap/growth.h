@@ -60,6 +60,13 @@ class Growth {
     std::optional<Mark> fence;
   };
 
+  struct Load {
+    // The pool's count of frees, and its size, when it began.
+    size_t frees = 0;
+    size_t reserved = 0;
+  };
+
+  size_t load_of(const Pool& pool);
   void earn_moves();
   void unmap_vacated();
   std::vector<Pool::FreeExtent> movable() const;
@@ -74,6 +81,8 @@ class Growth {
   Tally& tally_;
   const std::span<Pool* const> ordinary_;
 
+  // For each of the ordinary pools.
+  std::array<Load, 2> loads_;
   size_t moves_left_;
   // The count of allocations that moves have been earned up to.
   size_t earned_at_ = 0;

@@ -144,6 +144,11 @@ std::optional<BlockView> Heap::view(Address address) {
   return pool ? pool->parent().view(*pool, address) : std::nullopt;
 }
 
+bool Heap::has_block(Range bytes) {
+  Pool* pool = pool_around(bytes.start);
+  return pool && pool->parent().has_block(*pool, bytes);
+}
+
 bool Heap::is_recycled(Address address) {
   const Pool* pool = pool_around(address);
   return pool && pool->id() != kDefaultPool &&

@@ -31,6 +31,8 @@ class Heap {
   // The block around `address` is not reused until `stream` has passed the point of its free.
   static void record_stream(Address address, Stream stream);
   static std::optional<BlockView> view(Address address);
+  // Whether `bytes` lie in one block that is live or in limbo.
+  static bool has_block(Range bytes);
   // Whether it is in a pool whose blocks are taken back by force, live or not.
   static bool is_recycled(Address address);
 

@@ -69,6 +69,14 @@ Block* Pool::block_around(Address address) const {
 
 Block* Pool::find_around(Address address) const {
   if (Block* block = find(address)) return block;
+  // There may be millions of small blocks, but one can start at only so many addresses.
+  if (size_class_ == SizeClass::kSmall && !spec_.traits.no_split) {
+    const Address last = address / kBlockAlignment * kBlockAlignment;
+    for (size_t back = 0; size_class_of(back) == SizeClass::kSmall; back += kBlockAlignment) {
+      if (Block* block = find(last - back)) return block->range().end() > address ? block : nullptr;
+    }
+    return nullptr;
+  }
   Block* block = block_around(address);
   return block != nullptr && block->in_use() ? block : nullptr;
 }

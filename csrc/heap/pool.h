@@ -61,7 +61,7 @@ class Pool {
 
   // The live or dropped block that starts at `address`, in constant time.
   Block* find(Address address) const { return index_.find(address); }
-  // The one that has `address` anywhere in it. Other addresses than its first take a linear search.
+  // The one that has `address` anywhere in it. Other addresses than its first take a search.
   Block* find_around(Address address) const;
 
   // These reserve another arena if no hole will do, and give nothing if the addresses have run out.

@@ -90,6 +90,11 @@ class Tally {
     return get(cells_[cell_of(Gauge::kAllocatedBlocks, Scope::kAll)].raised);
   }
 
+  size_t frees(SizeClass size_class) const {
+    const Cell& blocks = cells_[cell_of(Gauge::kAllocatedBlocks, scope_of(size_class))];
+    return get(blocks.raised) - get(blocks.current);
+  }
+
  private:
   friend class Statistics;
   using Count = std::atomic<int64_t>;

@@ -181,6 +181,12 @@ std::optional<BlockView> StreamPools::view(Pool& pool, Address address) {
                    block->extras ? block->extras->stack : nullptr};
 }
 
+bool StreamPools::has_block(Pool& pool, Range bytes) {
+  std::lock_guard lock(mutex_);
+  const Block* block = pool.find_around(bytes.start);
+  return block != nullptr && block->allocated() && block->range().contains(bytes);
+}
+
 void StreamPools::set_slot(Pool& pool, Address address, Slot slot) {
   std::lock_guard lock(mutex_);
   pool.find_around(address)->slot = slot;

@@ -59,6 +59,7 @@ class alignas(64) StreamPools {
   // These accept any address inside a block.
   void record_stream(Pool& pool, Address address, Stream stream);
   std::optional<BlockView> view(Pool& pool, Address address);
+  bool has_block(Pool& pool, Range bytes);
   void set_slot(Pool& pool, Address address, Slot slot);
   // They never move again.
   std::vector<std::shared_ptr<Extent>> export_extents(Pool& pool, Range range);

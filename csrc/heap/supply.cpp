@@ -10,16 +10,23 @@ Supply::Supply(Driver& driver, ExtentPolicy policy)
       granularity_(driver.granularity()),
       total_(driver.capacity().total) {}
 
+size_t Supply::generous_size(size_t pool_size, size_t load) const {
+  const size_t usual = std::min(pool_size / policy_.pool_divisor, policy_.largest);
+  const size_t ahead = std::min(load / policy_.load_divisor, policy_.most_ahead);
+  // No other stream or process could use what is left over, so only while there is plenty.
+  return ahead > std::max(usual, granularity_) && may_have(16 * ahead) ? ahead : usual;
+}
+
 std::shared_ptr<Extent> Supply::make(Range hole, size_t shortfall, size_t block_size,
-                                     size_t pool_size) {
-  const size_t largest = std::max(policy_.largest, block_size / policy_.most_for_a_block);
+                                     size_t generous) {
+  const size_t largest =
+      std::max({policy_.largest, block_size / policy_.most_for_a_block, generous});
   const auto fit = [&](size_t size) {
     return std::min(round_up(std::min(size, largest), granularity_), hole.size);
   };
   const size_t needed = fit(shortfall);
-  const size_t generous = fit(pool_size / policy_.pool_divisor);
-  if (generous > needed) {
-    if (auto extent = make_exactly({hole.start, generous})) return extent;
+  if (fit(generous) > needed) {
+    if (auto extent = make_exactly({hole.start, fit(generous)})) return extent;
   }
   return make_exactly({hole.start, needed});
 }

@@ -16,6 +16,11 @@ struct ExtentPolicy {
   // huge request has no more than `most_for_a_block`, since a peer imports each one.
   size_t largest = 128 * kMiB;
   size_t most_for_a_block = 32;
+  // A pool that grows and frees nothing is being loaded, most likely with weights, which a peer
+  // imports extent by extent. It then takes this fraction of the load so far at a time, up to
+  // `most_ahead`. What is left over goes to the work that follows.
+  size_t load_divisor = 16;
+  size_t most_ahead = 512 * kMiB;
   // Moving an idle extent takes about as long as launching a few dozen kernels. A stream can make
   // `most_moves` at once, and earns another for each `allocations_per_move`. With none left it
   // grows instead, which ends any back and forth for good.
@@ -55,9 +60,11 @@ class Supply {
     return allows(bytes) && (bytes <= policy_.largest || bytes <= driver_.capacity().free);
   }
 
+  // How large an extent a pool would like, when it has grown by `load` since its last free.
+  size_t generous_size(size_t pool_size, size_t load) const;
   // The next extent for a block of `block_size` that lacks `shortfall`, mapped at the start of
   // `hole`. It may be smaller than the shortfall. Null if there is no memory.
-  std::shared_ptr<Extent> make(Range hole, size_t shortfall, size_t block_size, size_t pool_size);
+  std::shared_ptr<Extent> make(Range hole, size_t shortfall, size_t block_size, size_t generous);
   std::shared_ptr<Extent> make_exactly(Range range);
 
  private:

@@ -125,3 +125,21 @@ TEST_CASE("with fixed segments a block has one extent, and nothing moves or merg
   CHECK(fixture.reserved() == 1000 * kMiB);
   fixture.validate();
 }
+
+TEST_CASE("a pool that is being loaded takes few extents, unless memory is short") {
+  const auto load = [](HeapFixture& on, bool with_frees) {
+    for (int i = 0; i < 256; ++i) {
+      if (with_frees) Heap::free(on.heap.allocate(2 * kMiB, kMain));
+      on.heap.allocate(32 * kMiB, kMain);
+    }
+    on.validate();
+  };
+  HeapFixture roomy, working, tight(8 * kGiB);
+  load(roomy, false);
+  CHECK(roomy.current(Gauge::kExtents) < 70);
+  CHECK(roomy.reserved() <= roomy.allocated() + ExtentPolicy().most_ahead);
+  load(working, true);
+  CHECK(working.reserved() <= working.allocated() + 16 * kMiB);
+  load(tight, false);
+  CHECK(tight.reserved() == 8 * kGiB);
+}

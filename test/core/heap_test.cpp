@@ -180,3 +180,12 @@ TEST_CASE_FIXTURE(HeapFixture, "streams in a steady state at their peak take no 
   for (int i = 0; i < 100; ++i) round(i % 2);
   CHECK(heap.statistics().read().settlements == before);
 }
+
+TEST_CASE_FIXTURE(HeapFixture, "a small block is found from any address inside it, and no other") {
+  const Address first = heap.allocate(512, kMain), second = heap.allocate(kMiB, kMain);
+  CHECK(Heap::view(first + 511)->range.start == first);
+  CHECK(Heap::view(second + kMiB - 1)->range.start == second);
+  CHECK_FALSE(Heap::view(second + kMiB));
+  CHECK(Heap::has_block({second + 1, kMiB - 1}));
+  CHECK_FALSE(Heap::has_block({first, 513}));
+}
