@@ -61,6 +61,7 @@ ExtentPolicy policy_from(int count, char** arguments) {
       {"pool_divisor", &policy.pool_divisor},
       {"largest", &policy.largest},
       {"most_for_a_block", &policy.most_for_a_block},
+      {"least_load", &policy.least_load},
       {"load_divisor", &policy.load_divisor},
       {"most_ahead", &policy.most_ahead},
       {"most_moves", &policy.most_moves},

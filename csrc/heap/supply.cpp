@@ -14,7 +14,7 @@ size_t Supply::generous_size(size_t pool_size, size_t load) const {
   const size_t usual = std::min(pool_size / policy_.pool_divisor, policy_.largest);
   const size_t ahead = std::min(load / policy_.load_divisor, policy_.most_ahead);
   // No other stream or process could use what is left over, so only while there is plenty.
-  return ahead > std::max(usual, granularity_) && may_have(16 * ahead) ? ahead : usual;
+  return load >= policy_.least_load && ahead > usual && may_have(16 * ahead) ? ahead : usual;
 }
 
 std::shared_ptr<Extent> Supply::make(Range hole, size_t shortfall, size_t block_size,

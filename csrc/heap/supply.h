@@ -16,9 +16,10 @@ struct ExtentPolicy {
   // huge request has no more than `most_for_a_block`, since a peer imports each one.
   size_t largest = 128 * kMiB;
   size_t most_for_a_block = 32;
-  // A pool that grows and frees nothing is being loaded, most likely with weights, which a peer
-  // imports extent by extent. It then takes this fraction of the load so far at a time, up to
-  // `most_ahead`. What is left over goes to the work that follows.
+  // A pool that grows by `least_load` and frees nothing is being loaded, most likely with weights,
+  // which a peer imports extent by extent. It then takes a fraction of the load so far at a time,
+  // up to `most_ahead`. What is left over goes to the work that follows.
+  size_t least_load = kGiB;
   size_t load_divisor = 16;
   size_t most_ahead = 512 * kMiB;
   // Moving an idle extent takes about as long as launching a few dozen kernels. A stream can make

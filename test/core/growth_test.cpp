@@ -136,7 +136,7 @@ TEST_CASE("a pool that is being loaded takes few extents, unless memory is short
   };
   HeapFixture roomy, working, tight(8 * kGiB);
   load(roomy, false);
-  CHECK(roomy.current(Gauge::kExtents) < 70);
+  CHECK(roomy.current(Gauge::kExtents) < 80);
   CHECK(roomy.reserved() <= roomy.allocated() + ExtentPolicy().most_ahead);
   load(working, true);
   CHECK(working.reserved() <= working.allocated() + 16 * kMiB);
