@@ -3,112 +3,15 @@
 Each op is declared to have ordered effects, so the compiler never drops, merges or reorders them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._library.effects import EffectType
 
-from . import _inductor, _memory, _sharing, _ticket_format
-
-# A ticket that is a tensor always has this size, so that a graph's shapes don't depend on it.
-TICKET_BYTES = 1024
+from . import _inductor, _memory, _sharing, _sharing_kernels
 
 _library = torch.library.Library("ipcrc", "DEF")
-
-
-def _share(tensor: Tensor, readers: int = 1, ttl: float | None = None) -> Tensor:
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise TypeError("ipcrc::share takes a dense tensor. Use torch_ipcrc.share() for others.")
-    contents = _sharing.send(tensor.detach(), readers, ttl)
-    data = _ticket_format.encode(contents, pad_to=TICKET_BYTES)
-    if len(data) > TICKET_BYTES:
-        _sharing.Ticket(data).revoke()
-        raise ValueError(
-            f"a tensor of {tensor.dim()} dimensions does not fit in the ticket of ipcrc::share. "
-            "Flatten it, or use torch_ipcrc.share()."
-        )
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
-def _fake_share(tensor: Tensor, readers: int = 1, ttl: float | None = None) -> Tensor:
-    _inductor.prepare(tensor)
-    return tensor.new_empty(TICKET_BYTES, dtype=torch.uint8, device="cpu")
-
-
-def _receive(
-    ticket: Tensor,
-    size: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device,
-    stride: Sequence[int] | None = None,
-    timeout: float = _sharing.PEER_TIMEOUT,
-) -> Tensor:
-    if ticket.dtype != torch.uint8 or ticket.dim() != 1:
-        raise TypeError("ipcrc::receive takes the ticket's bytes as a 1-D uint8 tensor.")
-    contents = _ticket_format.decode(bytes(ticket.tolist()))
-    wanted = _like(size, dtype, "meta", stride)
-    # Before the open, so that a mistake spends no read.
-    _check_promise(contents, wanted, device)
-    tensor = _sharing.open_contents(contents, timeout)
-    # A compiler takes an op's result to start at the start of its storage.
-    storage = tensor.untyped_storage()
-    if tensor.storage_offset() != 0:
-        storage = storage[tensor.storage_offset() * dtype.itemsize :]
-    return torch.empty(0, dtype=dtype, device=tensor.device).set_(storage, 0, size, wanted.stride())
-
-
-def _check_promise(contents: _ticket_format.Contents, wanted: Tensor, device: torch.device) -> None:
-    match contents.tree, contents.tensors:
-        case ["tensor", 0], [[_, _, "dense", _, dtype, _, size, stride, False, False]]:
-            kind = contents.storages[0][0].partition(":")[0]
-        case _:
-            raise ValueError("this ticket is not for one plain tensor. Use torch_ipcrc.receive().")
-    # The stride of a dimension with one element means nothing.
-    same_strides = wanted.numel() == 0 or all(
-        length == 1 or ours == theirs
-        for length, ours, theirs in zip(size, wanted.stride(), stride, strict=False)
-    )
-    promised = [*wanted.shape], str(wanted.dtype), device.type
-    if not same_strides or (size, dtype, kind) != promised:
-        raise ValueError(
-            f"this ticket is for size={size}, dtype={dtype}, device={kind!r}, stride={stride}. "
-            "Pass those to ipcrc::receive."
-        )
-
-
-def _like(
-    size: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device | str,
-    stride: Sequence[int] | None,
-) -> Tensor:
-    if stride is None:
-        return torch.empty(size, dtype=dtype, device=device)
-    return torch.empty_strided(size, stride, dtype=dtype, device=device)
-
-
-def _fake_receive(
-    ticket: Tensor,
-    size: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device,
-    stride: Sequence[int] | None = None,
-    timeout: float = _sharing.PEER_TIMEOUT,
-) -> Tensor:
-    tensor = _like(size, dtype, device, stride)
-    _inductor.prepare(tensor)
-    return tensor
-
-
-def _ref_count(tensor: Tensor) -> Tensor:
-    return torch.tensor(_memory.ref_count(tensor), device="cpu")
-
-
-def _fake_ref_count(tensor: Tensor) -> Tensor:
-    _inductor.prepare()
-    return tensor.new_empty((), dtype=torch.int64, device="cpu")
 
 
 def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -122,12 +25,20 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
 
 
 def register() -> None:
-    _define("share(Tensor tensor, int readers=1, float? ttl=None) -> Tensor", _share, _fake_share)
+    _define(
+        "share(Tensor tensor, int readers=1, float? ttl=None) -> Tensor",
+        _sharing_kernels.share,
+        _sharing_kernels.fake_share,
+    )
     _define(
         "receive(Tensor ticket, SymInt[] size, ScalarType dtype, Device device, "
         f"SymInt[]? stride=None, float timeout={_sharing.PEER_TIMEOUT}) -> Tensor",
-        _receive,
-        _fake_receive,
+        _sharing_kernels.receive,
+        _sharing_kernels.fake_receive,
     )
-    _define("ref_count(Tensor tensor) -> Tensor", _ref_count, _fake_ref_count)
+    _define(
+        "ref_count(Tensor tensor) -> Tensor",
+        _sharing_kernels.ref_count,
+        _sharing_kernels.fake_ref_count,
+    )
     _define("collect() -> ()", _memory.collect, _inductor.prepare)
