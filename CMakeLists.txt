@@ -22,6 +22,7 @@ list(FILTER core_sources EXCLUDE REGEX "/csrc/torch/")
 list(FILTER core_sources EXCLUDE REGEX "/cuda_[^/]*$")
 add_library(ipcrc_core STATIC ${core_sources})
 target_include_directories(ipcrc_core PUBLIC csrc)
+target_compile_definitions(ipcrc_core PUBLIC IPCRC_STEPS)
 target_link_libraries(ipcrc_core PUBLIC Threads::Threads)
 set_target_properties(ipcrc_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
 

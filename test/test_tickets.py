@@ -197,7 +197,7 @@ ValueError: readers must be from 1 to 2**32 - 1, and is 0.
 TypeError: readers must be an int, and is 1.5.
 ValueError: ttl must be 0 or more seconds, and is -1.
 TypeError: expected a Ticket from share(), or its bytes, and got str.
-BadMessageError: this ticket was not made by share(). Pass it on unchanged, and run the same version of torch_ipcrc on both sides.
+BadMessageError: this message was not made by torch_ipcrc. Pass it on unchanged, and run the same version of torch_ipcrc on both sides.
 ValueError: timeout must be 0 or more seconds, and is nan.
 TypeError: ref_count() takes a tensor, and got list.
 ValueError: a size can't be negative, and this is (2, -1).

@@ -1,7 +1,7 @@
 """Keeps a process that exits cleanly alive for a moment, until its messages are opened."""
 
 import contextlib
-from multiprocessing import util
+from multiprocessing import parent_process, util
 
 from . import _native
 from ._settings import settings
@@ -15,6 +15,9 @@ def _linger() -> None:
     # A broken GPU has been reported to the program already, and nothing more will arrive from it.
     with contextlib.suppress(RuntimeError):
         wait_until(lambda: _native.unopened() == 0 and _native.marks_arrived(), settings().linger)
+    # A child may end with os._exit(), which skips the handler that does this.
+    if parent_process() is not None:
+        _native.leave_folder()
 
 
 def _register(_: object = None) -> None:

@@ -10,10 +10,9 @@ import torch
 
 from . import _native
 from ._sharing import PEER_TIMEOUT
-from ._structure import Flattener
+from ._structure import HOST_INDEX, device_at
 
 Device = torch.device | str | int | None
-HOST_INDEX = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +48,7 @@ def empty(
     if any(length < 0 for length in shape):
         raise ValueError(f"a size can't be negative, and this is {tuple(shape)}.")
     index = _index_of(torch.get_default_device() if device is None else device)
-    tensor = torch.empty(0, dtype=dtype, device=_device_at(index))
+    tensor = torch.empty(0, dtype=dtype, device=device_at(index))
     nbytes = math.prod(shape) * tensor.element_size()
     if nbytes >= 2**63:
         raise ValueError(f"a tensor of size {tuple(shape)} has more bytes than can be addressed.")
@@ -65,14 +64,13 @@ def ref_count(tensor: torch.Tensor) -> int:
     """
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"ref_count() takes a tensor, and got {type(tensor).__name__}.")
-    flattener = Flattener()
-    flattener.node(tensor.detach())
-    return max(_native.ref_count(storage, PEER_TIMEOUT) for storage in flattener.storages)
+    storages = _native.storages_in(tensor.detach())
+    return max(_native.ref_count(storage, PEER_TIMEOUT) for storage in storages)
 
 
 def holders() -> list[SharedBlock]:
     """One record for each block that has been shared from this process and is not free yet."""
-    return [SharedBlock(row[0], _device_at(row[1]), *row[2:]) for row in _native.shared_blocks()]
+    return [SharedBlock(row[0], device_at(row[1]), *row[2:]) for row in _native.shared_blocks()]
 
 
 def stats(device: Device = None) -> dict[str, int]:
@@ -104,7 +102,3 @@ def _index_of(device: torch.device | str | int) -> int:
             "driver and CUDA_VISIBLE_DEVICES."
         )
     return torch.cuda.current_device() if device.index is None else device.index
-
-
-def _device_at(index: int) -> torch.device:
-    return torch.device("cpu") if index == HOST_INDEX else torch.device("cuda", index)

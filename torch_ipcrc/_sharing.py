@@ -7,13 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import UntypedStorage
-
-from . import _native, _ticket_format
-from ._errors import IpcError, PeerTimeoutError
-from ._structure import Builder, Flattener
-from ._ticket_format import Contents
+from . import _native
+from ._errors import PeerTimeoutError
 
 # Seconds that a call waits for a peer's answer, unless it takes a timeout of its own.
 PEER_TIMEOUT = 30.0
@@ -48,7 +43,7 @@ class Ticket:
 
     def revoke(self) -> None:
         """Gives up the reads that have not been made. Tensors that are open stay valid."""
-        for delivery in self._deliveries():
+        for delivery in _native.deliveries_in(self._data):
             _native.revoke(delivery, PEER_TIMEOUT)
 
     def wait_released(self, timeout: float | None = None) -> bool:
@@ -59,7 +54,7 @@ class Ticket:
         limit = _limit(timeout)
         # The owner gets a moment to answer, even if the caller only wants to look.
         patience = min(max(limit, 0.1), PEER_TIMEOUT)
-        waiting = self._deliveries()
+        waiting = _native.deliveries_in(self._data)
 
         def released() -> bool:
             try:
@@ -72,9 +67,6 @@ class Ticket:
 
         return wait_until(released, limit)
 
-    def _deliveries(self) -> list[bytes]:
-        return [delivery for _, delivery in _ticket_format.decode(self._data).messages]
-
 
 def share(obj: Any, readers: int = 1, ttl: float | None = None) -> Ticket:
     """Returns a ticket for a tensor, or for dicts, lists and tuples of them. It copies no GPU data.
@@ -84,7 +76,7 @@ def share(obj: Any, readers: int = 1, ttl: float | None = None) -> Ticket:
 
     A CPU tensor that is not in shareable memory moves there, as with ``share_memory_()``.
     """
-    return Ticket(_ticket_format.encode(send(obj, readers, ttl)))
+    return Ticket(send(obj, readers, ttl))
 
 
 def receive(ticket_or_bytes: Ticket | bytes, timeout: float | None = PEER_TIMEOUT) -> Any:
@@ -93,7 +85,7 @@ def receive(ticket_or_bytes: Ticket | bytes, timeout: float | None = PEER_TIMEOU
     The current stream waits for whatever the sender had queued. The call itself waits only for the
     owner to hand over memory that is not mapped yet, for at most ``timeout`` seconds.
     """
-    return open_contents(_ticket_format.decode(_ticket_bytes(ticket_or_bytes)), timeout)
+    return _native.receive(_ticket_bytes(ticket_or_bytes), _limit(timeout))
 
 
 def revoke_unopened(older_than: float = 0) -> int:
@@ -110,65 +102,13 @@ def drain(timeout: float | None = None) -> bool:
     return wait_until(lambda: _native.unopened() == 0, _limit(timeout))
 
 
-def send(obj: Any, readers: int, ttl: float | None) -> Contents:
+def send(obj: Any, readers: int, ttl: float | None, least_size: int = 0) -> bytes:
     if isinstance(readers, bool) or not isinstance(readers, numbers.Integral):
         raise TypeError(f"readers must be an int, and is {readers!r}.")
     if not 1 <= readers < 2**32:
         raise ValueError(f"readers must be from 1 to 2**32 - 1, and is {readers}.")
     ttl = None if ttl is None else _seconds("ttl", ttl)
-
-    flattener = Flattener()
-    tree = flattener.node(obj)
-    storages = [(str(storage.device), storage.nbytes()) for storage in flattener.storages]
-    with_data = [
-        copy_if_recycled(s)
-        for s, entry in zip(flattener.storages, storages, strict=True)
-        if _has_data(*entry)
-    ]
-    foreign = [storage for storage in with_data if not _native.is_shareable(storage)]
-    if any(storage.is_cuda for storage in foreign):
-        raise ValueError(
-            "this CUDA tensor's memory is from another allocator, so it can't be shared. Import "
-            "torch_ipcrc before the first CUDA call, or copy it into a torch_ipcrc.empty()."
-        )
-    for storage in foreign:
-        _native.make_shareable(storage)
-    messages = _native.send(with_data, operator.index(readers), ttl)
-    return Contents(tree, flattener.tensors, storages, messages)
-
-
-def open_contents(contents: Contents, timeout: float | None) -> Any:
-    limit = _limit(timeout)
-    if any(device.startswith("cuda") for device, _ in contents.storages):
-        start_cuda_if_any()
-    opened = iter(_native.open(contents.messages, limit, None))
-    try:
-        storages = [
-            next(opened) if _has_data(device, size) else _without_data(device, size)
-            for device, size in contents.storages
-        ]
-        return Builder(storages, contents.tensors).value(contents.tree)
-    except (LookupError, ValueError, TypeError, StopIteration, RecursionError) as error:
-        raise _ticket_format.bad_ticket("is malformed") from error
-
-
-def copy_if_recycled(storage: UntypedStorage) -> UntypedStorage:
-    """Cudagraph trees overwrite their outputs at the next step, whoever still has them."""
-    if not _native.is_recycled(storage):
-        return storage
-    copy: UntypedStorage = storage.clone()
-    if _native.is_recycled(copy):
-        raise IpcError(
-            'a tensor can\'t be sent from inside a graph of mode="reduce-overhead". Return it and '
-            "send it then, or use torch.ops.ipcrc.share."
-        )
-    return copy
-
-
-def start_cuda_if_any() -> None:
-    """With no GPU, the open goes on to fail with an error that names the one it needs."""
-    if not torch.cuda.is_initialized() and torch.cuda.is_available():
-        torch.cuda.init()
+    return _native.share(obj, operator.index(readers), ttl, least_size)
 
 
 def wait_until(condition: Callable[[], bool], timeout: float) -> bool:
@@ -179,18 +119,6 @@ def wait_until(condition: Callable[[], bool], timeout: float) -> bool:
             return False
         time.sleep(min(max(waited / 16, 1e-4), 0.01, timeout - waited))
     return True
-
-
-def _has_data(device: str, size: int) -> bool:
-    return size > 0 and device != "meta"
-
-
-def _without_data(device: str, size: int) -> UntypedStorage:
-    where = torch.device(device)
-    # The sender may have had more GPUs, and an empty tensor is as good on any.
-    if where.type == "cuda" and where.index >= torch.cuda.device_count():
-        where = torch.device("cuda")
-    return UntypedStorage(size, device=where)
 
 
 def _ticket_bytes(ticket: object) -> bytes:

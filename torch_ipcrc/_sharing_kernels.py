@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _inductor, _memory, _sharing, _ticket_format
+from . import _inductor, _memory, _native, _sharing
+from ._structure import device_at
 
 # A ticket that is a tensor always has this size, so that a graph's shapes don't depend on it.
 TICKET_BYTES = 1024
@@ -14,8 +15,7 @@ TICKET_BYTES = 1024
 def share(tensor: Tensor, readers: int = 1, ttl: float | None = None) -> Tensor:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("ipcrc::share takes a dense tensor. Use torch_ipcrc.share() for others.")
-    contents = _sharing.send(tensor.detach(), readers, ttl)
-    data = _ticket_format.encode(contents, pad_to=TICKET_BYTES)
+    data = _sharing.send(tensor.detach(), readers, ttl, least_size=TICKET_BYTES)
     if len(data) > TICKET_BYTES:
         _sharing.Ticket(data).revoke()
         raise ValueError(
@@ -40,11 +40,11 @@ def receive(
 ) -> Tensor:
     if ticket.dtype != torch.uint8 or ticket.dim() != 1:
         raise TypeError("ipcrc::receive takes the ticket's bytes as a 1-D uint8 tensor.")
-    contents = _ticket_format.decode(bytes(ticket.tolist()))
+    data = bytes(ticket.tolist())
     wanted = _like(size, dtype, "meta", stride)
     # Before the open, so that a mistake spends no read.
-    _check_promise(contents, wanted, device)
-    tensor = _sharing.open_contents(contents, timeout)
+    _check_promise(data, wanted, device)
+    tensor = _sharing.receive(data, timeout)
     # A compiler takes an op's result to start at the start of its storage.
     storage = tensor.untyped_storage()
     if tensor.storage_offset() != 0:
@@ -52,18 +52,18 @@ def receive(
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(storage, 0, size, wanted.stride())
 
 
-def _check_promise(contents: _ticket_format.Contents, wanted: Tensor, device: torch.device) -> None:
-    match contents.tree, contents.tensors:
-        case ["tensor", 0], [[_, _, "dense", _, dtype, _, size, stride, False, False]]:
-            kind = contents.storages[0][0].partition(":")[0]
-        case _:
-            raise ValueError("this ticket is not for one plain tensor. Use torch_ipcrc.receive().")
+def _check_promise(data: bytes, wanted: Tensor, device: torch.device) -> None:
+    described = _native.describe_ticket(data)
+    if described is None:
+        raise ValueError("this ticket is not for one plain tensor. Use torch_ipcrc.receive().")
+    size, stride, dtype, index = described
+    kind = device_at(index).type
     # The stride of a dimension with one element means nothing.
     same_strides = wanted.numel() == 0 or all(
         length == 1 or ours == theirs
         for length, ours, theirs in zip(size, wanted.stride(), stride, strict=False)
     )
-    promised = [*wanted.shape], str(wanted.dtype), device.type
+    promised = [*wanted.shape], wanted.dtype, device.type
     if not same_strides or (size, dtype, kind) != promised:
         raise ValueError(
             f"this ticket is for size={size}, dtype={dtype}, device={kind!r}, stride={stride}. "

@@ -1,7 +1,8 @@
 """Puts our sharing under PyTorch's own calls: queues, pipes, pools and ``reduce_tensor``.
 
 The wire form stays PyTorch's, because frameworks take it apart and call its functions directly.
-Only the storage methods beneath it are shadowed, and each leaves what is not ours to the original.
+The storage methods beneath it are shadowed, and each leaves what is not ours to the original. That
+is enough to be correct; ``_reducers`` makes it fast.
 """
 
 from collections.abc import Callable
@@ -12,10 +13,10 @@ import torch
 from torch import UntypedStorage
 from torch.multiprocessing import reductions
 
-from . import _native
+from . import _native, _reducers
 from ._errors import BadMessageError
-from ._memory import HOST_INDEX
-from ._sharing import PEER_TIMEOUT, copy_if_recycled, start_cuda_if_any
+from ._sharing import PEER_TIMEOUT
+from ._structure import HOST_INDEX, shareable_copy
 
 _stock_share = UntypedStorage._share_cuda_
 _stock_open = UntypedStorage._new_shared_cuda
@@ -34,8 +35,8 @@ def _share_cuda_(self: UntypedStorage) -> tuple[Any, ...]:
     if not _native.is_shareable(self):
         if not _native.is_recycled(self):
             return _stock_share(self)  # type: ignore[no-any-return]
-        self = copy_if_recycled(self)
-    [(handle, delivery)] = _native.send([self], 1, None)
+        self = shareable_copy(self)
+    handle, delivery = _native.send(self)
     device = self.get_device() if self.is_cuda else HOST_INDEX
     return device, handle, self.nbytes(), 0, delivery, 0, b"", False
 
@@ -53,9 +54,7 @@ def _new_shared_cuda(*items: Any) -> UntypedStorage:
             "this message's device is not an int, or its handles are not bytes. "
             "Change nothing in it but the device's index."
         )
-    if device != HOST_INDEX:
-        start_cuda_if_any()
-    return _native.open([(handle, delivery)], PEER_TIMEOUT, device)[0]
+    return _native.open(handle, delivery, PEER_TIMEOUT, device)
 
 
 def _release_ipc_counter_cuda(delivery: bytes, offset: int) -> None:
@@ -104,3 +103,4 @@ def take_over() -> None:
     # Under its own name too, where init_reductions() looks when a framework calls it again.
     reductions.reduce_storage = reduce_storage
     ForkingPickler.register(UntypedStorage, reduce_storage)
+    _reducers.stand_in()

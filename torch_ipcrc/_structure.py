@@ -1,128 +1,78 @@
-"""Takes nested tensors apart into JSON values and storages, and puts them together again.
+"""What the compiled code leaves to Python when it writes or reads a ticket.
 
-Nothing here unpickles or imports, so a ticket can't make its receiver run code. A node is a JSON
-scalar, or a list that starts with its kind.
+A composite is anything but a plain value, a container or a dense tensor. It travels as a sequence
+of those, which ends with its kind. Nothing here unpickles or imports, so a ticket can't make its
+receiver run code.
 """
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-MAX_DEPTH = 100
+from . import _native
+from ._errors import IpcError
+
+HOST_INDEX, META_INDEX = -1, -2
 
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _ROW_LAYOUTS = {str(layout): layout for layout in (torch.sparse_csr, torch.sparse_bsr)}
 _COLUMN_LAYOUTS = {str(layout): layout for layout in (torch.sparse_csc, torch.sparse_bsc)}
-_SCALARS = (type(None), bool, int, float, str)
 
 
-class Flattener:
-    """Changes no tensor, so that a refusal leaves everything as it was."""
-
-    def __init__(self) -> None:
-        self.storages: list[UntypedStorage] = []
-        self.tensors: list[list[Any]] = []
-        self._storage_index: dict[int, int] = {}
-        # Keeps each tensor, or a later one could get its id.
-        self._tensor_index: dict[int, tuple[int, Tensor]] = {}
-
-    def node(self, obj: object, path: tuple[object, ...] = ()) -> Any:
-        if isinstance(obj, Tensor):
-            return ["tensor", self._tensor(obj, path)]
-        if isinstance(obj, _SCALARS):
-            return obj
-        if isinstance(obj, bytes):
-            return ["bytes", obj.hex()]
-        if len(path) >= MAX_DEPTH:
-            raise ValueError(
-                f"share() takes {MAX_DEPTH} levels of nesting, and this has more, or contains "
-                "itself. Flatten it."
-            )
-        if isinstance(obj, dict):
-            items = [[self.node(k, (*path, k)), self.node(v, (*path, k))] for k, v in obj.items()]
-            if not isinstance(obj, collections.OrderedDict):
-                return ["dict", items]
-            # A state_dict keeps its modules' versions there.
-            return [
-                "ordered",
-                items,
-                self.node(getattr(obj, "_metadata", None), (*path, "_metadata")),
-            ]
-        if isinstance(obj, (list, tuple)):
-            items = [self.node(item, (*path, index)) for index, item in enumerate(obj)]
-            if hasattr(obj, "_fields"):
-                return ["named", items, type(obj).__name__, obj._fields]
-            return ["list" if isinstance(obj, list) else "tuple", items]
+def take_apart(obj: object, path: Sequence[object]) -> tuple[Any, ...]:
+    name = "obj" + "".join(f"[{step!r}]" for step in path)
+    if isinstance(obj, tuple):
+        return *obj, type(obj).__name__, " ".join(obj._fields), "named"  # type: ignore[attr-defined]
+    if not isinstance(obj, Tensor):
         raise TypeError(
-            f"{_name(path)} is of type {type(obj).__name__}, which share() can't send. It takes "
-            "tensors, and dicts, lists and tuples of them and of plain values; for a module, pass "
-            "its state_dict()."
+            f"{name} is of type {type(obj).__name__}, which share() can't send. It takes tensors, "
+            "and dicts, lists and tuples of them and of plain values; for a module, pass its "
+            "state_dict()."
         )
-
-    def _tensor(self, tensor: Tensor, path: tuple[object, ...]) -> int:
-        if id(tensor) not in self._tensor_index:
-            if tensor.requires_grad and not tensor.is_leaf:
-                raise RuntimeError(
-                    f"{_name(path)} is part of an autograd graph, which can't cross processes. "
-                    "Send its detach()."
-                )
-            record = self._record(tensor, path)
-            self.tensors.append([isinstance(tensor, nn.Parameter), tensor.requires_grad, *record])
-            self._tensor_index[id(tensor)] = len(self.tensors) - 1, tensor
-        return self._tensor_index[id(tensor)][0]
-
-    def _record(self, tensor: Tensor, path: tuple[object, ...]) -> list[Any]:
-        layout = tensor.layout
-        if layout is not torch.jagged and type(tensor) not in (Tensor, nn.Parameter, nn.Buffer):
-            raise TypeError(
-                f"{_name(path)} is a {type(tensor).__name__}, and a ticket can't name a subclass. "
-                "Send the plain tensors in it, or put it on a torch.multiprocessing queue."
-            )
-        if layout is torch.strided and not tensor.is_nested and not tensor.is_quantized:
-            return ["dense", *self._geometry(tensor, path), tensor.is_conj(), tensor.is_neg()]
-
-        whole: Any = tensor.detach()
-        if layout is torch.jagged:
-            parts = whole.values(), whole.offsets(), whole.lengths(), whole._ragged_idx
-            return ["jagged", self.node(parts, path)]
-        if tensor.is_nested:
-            shapes = [
-                whole._nested_tensor_size(),
-                whole._nested_tensor_strides(),
-                whole._nested_tensor_storage_offsets(),
-            ]
-            return ["nested", self.node((whole.values(), *(s.tolist() for s in shapes)), path)]
-        if tensor.is_quantized:
-            return ["quantized", *self._geometry(tensor, path), self.node(_quantizer(whole), path)]
-        if layout is torch.sparse_coo:
-            parts = whole._indices(), whole._values(), whole.shape, whole.is_coalesced()
-            return ["coo", self.node(parts, path)]
-        if str(layout) in _ROW_LAYOUTS:
-            parts = whole.crow_indices(), whole.col_indices(), whole.values(), whole.shape
-        elif str(layout) in _COLUMN_LAYOUTS:
-            parts = whole.ccol_indices(), whole.row_indices(), whole.values(), whole.shape
-        else:
-            raise TypeError(f"{_name(path)} has the layout {layout}. Send its to_dense().")
-        return ["compressed", self.node(parts, path), str(layout)]
-
-    def _geometry(self, tensor: Tensor, path: tuple[object, ...]) -> list[Any]:
-        storage = tensor.untyped_storage()
-        if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta):
-            raise TypeError(
-                f"{_name(path)} is on {tensor.device}. Move it to a CUDA GPU or the CPU."
-            )
-        if storage.nbytes() == 0 and tensor.numel() != 0:
-            raise ValueError(f"{_name(path)} has had its storage freed. Give it memory first.")
-        index = self._storage_index.setdefault(storage._cdata, len(self.storages))
-        if index == len(self.storages):
-            self.storages.append(storage)
-        return [index, str(tensor.dtype), tensor.storage_offset(), tensor.shape, tensor.stride()]
+    if obj.requires_grad and not obj.is_leaf:
+        raise RuntimeError(
+            f"{name} is part of an autograd graph, which can't cross processes. Send its detach()."
+        )
+    if obj.layout is not torch.jagged and type(obj) not in (Tensor, nn.Parameter):
+        raise TypeError(
+            f"{name} is a {type(obj).__name__}, and a ticket can't name a subclass. Send the plain "
+            "tensors in it, or put it on a torch.multiprocessing queue."
+        )
+    if not (obj.is_cuda or obj.is_cpu or obj.is_meta):
+        raise TypeError(f"{name} is on {obj.device}. Move it to a CUDA GPU or the CPU.")
+    *parts, kind = _tensor_parts(obj.detach(), name)
+    return *parts, isinstance(obj, nn.Parameter), obj.requires_grad, kind
 
 
-def _name(path: tuple[object, ...]) -> str:
-    return "obj" + "".join(f"[{step!r}]" for step in path)
+def _tensor_parts(tensor: Any, name: str) -> tuple[Any, ...]:
+    layout = str(tensor.layout)
+    if tensor.layout is torch.jagged:
+        return tensor.values(), tensor.offsets(), tensor.lengths(), tensor._ragged_idx, "jagged"
+    if tensor.is_nested:
+        shapes = [
+            tensor._nested_tensor_size(),
+            tensor._nested_tensor_strides(),
+            tensor._nested_tensor_storage_offsets(),
+        ]
+        return tensor.values(), *(shape.tolist() for shape in shapes), "nested"
+    if tensor.is_quantized:
+        data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
+            tensor.untyped_storage()
+        )
+        geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return data, str(tensor.dtype), *geometry, *_quantizer(tensor), "quantized"
+    if tensor.layout is torch.sparse_coo:
+        return tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced(), "coo"
+    if layout in _ROW_LAYOUTS:
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values(), tensor.shape, layout
+    if layout in _COLUMN_LAYOUTS:
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values(), tensor.shape, layout
+    if tensor.layout is torch.strided:
+        raise ValueError(f"{name} has no storage for its elements. Give it memory first.")
+    raise TypeError(f"{name} has the layout {layout}. Send its to_dense().")
 
 
 def _quantizer(tensor: Tensor) -> tuple[Any, ...]:
@@ -132,67 +82,32 @@ def _quantizer(tensor: Tensor) -> tuple[Any, ...]:
     return scales, zero_points, tensor.q_per_channel_axis()
 
 
-class Builder:
-    """The inverse of Flattener."""
+def put_together(items: list[Any]) -> Any:
+    """The inverse of ``take_apart``."""
+    *parts, first, second, kind = items
+    if kind == "named":
+        return collections.namedtuple(first, second, rename=True)(*parts)
+    tensor = _tensor_from(kind, parts)
+    if first:
+        return nn.Parameter(tensor, second)
+    return tensor.detach().requires_grad_() if second else tensor
 
-    def __init__(self, storages: list[UntypedStorage], records: list[list[Any]]) -> None:
-        self._storages = storages
-        self._tensors: list[Tensor] = []
-        # A record refers only to those before it.
-        for is_parameter, requires_grad, kind, *fields in records:
-            tensor = self._tensor(kind, fields)
-            if is_parameter:
-                tensor = nn.Parameter(tensor, requires_grad)
-            elif requires_grad:
-                tensor = tensor.detach().requires_grad_()
-            self._tensors.append(tensor)
 
-    def value(self, node: Any) -> Any:
-        if not isinstance(node, list):
-            return node
-        kind, body, *rest = node
-        if kind == "tensor":
-            return self._tensors[body]
-        if kind == "bytes":
-            return bytes.fromhex(body)
-        if kind in ("dict", "ordered"):
-            items = {self.value(key): self.value(value) for key, value in body}
-            if kind == "dict":
-                return items
-            ordered: Any = collections.OrderedDict(items)
-            if rest[0] is not None:
-                ordered._metadata = self.value(rest[0])
-            return ordered
-        values = [self.value(item) for item in body]
-        if kind == "named":
-            return collections.namedtuple(*rest, rename=True)(*values)
-        return {"list": list, "tuple": tuple}[kind](values)
-
-    def _tensor(self, kind: str, fields: list[Any]) -> Tensor:
-        if kind == "dense":
-            index, dtype, offset, size, stride, is_conj, is_neg = fields
-            storage = self._storages[index]
-            tensor = torch.empty(0, dtype=_DTYPES[dtype], device=storage.device)
-            tensor.set_(storage, offset, size, stride)
-            tensor = tensor.conj() if is_conj else tensor
-            return tensor._neg_view() if is_neg else tensor
-        if kind == "quantized":
-            index, dtype, offset, size, stride, quantizer = fields
-            storage = self._storages[index]
-            tensor = _empty_quantized(size, _DTYPES[dtype], storage.device, *self.value(quantizer))
-            return tensor.set_(storage, offset, size, stride)
-
-        parts = self.value(fields[0])
-        if kind == "jagged":
-            return torch.nested.nested_tensor_from_jagged(*parts)
-        if kind == "nested":
-            shapes = (torch.tensor(part, dtype=torch.int64, device="cpu") for part in parts[1:])
-            return torch._nested_view_from_buffer(parts[0], *shapes)
-        where: dict[str, Any] = {"device": parts[1].device, "check_invariants": False}
-        if kind == "coo":
-            return torch.sparse_coo_tensor(*parts[:3], is_coalesced=parts[3], **where)
-        layout = (_ROW_LAYOUTS | _COLUMN_LAYOUTS)[fields[1]]
-        return torch.sparse_compressed_tensor(*parts, layout=layout, **where)
+def _tensor_from(kind: str, parts: list[Any]) -> Tensor:
+    if kind == "jagged":
+        return torch.nested.nested_tensor_from_jagged(*parts)
+    if kind == "nested":
+        shapes = (torch.tensor(part, dtype=torch.int64, device="cpu") for part in parts[1:])
+        return torch._nested_view_from_buffer(parts[0], *shapes)
+    if kind == "quantized":
+        data, dtype, offset, size, stride, *quantizer = parts
+        tensor = _empty_quantized(size, _DTYPES[dtype], data.device, *quantizer)
+        return tensor.set_(data.untyped_storage(), offset, size, stride)
+    where: dict[str, Any] = {"device": parts[1].device, "check_invariants": False}
+    if kind == "coo":
+        return torch.sparse_coo_tensor(*parts[:3], is_coalesced=parts[3], **where)
+    layout = (_ROW_LAYOUTS | _COLUMN_LAYOUTS)[kind]
+    return torch.sparse_compressed_tensor(*parts, layout=layout, **where)
 
 
 def _empty_quantized(
@@ -210,3 +125,31 @@ def _empty_quantized(
     return torch._empty_per_channel_affine_quantized(
         size, scales=scale, zero_points=zero, axis=axis, dtype=dtype, device=device
     )
+
+
+def shareable_copy(storage: UntypedStorage) -> UntypedStorage:
+    """Cudagraph trees overwrite their outputs at the next step, whoever still has them."""
+    copy: UntypedStorage = storage.clone() if _native.is_recycled(storage) else storage
+    if _native.is_recycled(copy):
+        raise IpcError(
+            'a tensor can\'t be sent from inside a graph of mode="reduce-overhead". Return it and '
+            "send it then, or use torch.ops.ipcrc.share."
+        )
+    if not _native.is_shareable(copy):
+        raise ValueError(
+            "this CUDA tensor's memory is from another allocator, so it can't be shared. Import "
+            "torch_ipcrc before the first CUDA call, or copy it into a torch_ipcrc.empty()."
+        )
+    return copy
+
+
+def device_at(index: int) -> torch.device:
+    if index < 0:
+        return torch.device("cpu" if index == HOST_INDEX else "meta")
+    return torch.device("cuda", index)
+
+
+def without_data(index: int, size: int) -> UntypedStorage:
+    # The sender may have had more GPUs, and an empty tensor is as good on any.
+    missing = index >= 0 and index >= torch.cuda.device_count()
+    return UntypedStorage(size, device="cuda" if missing else device_at(index))

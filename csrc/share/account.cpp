@@ -4,39 +4,41 @@ namespace ipcrc {
 
 Hold* Account::find(const BlockId& block) {
   const auto entry = holds_.find(static_cast<Slot>(block.slot));
-  return entry != holds_.end() && entry->second.block.id == block ? &entry->second : nullptr;
+  return entry != holds_.end() && entry->second.generation == block.generation ? &entry->second
+                                                                               : nullptr;
 }
 
-Hold& Account::use(const BlockRef& block, Driver& home) {
-  const auto slot = static_cast<Slot>(block.id.slot);
-  const auto [entry, is_new] = holds_.try_emplace(slot, Hold{*this, block, home});
+Hold& Account::use(const BlockRef& block, Stream stream) {
+  const auto [entry, is_new] = holds_.try_emplace(block.id.slot, *this, block, stream);
   Hold& hold = entry->second;
   if (is_new && records) {
-    records->table.mark(slot);
-    if (!records->ledger.confirm(slot, block.id.generation)) {
+    records->table.mark(hold.slot);
+    if (!records->ledger.confirm(hold.slot, hold.generation)) {
       release(hold);
       throw stale_message(block);
     }
   }
   // Our mark keeps the slot at the hold's generation, so any other is past.
-  if (hold.block.id != block.id) throw stale_message(block);
-  if (hold.block.range != block.range) throw bad_message("does not match its block");
+  if (hold.generation != block.id.generation) throw stale_message(block);
+  if (hold.owners_range != block.range) throw bad_message("does not match its block");
+  hold.add_stream(stream);
   ++hold.uses;
   return hold;
 }
 
 void Account::release(Hold& hold) {
-  const auto slot = static_cast<Slot>(hold.block.id.slot);
-  let_go(std::move(hold.cover), hold.block.range);
+  const Slot slot = hold.slot;
+  const Range range = hold.owners_range;
   holds_.erase(slot);
+  let_go(range);
   if (Table* mine = table()) {
     mine->release(slot);
     ring_bell();
   }
 }
 
-void Account::let_go(Cover cover, Range range) {
-  cover.clear();
+// For a range whose cover is gone.
+void Account::let_go(Range range) {
   // The cache would now be all that keeps the memory alive.
   if (owner_gone()) remote.imports().release_idle(range);
 }
@@ -50,17 +52,18 @@ void Account::spend(Spend spend) {
   }
 }
 
-void Account::forward(const Hold& hold, CreditId credit, Terms terms) {
+BlockRef Account::forward(const Hold& hold, CreditId credit, Terms terms) {
   update_forwards();
-  const BlockId& block = hold.block.id;
+  const BlockRef block = hold.block(remote.peer());
   if (Table* mine = table()) {
-    if (!mine->forwards().push({credit, block.generation, terms.ttl.count(),
-                                static_cast<Slot>(block.slot), terms.reads})) {
+    if (!mine->forwards().push(
+            {credit, hold.generation, terms.ttl.count(), hold.slot, terms.reads})) {
       throw table_full();
     }
     ring_bell();
   }
-  forwards_.add(credit, {block, hold.block.range, hold.cover}, terms);
+  forwards_.add(credit, {block.id, block.range, hold.cover()}, terms);
+  return block;
 }
 
 void Account::ring_bell() {
@@ -76,7 +79,9 @@ ShareError Account::table_full() const {
 
 void Account::spend_own_copy(Spend spend) {
   forwards_.spend(spend, [this](auto& credit, uint32_t) {
-    if (credit.reads == 0) let_go(std::move(credit.subject.cover), credit.subject.range);
+    if (credit.reads > 0) return;
+    credit.subject.cover.clear();
+    let_go(credit.subject.range);
   });
 }
 
@@ -107,6 +112,23 @@ size_t Account::revoke_older_than(Duration age) {
     spend_own_copy({credit, Spend::kAll});
   }
   return old.size();
+}
+
+void Account::count_into(Census& census) const {
+  using Kind = Census::Kind;
+  const bool gone = owner_gone();
+  for (const auto& [slot, hold] : holds_) {
+    if (hold.home() == nullptr) continue;
+    census.row(gone ? Kind::kOrphaned : Kind::kHeld, *hold.home(), remote.peer().pid)
+        .add(hold.owners_range.size, gone);
+  }
+  // A living owner counts these itself.
+  if (!gone) return;
+  for (const auto& [id, credit] : forwards_.all()) {
+    Census::Row& row = census.row(Kind::kUnopened, credit.subject.cover[0]->driver());
+    row.add(credit.subject.range.size, true);
+    row.note_age(Clock::now() - credit.sent);
+  }
 }
 
 }  // namespace ipcrc

@@ -4,33 +4,14 @@
 
 #include <unordered_map>
 
+#include "share/hold.h"
 #include "share/remote.h"
 
 namespace ipcrc {
 
-class Account;
-
-// One block that is open here, however many storages are on it.
-struct Hold {
-  // Here, once it is mapped.
-  Range range() const { return {address, block.range.size}; }
-
-  Account& account;
-  const BlockRef block;
-  Driver& home;
-  Address address = 0;
-  Cover cover = {};
-  // The streams that it was opened on, sent on, or recorded on.
-  StreamSet streams = {};
-  // Marks that had not arrived when it was opened.
-  std::vector<std::pair<std::shared_ptr<const PeerRecords>, PeerMark>> awaited = {};
-  // The storages on it, and the drops that streams have yet to pass.
-  uint32_t uses = 0;
-};
-
 class Account {
  public:
-  Account(Service& service, const Peer& self, const Peer& owner) : remote(service, self, owner) {}
+  Account(Endpoint& endpoint, const Peer& owner) : remote(endpoint, owner) {}
 
   bool owner_gone() const { return remote.link().closed(); }
   // Whether anything here still needs the account.
@@ -38,12 +19,12 @@ class Account {
 
   Hold* find(const BlockId& block);
   // Finds or makes the hold, and counts one more use. Throws if the block is retired.
-  Hold& use(const BlockRef& block, Driver& home);
+  Hold& use(const BlockRef& block, Stream stream);
   // Unmarks and erases the hold.
   void release(Hold& hold);
 
   void spend(Spend spend);
-  void forward(const Hold& hold, CreditId credit, Terms terms);
+  BlockRef forward(const Hold& hold, CreditId credit, Terms terms);
 
   // Our own copy of our forwards' credits. The owner's copy keeps the block alive. Ours keeps it
   // mapped, so that it can be handed over if the owner ends before the message is opened.
@@ -54,6 +35,8 @@ class Account {
   uint64_t forwarded_reads(const BlockId& block) const;
   size_t revoke_older_than(Duration age);
   size_t unopened() const { return forwards_.all().size(); }
+
+  void count_into(Census& census) const;
 
   Remote remote;
   // Null until the owner has welcomed us, and for good if it ended before that.
@@ -69,7 +52,7 @@ class Account {
   // Null if nobody would read it.
   Table* table() const { return records && !owner_gone() ? &records->table : nullptr; }
   void ring_bell();
-  void let_go(Cover cover, Range range);
+  void let_go(Range range);
   ShareError table_full() const;
 
   std::unordered_map<Slot, Hold> holds_;

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "share/errors.h"
 
@@ -14,44 +15,67 @@ namespace ipcrc {
 template <class T>
 concept Plain = std::is_trivially_copyable_v<T> && std::has_unique_object_representations_v<T>;
 
-// `kind` is one letter, which tells the envelopes apart.
-class Sealer {
+inline void require_in_range(bool condition) {
+  if (!condition) throw bad_message("has a value that is out of range");
+}
+
+class Writer {
  public:
-  explicit Sealer(char kind);
+  template <Plain T>
+  void add(const T& value) {
+    append({reinterpret_cast<const char*>(&value), sizeof(T)});
+  }
+  void append(std::string_view bytes) { bytes_.append(bytes); }
+  std::string_view bytes() const { return bytes_; }
+
+ protected:
+  std::string bytes_;
+};
+
+// Throws BadMessage instead of reading past the end.
+class Reader {
+ public:
+  explicit Reader(std::string_view bytes) : rest_(bytes) {}
+
+  std::string_view take_bytes(size_t size) {
+    if (rest_.size() < size) throw bad_message("is cut short");
+    return std::exchange(rest_, rest_.substr(size)).substr(0, size);
+  }
+  template <Plain T>
+  T take() {
+    T value;
+    std::memcpy(&value, take_bytes(sizeof(T)).data(), sizeof(T));
+    return value;
+  }
+
+  std::string_view rest() const { return rest_; }
+  bool done() const { return rest_.empty(); }
+
+ private:
+  std::string_view rest_;
+};
+
+// `kind` is one letter, which tells the envelopes apart.
+class Sealer : public Writer {
+ public:
+  explicit Sealer(char kind, size_t expected_size = 160);
 
   template <Plain T>
   Sealer& add(const T& value) {
-    bytes_.append(reinterpret_cast<const char*>(&value), sizeof(T));
+    Writer::add(value);
     return *this;
   }
 
   std::string seal();
-
- private:
-  std::string bytes_;
 };
 
 // Throws BadMessage for anything but an intact envelope of `kind`.
-class Unsealer {
+class Unsealer : public Reader {
  public:
   Unsealer(std::string_view bytes, char kind);
 
   // Whether `bytes` claims to be an envelope of ours, of any version.
   static bool recognizes(std::string_view bytes);
-
-  template <Plain T>
-  T take() {
-    if (rest_.size() < sizeof(T)) throw bad_message("is cut short");
-    T value;
-    std::memcpy(&value, rest_.data(), sizeof(T));
-    rest_.remove_prefix(sizeof(T));
-    return value;
-  }
-
-  bool done() const { return rest_.empty(); }
-
- private:
-  std::string_view rest_;
 };
 
 }  // namespace ipcrc

@@ -21,8 +21,9 @@ ShareError stale_message(const BlockRef& block) {
 ShareError owner_gone(const BlockRef& block) {
   return {ShareError::Kind::kPeerGone,
           message_for(block) + " of " + block.id.owner.describe() +
-              ", which has ended, or runs on another machine or in another network namespace. "
-              "Keep the sender running until its messages are opened; drain() waits for that."};
+              ", which has ended, or can't be reached from here. Keep the sender running until its "
+              "messages are opened; drain() waits for that. Between containers, set "
+              "TORCH_IPCRC_DIR on both sides."};
 }
 
 ShareError peer_gone(const Peer& peer) {
@@ -35,6 +36,12 @@ ShareError peer_silent(const Peer& peer) {
           peer.describe() +
               " did not answer in time. If it is stopped, continue it and try again; nothing was "
               "lost."};
+}
+
+ShareError another_user(const Peer& peer, unsigned asking_uid) {
+  return {ShareError::Kind::kOther,
+          peer.describe() + " belongs to another user. To let this one in, start it with " +
+              "TORCH_IPCRC_ALLOW_UIDS=" + std::to_string(asking_uid) + "."};
 }
 
 ShareError bad_message(const std::string& fault) {

@@ -25,6 +25,7 @@ ShareError stale_message(const BlockRef& block);
 ShareError owner_gone(const BlockRef& block);
 ShareError peer_gone(const Peer& peer);
 ShareError peer_silent(const Peer& peer);
+ShareError another_user(const Peer& peer, unsigned asking_uid);
 // `fault` completes "this message ...".
 ShareError bad_message(const std::string& fault);
 

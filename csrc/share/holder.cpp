@@ -1,11 +1,9 @@
 #include "share/holder.h"
 
-#include "heap/range_map.h"
-
 namespace ipcrc {
 
-Holder::Holder(const Peer& self, Service& service, Marks& marks, Duration stream_timeout)
-    : self_(self), service_(service), marks_(marks), gates_(stream_timeout), dropped_(marks) {}
+Holder::Holder(Endpoint& endpoint, Marks& marks, Duration stream_timeout)
+    : endpoint_(endpoint), marks_(marks), gates_(stream_timeout), dropped_(marks) {}
 
 // Registers with `peer`, if that is not done yet. The account has no records if it is gone.
 std::shared_ptr<Account> Holder::reach(const Peer& peer, Time deadline) {
@@ -13,8 +11,7 @@ std::shared_ptr<Account> Holder::reach(const Peer& peer, Time deadline) {
   auto entry = accounts_.find(peer.name);
   if (entry == accounts_.end() ||
       (!entry->second->records && entry->second->remote.link().failed())) {
-    entry = accounts_.insert_or_assign(peer.name, std::make_shared<Account>(service_, self_, peer))
-                .first;
+    entry = accounts_.insert_or_assign(peer.name, std::make_shared<Account>(endpoint_, peer)).first;
   }
   const std::shared_ptr<Account> account = entry->second;
   if (account->remote.peer() != peer) throw bad_message("names a peer wrongly");
@@ -26,27 +23,27 @@ std::shared_ptr<Account> Holder::reach(const Peer& peer, Time deadline) {
   return account;
 }
 
-std::pair<Hold*, Address> Holder::hold(const Message& message, Driver& home, Time deadline) {
-  const BlockRef& block = message.block;
-  const std::shared_ptr<Account> account = reach(block.id.owner, deadline);
+Hold& Holder::hold(const Message& message, Driver& home, Stream stream, Time deadline) {
+  const std::shared_ptr<Account> account = reach(message.block.id.owner, deadline);
   std::unique_lock lock(mutex_);
-  Hold& hold = account->use(block, home);
-  if (hold.address == 0) {
-    lock.unlock();
-    try {
-      Cover cover;
-      if (block.id.owner != self_) cover = map(*account, message, home, deadline);
-      lock.lock();
-      hold.address = cover.empty() ? block.range.start : cover[0]->to_local(block.range.start);
-      hold.cover = std::move(cover);
-      by_address_[hold.address] = &hold;
-    } catch (...) {
-      if (!lock) lock.lock();
-      end_use(hold);
-      throw;
-    }
+  Hold& hold = account->use(message.block, stream);
+  if (hold.range().start != 0) return hold;
+  lock.unlock();
+  try {
+    Cover cover;
+    if (message.block.id.owner != self_) cover = map(*account, message, home, deadline);
+    lock.lock();
+    // Another thread may have been quicker.
+    if (hold.range().start != 0) return hold;
+    hold.map(std::move(cover));
+    // Only a forged message can name two blocks at one address.
+    if (*by_address_.emplace_hint(by_address_.end(), &hold) == &hold) return hold;
+    throw bad_message("does not match its block");
+  } catch (...) {
+    if (!lock) lock.lock();
+    end_use(hold);
+    throw;
   }
-  return {&hold, hold.address + (message.storage.start - block.range.start)};
 }
 
 Cover Holder::map(Account& account, const Message& message, Driver& home, Time deadline) {
@@ -71,13 +68,14 @@ Cover Holder::map(Account& account, const Message& message, Driver& home, Time d
   throw owner_gone(block);
 }
 
-Hold& Holder::hold_again(const BlockId& block) {
+std::pair<Hold*, StreamSet> Holder::hold_again(const BlockId& block) {
   std::lock_guard lock(mutex_);
   Account* account = find_account(block.owner);
   Hold* hold = account ? account->find(block) : nullptr;
   if (hold == nullptr) throw bad_message("is for a block that is not open in this process");
+  StreamSet streams = hold->streams();
   ++hold->uses;
-  return *hold;
+  return {hold, std::move(streams)};
 }
 
 void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time deadline) {
@@ -89,7 +87,7 @@ void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time dea
       if (mark.peer == delivery.sender) gates_.give_up(mark.peer);
       continue;
     }
-    if (peer->counter(mark.counter) >= mark.value) continue;
+    if (peer->has_reached(mark)) continue;
     if (is_capturing(stream)) {
       throw ShareError(ShareError::Kind::kOther,
                        "this tensor is still being written by its sender, and a graph can't "
@@ -97,15 +95,8 @@ void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time dea
     }
     gates_.hold_back(stream, peer, mark);
     std::lock_guard lock(mutex_);
-    std::erase_if(hold.awaited, [&](const auto& earlier) {
-      const auto& [records, old] = earlier;
-      return records->counter(old.counter) >= old.value ||
-             (records == peer && old.counter == mark.counter && old.value <= mark.value);
-    });
-    hold.awaited.emplace_back(peer, mark);
+    hold.add_awaited({peer, mark});
   }
-  std::lock_guard lock(mutex_);
-  hold.streams.add(stream);
 }
 
 void Holder::spend(const Delivery& delivery, uint64_t reads, Time deadline) {
@@ -124,7 +115,7 @@ void Holder::spend(const Delivery& delivery, uint64_t reads, Time deadline) {
 
 void Holder::drop(Hold& hold, Stream current) {
   std::unique_lock lock(mutex_);
-  StreamSet streams = hold.streams;
+  StreamSet streams = hold.streams();
   lock.unlock();
   streams.add(current);
   // If marking fails the block stays held until we exit, which is safe.
@@ -136,9 +127,16 @@ void Holder::drop(Hold& hold, Stream current) {
   service_.wake_by(Clock::now() + Service::kPollStep);
 }
 
+void Holder::undo(Hold& hold) {
+  std::lock_guard lock(mutex_);
+  end_use(hold);
+}
+
 void Holder::end_use(Hold& hold) {
   if (--hold.uses > 0) return;
-  by_address_.erase(hold.address);
+  if (const auto entry = by_address_.find(&hold); entry != by_address_.end() && *entry == &hold) {
+    by_address_.erase(entry);
+  }
   Account& account = hold.account;
   account.release(hold);
   if (account.owner_gone() && !account.in_use()) service_.wake_by(Clock::now());
@@ -155,9 +153,10 @@ Account* Holder::find_account(const Peer& peer) {
 }
 
 Hold* Holder::find_hold(Range bytes) {
-  const auto entry = first_reaching(by_address_, bytes.start);
-  return entry != by_address_.end() && entry->second->range().contains(bytes) ? entry->second
-                                                                              : nullptr;
+  const auto after = by_address_.upper_bound(bytes.start);
+  if (after == by_address_.begin()) return nullptr;
+  Hold* hold = *std::prev(after);
+  return hold->range().contains(bytes) ? hold : nullptr;
 }
 
 bool Holder::has(Range bytes) {
@@ -167,14 +166,14 @@ bool Holder::has(Range bytes) {
 
 void Holder::record_stream(Address address, Stream stream) {
   std::lock_guard lock(mutex_);
-  if (Hold* hold = find_hold({address, 1})) hold->streams.add(stream);
+  if (Hold* hold = find_hold({address, 1})) hold->add_stream(stream);
 }
 
 std::optional<uint64_t> Holder::references(Address address, Time deadline) {
   std::unique_lock lock(mutex_);
   const Hold* hold = find_hold({address, 1});
   if (hold == nullptr) return std::nullopt;
-  const BlockId block = hold->block.id;
+  const BlockId block{hold->account.remote.peer(), hold->slot, hold->generation};
   const std::shared_ptr<Account> account = accounts_.at(block.owner.name);
   lock.unlock();
   try {
@@ -191,20 +190,17 @@ std::optional<uint64_t> Holder::references(Address address, Time deadline) {
 Message Holder::forward(Range bytes, CreditId credit, Terms terms) {
   std::lock_guard lock(mutex_);
   const Hold* hold = find_hold(bytes);
-  if (hold == nullptr) throw std::invalid_argument("this memory is not shareable");
-  hold->account.forward(*hold, credit, terms);
-  return {hold->block, {hold->block.range.start + (bytes.start - hold->address), bytes.size}, {}};
+  if (hold == nullptr || !hold->home()) throw std::invalid_argument("this memory is not shareable");
+  const BlockRef block = hold->account.forward(*hold, credit, terms);
+  return {block, {block.range.start + (bytes.start - hold->range().start), bytes.size}, {}};
 }
 
-std::vector<PeerMark> Holder::awaited_marks(Address address) {
+std::vector<PeerMark> Holder::note_send(Address address, Stream stream) {
   std::lock_guard lock(mutex_);
-  std::vector<PeerMark> marks;
-  if (const Hold* hold = find_hold({address, 1})) {
-    for (const auto& [peer, mark] : hold->awaited) {
-      if (peer->counter(mark.counter) < mark.value && !peer->watch.gone()) marks.push_back(mark);
-    }
-  }
-  return marks;
+  Hold* hold = find_hold({address, 1});
+  if (hold == nullptr) return {};
+  hold->add_stream(stream);
+  return hold->still_awaited();
 }
 
 Standing Holder::inquire(const Delivery& delivery, Time deadline) {
@@ -220,15 +216,17 @@ std::vector<Offer> Holder::offer(const Fetch& request) {
   // A living owner would not know of the new holder, and could reuse the block under it. A dying
   // one closes its sockets in any order.
   if (!request.registered && !account->remote.link().closed_by_now() &&
-      Socket::connect(block.id.owner)) {
-    throw ShareError(ShareError::Kind::kOther,
-                     "this block's owner, " + block.id.owner.describe() +
-                         ", can't be reached from here. Run both in one network namespace.");
+      endpoint_.rendezvous.connect(block.id.owner)) {
+    throw ShareError(
+        ShareError::Kind::kOther,
+        "this block's owner, " + block.id.owner.describe() +
+            ", can't be reached from here. Give all three processes one TORCH_IPCRC_DIR.");
   }
-  const Cover* cover = account->forwarded_cover(request.credit, block.id);
-  if (const Hold* hold = account->find(block.id); hold && !cover) cover = &hold->cover;
-  if (cover == nullptr || cover->empty()) throw owner_gone(block);
-  return account->remote.imports().offer(*cover);
+  const Cover* forwarded = account->forwarded_cover(request.credit, block.id);
+  const Hold* hold = account->find(block.id);
+  const Cover cover = forwarded ? *forwarded : hold ? hold->cover() : Cover();
+  if (cover.empty()) throw owner_gone(block);
+  return account->remote.imports().offer(cover);
 }
 
 void Holder::spent_orphan(const SpentOrphan& notice) {
@@ -277,6 +275,11 @@ void Holder::release_idle_imports() {
 
 void Holder::grant_to_peers(Driver& home) {
   for (const auto& account : all_accounts()) account->remote.imports().grant_to_peers(home);
+}
+
+void Holder::count_into(Census& census) {
+  std::lock_guard lock(mutex_);
+  for (const auto& [name, account] : accounts_) account->count_into(census);
 }
 
 size_t Holder::imported_bytes(const Driver& driver) {

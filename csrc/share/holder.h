@@ -14,18 +14,20 @@ namespace ipcrc {
 
 class Holder {
  public:
-  Holder(const Peer& self, Service& service, Marks& marks, Duration stream_timeout);
+  Holder(Endpoint& endpoint, Marks& marks, Duration stream_timeout);
 
-  // Takes hold of the block and maps it, or throws and leaves all as it was. Each call needs a
-  // drop(). Returns the hold, and the address here of the message's storage.
-  std::pair<Hold*, Address> hold(const Message& message, Driver& home, Time deadline);
-  // Holds once more a block that is open here.
-  Hold& hold_again(const BlockId& block);
+  // Takes hold of the block for `stream` and maps it, or throws and leaves all as it was. Each call
+  // needs a drop() or an undo().
+  Hold& hold(const Message& message, Driver& home, Stream stream, Time deadline);
+  // Holds once more a block that is open here. Also returns the streams that have used it.
+  std::pair<Hold*, StreamSet> hold_again(const BlockId& block);
   // Makes `stream` wait for the sender's.
   void order(Hold& hold, const Delivery& delivery, Stream stream, Time deadline);
   void spend(const Delivery& delivery, uint64_t reads, Time deadline);
   // The block is released once `current`, and every stream that has used it, has passed this point.
   void drop(Hold& hold, Stream current);
+  // For a hold that no kernel has used.
+  void undo(Hold& hold);
 
   // These accept any address.
   bool has(Range bytes);
@@ -34,8 +36,9 @@ class Holder {
 
   // Fills in all but the sender's own part of the delivery.
   Message forward(Range bytes, CreditId credit, Terms terms);
-  // The marks that this process waited for when it opened the block, and that are still to arrive.
-  std::vector<PeerMark> awaited_marks(Address address);
+  // Records `stream` on the block, if it is open here. Returns the marks that this process waited
+  // for when it opened it, and that are still to arrive.
+  std::vector<PeerMark> note_send(Address address, Stream stream);
   Standing inquire(const Delivery& delivery, Time deadline);
 
   // These serve peers, once an owner is gone.
@@ -53,10 +56,18 @@ class Holder {
 
   size_t revoke_older_than(Duration age);
   size_t unopened();
+  void count_into(Census& census);
   size_t imported_bytes(const Driver& driver);
   uint64_t waits_given_up() const { return gates_.given_up(); }
 
  private:
+  struct ByAddress {
+    using is_transparent = void;
+    static Address key(Address address) { return address; }
+    static Address key(const Hold* hold) { return hold->range().start; }
+    bool operator()(auto left, auto right) const { return key(left) < key(right); }
+  };
+
   std::shared_ptr<Account> reach(const Peer& peer, Time deadline);
   Cover map(Account& account, const Message& message, Driver& home, Time deadline);
   std::vector<std::shared_ptr<Account>> all_accounts();
@@ -67,14 +78,15 @@ class Holder {
   void end_use(Hold& hold);
   void release_passed();
 
-  const Peer self_;
-  Service& service_;
+  Endpoint& endpoint_;
+  const Peer& self_ = endpoint_.self;
+  Service& service_ = endpoint_.service;
   Marks& marks_;
   Gates gates_;
 
   std::mutex mutex_;
   std::unordered_map<uint64_t, std::shared_ptr<Account>> accounts_;
-  std::map<Address, Hold*> by_address_;
+  std::set<Hold*, ByAddress> by_address_;
   Waitlist<Hold*> dropped_;
 };
 

@@ -22,7 +22,7 @@ bool take_from_descriptor_budget() {
 
 Import::Import(Driver& driver, const ExtentRecord& record, Range arena,
                std::shared_ptr<Reservation> mirror, Descriptor file)
-    : record_(record), arena_(arena), mirror_(std::move(mirror)) {
+    : driver_(driver), record_(record), arena_(arena), mirror_(std::move(mirror)) {
   const OwnedHandle handle(driver, driver.import_handle(file));
   mapping_.emplace(handle, Range{to_local(record.range.start), record.range.size});
   if (take_from_descriptor_budget()) file_ = std::move(file);
@@ -37,7 +37,10 @@ bool Imports::covers(const Cover& cover, const BlockRef& block) {
   Layout layout;
   Address reached = block.range.start;
   for (const auto& import : cover) {
-    if (import->arena_ != block.arena || !import->range().contains({reached, 1})) return false;
+    if (import->arena_ != block.arena || import->driver_.uuid() != block.device ||
+        !import->range().contains({reached, 1})) {
+      return false;
+    }
     reached = import->range().end();
     layout.add(import->id());
   }
@@ -121,7 +124,7 @@ void Imports::release_idle(Range range) {
 void Imports::grant_to_peers(Driver& driver) {
   std::lock_guard lock(mutex_);
   for (const auto& [address, import] : imports_) {
-    if (&import->mapping_->driver() == &driver) driver.grant(import->mapping_->range());
+    if (&import->driver_ == &driver) driver.grant(import->mapping_->range());
   }
 }
 
@@ -129,7 +132,7 @@ size_t Imports::mapped_bytes(const Driver& driver) {
   std::lock_guard lock(mutex_);
   size_t bytes = 0;
   for (const auto& [address, import] : imports_) {
-    if (&import->mapping_->driver() == &driver) bytes += import->range().size;
+    if (&import->driver_ == &driver) bytes += import->range().size;
   }
   return bytes;
 }

@@ -23,9 +23,11 @@ class Import {
          std::shared_ptr<Reservation> mirror, Descriptor file);
   ~Import() { unmap(); }
 
+  Driver& driver() const { return driver_; }
   ExtentId id() const { return record_.id; }
   // In the owner's addresses.
   Range range() const { return record_.range; }
+  Range arena() const { return arena_; }
   Address to_local(Address owners) const { return mirror_->range().start + owners - arena_.start; }
 
  private:
@@ -33,6 +35,7 @@ class Import {
 
   void unmap();
 
+  Driver& driver_;
   const ExtentRecord record_;
   const Range arena_;
   const std::shared_ptr<Reservation> mirror_;

@@ -43,7 +43,10 @@ class Ledger {
 
   static uint64_t open(uint64_t generation) { return generation << 1; }
   static uint64_t closing(uint64_t generation) { return generation << 1 | 1; }
-  Word& word(Slot slot) const { return memory_.as<Word>()[slot]; }
+  Word& word(Slot slot) const {
+    step();
+    return memory_.as<Word>()[slot];
+  }
 
   const SharedMemory memory_;
 };
@@ -115,7 +118,10 @@ class Table {
   };
 
   static uint64_t bit(Slot slot) { return uint64_t{1} << (slot % 64); }
-  Records& records() const { return *memory_.as<Records>(); }
+  Records& records() const {
+    step();
+    return *memory_.as<Records>();
+  }
   Word& marks(Slot slot) const { return records().marks[slot / 64]; }
 
   const SharedMemory memory_;

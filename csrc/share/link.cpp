@@ -9,15 +9,15 @@ PeerRecords::PeerRecords(const Peer& peer, Packet& welcome, pid_t pid)
       counters(welcome.take_file(2), Words::kBytes, SharedMemory::Access::kRead),
       watch(welcome.files.size() > 3 ? welcome.take_file(3) : Descriptor(), pid) {}
 
-std::shared_ptr<Link> Link::connect(Service& service, const Peer& self, const Peer& peer,
-                                    OnForget on_forget) {
+std::shared_ptr<Link> Link::connect(Endpoint& endpoint, const Peer& peer, OnForget on_forget) {
+  Service& service = endpoint.service;
   const std::shared_ptr<Link> link(new Link(service, peer, std::move(on_forget)));
-  link->socket_ = Socket::connect(peer);
+  link->socket_ = endpoint.rendezvous.connect(peer);
   if (!link->socket_) {
     link->closed_ = true;
     return link;
   }
-  Packet hello(Hello{self});
+  Packet hello(Hello{endpoint.self});
   if (Descriptor pidfd = ProcessWatch::own_pidfd()) hello.files.push_back(std::move(pidfd));
   // If the peer has hung up already, the handler finds out why.
   if (link->socket_.send(hello) == Socket::Sent::kFull) throw peer_silent(peer);
@@ -54,6 +54,12 @@ Packet Link::exchange(const Packet& request, Time deadline) {
     changed_.wait_for(lock, Service::kPollStep);
   }
   const auto entry = answers_.try_emplace(request.request()).first;
+  lock.unlock();
+  const Time awake_until = service_.stay_awake();
+  while (last_answered_.load(std::memory_order_relaxed) < request.request() &&
+         Clock::now() < awake_until) {
+  }
+  lock.lock();
   changed_.wait_until(lock, deadline, [&] { return entry->second || closed(); });
   std::optional<Packet> answer = std::move(answers_.extract(entry).mapped());
   if (!answer) throw closed() ? peer_gone(peer_) : peer_silent(peer_);
@@ -69,30 +75,39 @@ void Link::on_readable() {
   if (closed()) return;
   // Asked first, so that nothing which the peer sent before hanging up is missed.
   const bool ended = socket_.hung_up() || (records_ && records_->watch.gone());
-  try {
-    while (std::optional<Packet> packet = socket_.receive()) {
-      if (!records_) {
-        on_welcome(*packet);
-        if (closed()) return;
-      } else if (packet->type() == PacketType::kForget) {
-        on_forget_(packet->as<Forget>().extent);
-        tell(Packet(Forgot{}));
-      } else {
-        std::lock_guard lock(mutex_);
-        // Nobody waits for an answer that comes too late.
-        const auto entry = answers_.find(packet->request());
-        if (entry != answers_.end()) entry->second = std::move(packet);
-        changed_.notify_all();
-      }
+  // A talkative peer must not keep the thread from the others.
+  for (int turn = 0; turn < Socket::kPacketsInATurn; ++turn) {
+    try {
+      std::optional<Packet> packet = socket_.receive();
+      if (!packet) return ended ? close() : void();
+      on_packet(std::move(*packet));
+      if (closed()) return;
+    } catch (const std::exception&) {
+      // A damaged packet is used up. Whoever waits for it times out, and the link stays.
+      if (records_) continue;
+      std::unique_lock lock(mutex_);
+      failure_ = std::current_exception();
+      lock.unlock();
+      return close();
     }
-  } catch (...) {
-    if (records_) throw;
-    std::unique_lock lock(mutex_);
-    failure_ = std::current_exception();
-    lock.unlock();
-    return close();
   }
-  if (ended) close();
+}
+
+void Link::on_packet(Packet packet) {
+  if (!records_) return on_welcome(packet);
+  if (packet.type() == PacketType::kForget) {
+    on_forget_(packet.as<Forget>().extent);
+    return tell(Packet(Forgot{}));
+  }
+  const uint64_t request = packet.request();
+  std::unique_lock lock(mutex_);
+  // Nobody waits for an answer that comes too late.
+  if (const auto entry = answers_.find(request); entry != answers_.end())
+    entry->second = std::move(packet);
+  lock.unlock();
+  last_answered_.store(request, std::memory_order_relaxed);
+  changed_.notify_all();
+  service_.stay_awake();
 }
 
 void Link::on_welcome(Packet& packet) {

@@ -5,10 +5,9 @@
 
 #include <condition_variable>
 
+#include "share/endpoint.h"
 #include "share/ledger.h"
 #include "share/process_watch.h"
-#include "share/service.h"
-#include "share/socket.h"
 
 namespace ipcrc {
 
@@ -20,6 +19,8 @@ struct PeerRecords {
   uint64_t counter(uint64_t index) const {
     return counters.as<Word>()[index].load(std::memory_order_acquire);
   }
+
+  bool has_reached(const PeerMark& mark) const { return counter(mark.counter) >= mark.value; }
 
   const Peer peer;
   const Ledger ledger;
@@ -34,8 +35,7 @@ class Link : public std::enable_shared_from_this<Link> {
   using OnForget = std::function<void(const ExtentRecord&)>;
 
   // Begins to register with `peer`. The link is closed from the start if nobody listens there.
-  static std::shared_ptr<Link> connect(Service& service, const Peer& self, const Peer& peer,
-                                       OnForget on_forget);
+  static std::shared_ptr<Link> connect(Endpoint& endpoint, const Peer& peer, OnForget on_forget);
 
   // Null if the peer ended before it answered. Throws if it is silent, or has refused us.
   std::shared_ptr<PeerRecords> await_welcome(Time deadline);
@@ -63,6 +63,7 @@ class Link : public std::enable_shared_from_this<Link> {
 
   Packet exchange(const Packet& request, Time deadline);
   void on_readable();
+  void on_packet(Packet packet);
   void on_welcome(Packet& packet);
   void close();
 
@@ -71,6 +72,8 @@ class Link : public std::enable_shared_from_this<Link> {
   const OnForget on_forget_;
   std::atomic<uint64_t> last_request_ = 0;
   std::atomic<bool> closed_ = false;
+  // Relaxed: a hint for a thread that then takes the lock.
+  std::atomic<uint64_t> last_answered_ = 0;
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -3,8 +3,10 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include <cinttypes>
+#include <cstdio>
+
 #include "driver/words.h"
-#include "share/envelope.h"
 #include "share/ledger.h"
 
 namespace ipcrc {
@@ -13,8 +15,29 @@ namespace {
 constexpr char kHandleKind = 'H';
 constexpr char kDeliveryKind = 'D';
 
-void require_in_range(bool condition) {
-  if (!condition) throw bad_message("has a value that is out of range");
+void write_delivery(Sealer& to, const Delivery& delivery) {
+  to.add(delivery.sender).add(delivery.credit).add(delivery.device_index);
+  to.add(static_cast<uint32_t>(delivery.marks.size()));
+  for (const PeerMark& mark : delivery.marks) to.add(mark);
+}
+
+Delivery read_delivery(Unsealer& from, const BlockId& block) {
+  Delivery delivery{block, from.take<Peer>(), from.take<CreditId>(), from.take<int32_t>(), {}};
+  const auto marks = from.take<uint32_t>();
+  require_in_range(block.slot < kMostSlots && marks <= Delivery::kMostMarks);
+  while (delivery.marks.size() < marks) {
+    require_in_range(delivery.marks.emplace_back(from.take<PeerMark>()).counter < Words::kCount);
+  }
+  return delivery;
+}
+
+Message read_handle(Unsealer& from) {
+  Message message{from.take<BlockRef>(), from.take<Range>(), {}};
+  const BlockRef& block = message.block;
+  require_in_range(Range{kGiB, size_t{1} << 48}.contains(block.arena) &&
+                   block.arena.contains(block.range) && block.range.contains(message.storage) &&
+                   message.storage.size > 0);
+  return message;
 }
 
 }  // namespace
@@ -25,23 +48,22 @@ Peer Peer::random() {
   return {words[0], words[1], ::getpid()};
 }
 
+std::string Peer::format_name(uint64_t name) {
+  char digits[17];
+  std::snprintf(digits, sizeof(digits), "%016" PRIx64, name);
+  return digits;
+}
+
 std::string Delivery::encode() const {
   Sealer sealer(kDeliveryKind);
-  sealer.add(block).add(sender).add(credit).add(device_index);
-  for (const PeerMark& mark : marks) sealer.add(mark);
+  write_delivery(sealer.add(block), *this);
   return sealer.seal();
 }
 
 Delivery Delivery::decode(std::string_view bytes) {
   Unsealer from(bytes, kDeliveryKind);
-  Delivery delivery{
-      from.take<BlockId>(), from.take<Peer>(), from.take<CreditId>(), from.take<int64_t>(), {}};
-  require_in_range(delivery.block.slot < kMostSlots);
-  while (!from.done()) {
-    delivery.marks.push_back(from.take<PeerMark>());
-    require_in_range(delivery.marks.size() <= kMostMarks &&
-                     delivery.marks.back().counter < Words::kCount);
-  }
+  Delivery delivery = read_delivery(from, from.take<BlockId>());
+  require_in_range(from.done());
   return delivery;
 }
 
@@ -51,12 +73,20 @@ std::string Message::encode_handle() const {
 
 Message Message::decode(std::string_view handle, std::string_view delivery) {
   Unsealer from(handle, kHandleKind);
-  Message message{from.take<BlockRef>(), from.take<Range>(), Delivery::decode(delivery)};
-  const BlockRef& block = message.block;
-  require_in_range(from.done() && Range{0, size_t{1} << 48}.contains(block.arena) &&
-                   block.arena.contains(block.range) && block.range.contains(message.storage) &&
-                   message.storage.size > 0);
-  if (block.id != message.delivery.block) throw bad_message("mixes parts of two messages");
+  Message message = read_handle(from);
+  require_in_range(from.done());
+  message.delivery = Delivery::decode(delivery);
+  if (message.block.id != message.delivery.block) throw bad_message("mixes parts of two messages");
+  return message;
+}
+
+void Message::write(Sealer& to) const {
+  write_delivery(to.add(block).add(storage), delivery);
+}
+
+Message Message::read(Unsealer& from) {
+  Message message = read_handle(from);
+  message.delivery = read_delivery(from, message.block.id);
   return message;
 }
 

@@ -7,6 +7,7 @@
 
 #include "driver/driver.h"
 #include "heap/extent.h"
+#include "share/envelope.h"
 
 namespace ipcrc {
 
@@ -19,6 +20,8 @@ struct Peer {
   int64_t pid;
 
   static Peer random();
+  // 16 hexadecimal digits.
+  static std::string format_name(uint64_t name);
   std::string describe() const { return "process " + std::to_string(pid); }
   bool operator==(const Peer&) const = default;
 };
@@ -59,7 +62,7 @@ struct Delivery {
   Peer sender;
   CreditId credit;
   // The sender's number for the device.
-  int64_t device_index;
+  int32_t device_index;
   // What had not arrived when it was sent: the sender's own mark, and those that it awaited.
   std::vector<PeerMark> marks;
 
@@ -77,6 +80,10 @@ struct Message {
   std::string encode_handle() const;
   // Throws BadMessage unless all sizes and indexes are in range.
   static Message decode(std::string_view handle, std::string_view delivery);
+
+  // The same, as a part of a larger envelope.
+  void write(Sealer& to) const;
+  static Message read(Unsealer& from);
 };
 
 }  // namespace ipcrc

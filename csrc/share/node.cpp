@@ -10,29 +10,32 @@ namespace {
 constexpr Duration kDeathWait = std::chrono::seconds(2);
 
 bool in_one_block(Range bytes) {
-  const std::optional<BlockView> block = Heap::view(bytes.start);
-  return block && block->range.contains(bytes) && !Heap::is_recycled(bytes.start);
+  return Heap::has_block(bytes) && !Heap::is_recycled(bytes.start);
 }
 
 }  // namespace
 
-struct Node::Sharing {
+struct Node::Sharing : Endpoint {
   Sharing(const Settings& settings, Marks& marks)
-      : owner(self),
-        holder(self, service, marks, settings.stream_timeout),
-        server(self, settings.allowed_uids, service, marks, owner, holder) {
+      : Endpoint(settings.folder),
+        owner(self),
+        holder(*this, marks, settings.stream_timeout),
+        server(*this, settings.allowed_uids, marks, owner, holder) {
     service.start([this, &marks] {
       marks.advance();
       const Time due = std::min(holder.tick(), owner.tick());
       return marks.needs_advancing() ? std::min(due, Clock::now() + Service::kPollStep) : due;
     });
   }
-  ~Sharing() { service.stop(); }
+  ~Sharing() { stop(); }
 
-  const Peer self = Peer::random();
+  void stop() {
+    rendezvous.leave(self.name);
+    service.stop();
+  }
+
   // Relaxed: it orders nothing.
   std::atomic<CreditId> last_credit = Peer::random().name;
-  Service service;
   Owner owner;
   Holder holder;
   Server server;
@@ -40,10 +43,22 @@ struct Node::Sharing {
 
 Lease::~Lease() {
   try {
-    node_.sharing().holder.drop(hold_, node_.platform_.current_stream(driver_));
+    if (hold_) node_.sharing().holder.drop(*hold_, node_.platform_.current_stream(driver_));
   } catch (...) {
     // The device is broken or going away. The block comes back when this process ends.
   }
+}
+
+void* Lease::note() const {
+  return hold_->note.get();
+}
+
+void Lease::set_note(void* note, void (*release)(void*)) const {
+  hold_->note = Note(note, release);
+}
+
+void Lease::undo(std::unique_ptr<Lease> lease) {
+  lease->node_.sharing().holder.undo(*std::exchange(lease->hold_, nullptr));
 }
 
 Node::Node(Platform& platform, Settings settings)
@@ -90,22 +105,21 @@ std::vector<Message> Node::send(std::span<const Outgoing> outgoing, uint32_t rea
   const Terms terms{reads, ttl.value_or(settings_.message_ttl)};
   std::vector<Message> messages;
   messages.reserve(outgoing.size());
-  // One mark serves all that comes from one device.
-  std::map<Driver*, std::pair<Stream, Mark>> marks;
+  // One mark serves a run of storages on one device.
+  Stream stream;
+  std::optional<Mark> mark;
   try {
     for (const auto& [bytes, driver] : outgoing) {
-      if (!marks.contains(driver)) {
-        const Stream stream = platform_.current_stream(*driver);
-        const std::optional<Mark> mark = marks_.mark(stream);
+      if (driver != stream.driver) {
+        stream = platform_.current_stream(*driver);
+        mark = marks_.mark(stream);
         if (!mark) {
           throw ShareError(ShareError::Kind::kOther,
                            "a tensor can't be sent while its stream is capturing a graph, because "
                            "the captured work has not run. Send it after a replay.");
         }
-        marks[driver] = {stream, *mark};
       }
-      const auto [stream, mark] = marks[driver];
-      messages.push_back(send_one(bytes, stream, mark, terms));
+      messages.push_back(send_one(bytes, stream, *mark, terms));
     }
   } catch (...) {
     for (const Message& message : messages) revoke(message.delivery, Duration::zero());
@@ -120,17 +134,16 @@ Message Node::send_one(Range bytes, Stream stream, Mark mark, Terms terms) {
   Sharing& sharing = this->sharing();
   const CreditId credit = sharing.last_credit.fetch_add(1, std::memory_order_relaxed) + 1;
   // What this stream has queued must be done before the block is reused.
-  record_stream(bytes.start, stream);
+  Heap::record_stream(bytes.start, stream);
 
   std::vector<PeerMark> marks;
   if (!marks_.arrived(mark)) marks.push_back({sharing.self, mark.counter, mark.value});
   // So the receiver still waits for those before us in the chain, should we be killed.
-  for (const PeerMark& earlier : sharing.holder.awaited_marks(bytes.start)) {
+  for (const PeerMark& earlier : sharing.holder.note_send(bytes.start, stream)) {
     if (marks.size() < Delivery::kMostMarks) marks.push_back(earlier);
   }
-  Message message = in_one_block(bytes)
-                        ? Message{sharing.owner.issue(bytes.start, credit, terms), bytes, {}}
-                        : sharing.holder.forward(bytes, credit, terms);
+  const std::optional<BlockRef> own = sharing.owner.issue(bytes, credit, terms);
+  Message message = own ? Message{*own, bytes, {}} : sharing.holder.forward(bytes, credit, terms);
   message.delivery = {message.block.id, sharing.self, credit, stream.driver->index(),
                       std::move(marks)};
   return message;
@@ -146,7 +159,8 @@ Driver& Node::home_of(const BlockRef& block) {
 
 std::vector<std::unique_ptr<Lease>> Node::open(std::span<const Message> messages, Duration timeout,
                                                std::optional<int> device_index) {
-  Holder& holder = sharing().holder;
+  Sharing& sharing = this->sharing();
+  Holder& holder = sharing.holder;
   const Time deadline = Clock::now() + timeout;
   std::vector<std::unique_ptr<Lease>> leases;
   leases.reserve(messages.size());
@@ -154,11 +168,15 @@ std::vector<std::unique_ptr<Lease>> Node::open(std::span<const Message> messages
     Driver& home = home_of(message.block);
     const bool redirected = device_index && *device_index != message.delivery.device_index;
     Driver& target = redirected ? platform_.driver_at(*device_index) : home;
-    enable_peer_access(home, target);
-    const auto [hold, address] = holder.hold(message, home, deadline);
+    if (redirected) enable_peer_access(home, target);
+    // Nothing is mapped for our own block, so nothing else would check the message's addresses.
+    if (message.block.id.owner == sharing.self) sharing.owner.vouch_for(message.block);
+    const Stream stream = platform_.current_stream(target);
+    Hold& hold = holder.hold(message, home, stream, deadline);
+    const Address start = hold.range().start + (message.storage.start - message.block.range.start);
     leases.push_back(
-        std::make_unique<Lease>(*this, *hold, target, Range{address, message.storage.size}));
-    holder.order(*hold, message.delivery, platform_.current_stream(target), deadline);
+        std::make_unique<Lease>(*this, hold, target, Range{start, message.storage.size}));
+    holder.order(hold, message.delivery, stream, deadline);
   }
   // Last, so that a failure leaves every message as it was.
   for (const Message& message : messages) holder.spend(message.delivery, 1, deadline);
@@ -168,9 +186,16 @@ std::vector<std::unique_ptr<Lease>> Node::open(std::span<const Message> messages
 void Node::open_again(const Delivery& delivery, Duration timeout) {
   Holder& holder = sharing().holder;
   const Time deadline = Clock::now() + timeout;
-  Hold& hold = holder.hold_again(delivery.block);
-  const Lease lease(*this, hold, hold.home, {});
-  holder.order(hold, delivery, platform_.current_stream(hold.home), deadline);
+  const auto [hold, streams] = holder.hold_again(delivery.block);
+  const auto undo = [&holder](Hold* held) { holder.undo(*held); };
+  const std::unique_ptr<Hold, decltype(undo)> held(hold, undo);
+  // The caller does not say which device its storage was opened for.
+  StreamSet current;
+  for (const Stream used : streams) current.add(platform_.current_stream(*used.driver));
+  for (const Stream stream : current) {
+    holder.record_stream(hold->range().start, stream);
+    holder.order(*hold, delivery, stream, deadline);
+  }
   holder.spend(delivery, 1, deadline);
 }
 
@@ -272,7 +297,11 @@ void Node::enable_peer_access(Driver& home, Driver& peer) {
 }
 
 void Node::stop_serving() {
-  if (Sharing* sharing = sharing_if_started()) sharing->service.stop();
+  if (Sharing* sharing = sharing_if_started()) sharing->stop();
+}
+
+void Node::leave_folder() {
+  if (Sharing* sharing = sharing_if_started()) sharing->rendezvous.leave(sharing->self.name);
 }
 
 void Node::reclaim(Heap& heap, Urgency urgency) {

@@ -10,7 +10,7 @@
 
 namespace ipcrc {
 
-struct Hold;
+class Hold;
 struct SharedBlock;
 class Node;
 
@@ -43,7 +43,7 @@ class Platform {
 class Lease {
  public:
   Lease(Node& node, Hold& hold, Driver& driver, Range bytes)
-      : node_(node), hold_(hold), driver_(driver), bytes_(bytes) {}
+      : node_(node), hold_(&hold), driver_(driver), bytes_(bytes) {}
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   ~Lease();
@@ -53,11 +53,16 @@ class Lease {
   Driver& driver() const { return driver_; }
   Range bytes() const { return bytes_; }
 
- private:
-  friend class Node;
+  // One pointer that all leases of a block have in common. `release` is called for it when it is
+  // replaced, or when the block is released. The caller keeps two threads from using it at once.
+  void* note() const;
+  void set_note(void* note, void (*release)(void*)) const;
+  // Ends a lease that no kernel has used, without marking any stream.
+  static void undo(std::unique_ptr<Lease> lease);
 
+ private:
   Node& node_;
-  Hold& hold_;
+  Hold* hold_;
   Driver& driver_;
   const Range bytes_;
 };
@@ -93,6 +98,8 @@ class Node final : private Hooks {
   // Sends all or nothing, and does not wait for any device.
   std::vector<Message> send(std::span<const Outgoing> outgoing, uint32_t reads,
                             std::optional<Duration> ttl);
+  // Throws if this process can't see the block's device.
+  Driver& home_of(const BlockRef& block);
   // Opens all or nothing. If `device_index` differs from the sender's number for the device, they
   // are mapped for that one; otherwise for the device that they lie on.
   std::vector<std::unique_ptr<Lease>> open(std::span<const Message> messages, Duration timeout,
@@ -124,6 +131,8 @@ class Node final : private Hooks {
   void enable_peer_access(Driver& home, Driver& peer);
   // Stops serving peers. For the end of the process, when no thread of ours may call a driver.
   void stop_serving();
+  // Removes our socket from the folder. The above does too.
+  void leave_folder();
 
  private:
   friend class Lease;
@@ -143,7 +152,6 @@ class Node final : private Hooks {
   std::vector<Heap*> all_heaps() const;
   Message send_one(Range bytes, Stream stream, Mark mark, Terms terms);
   void collect_thoroughly();
-  Driver& home_of(const BlockRef& block);
 
   Platform& platform_;
   const Settings settings_;

@@ -8,21 +8,29 @@ namespace ipcrc {
 Owner::Owner(const Peer& self)
     : self_(self), ledger_file_(Ledger::create_file()), ledger_(ledger_file_) {}
 
-BlockRef Owner::issue(Address address, CreditId credit, Terms terms) {
+const Driver& Owner::Record::driver() const {
+  return Heap::of(range.start)->driver();
+}
+
+std::optional<BlockRef> Owner::issue(Range bytes, CreditId credit, Terms terms) {
   std::lock_guard lock(mutex_);
-  const BlockView view = Heap::view(address).value();
-  const Driver& driver = Heap::of(address)->driver();
-  Slot slot = view.slot;
+  const std::optional<BlockView> view = Heap::view(bytes.start);
+  if (!view || !view->range.contains(bytes)) return std::nullopt;
+  Slot slot = view->slot;
   if (slot == kNoSlot) {
     slot = take_slot();
-    records_[slot] = {view.range, &driver, records_[slot].generation, 0, Clock::now(), false};
-    Heap::set_slot(view.range.start, slot);
+    records_[slot] = {view->range, records_[slot].generation, false, 0, Clock::now()};
+    Heap::set_slot(view->range.start, slot);
   }
   Record& record = records_[slot];
   credits_.add(credit, {slot, self_.name}, terms);
   record.reads += terms.reads;
   ++own_credits_;
-  return {{self_, slot, record.generation}, driver.uuid(), view.arena, view.range, view.layout};
+  return BlockRef{{self_, slot, record.generation},
+                  record.driver().uuid(),
+                  view->arena,
+                  view->range,
+                  view->layout};
 }
 
 Slot Owner::take_slot() {
@@ -44,7 +52,7 @@ void Owner::entered_limbo(Slot slot) {
   std::lock_guard lock(mutex_);
   Record& record = records_[slot];
   record.in_limbo = true;
-  limbo_bytes_[record.driver] += record.range.size;
+  limbo_bytes_[&record.driver()] += record.range.size;
   suspects_.push_back(slot);
   read_tables();
   retire_suspects();
@@ -64,11 +72,24 @@ bool Owner::is_current(const BlockId& block) const {
          records_[block.slot].generation == block.generation;
 }
 
+const Owner::Record& Owner::record_of(const BlockRef& block) const {
+  if (!is_current(block.id)) throw stale_message(block);
+  const Record& record = records_[block.id.slot];
+  if (record.range != block.range || record.driver().uuid() != block.device) {
+    throw bad_message("does not match its block");
+  }
+  return record;
+}
+
+void Owner::vouch_for(const BlockRef& block) {
+  std::lock_guard lock(mutex_);
+  record_of(block);
+}
+
 std::vector<Offer> Owner::offer(const BlockRef& block) {
   std::lock_guard lock(mutex_);
-  if (!is_current(block.id)) throw stale_message(block);
   std::vector<Offer> offers;
-  for (const auto& extent : Heap::export_extents(records_[block.id.slot].range)) {
+  for (const auto& extent : Heap::export_extents(record_of(block).range)) {
     offers.push_back({{extent->id(), extent->range()}, [extent] { return extent->export_file(); }});
   }
   return offers;
@@ -162,10 +183,10 @@ void Owner::try_to_retire(Slot slot) {
   // Whoever vetoes has marked the slot, and will ring when it unmarks.
   if (!ledger_.finish_closing(slot, record.generation)) return;
 
+  limbo_bytes_[&record.driver()] -= record.range.size;
   const Range range = std::exchange(record.range, {});
   ++record.generation;
   record.in_limbo = false;
-  limbo_bytes_[record.driver] -= range.size;
   Heap::end_limbo(range.start);
   free_slots_.push_back(slot);
 }
@@ -268,13 +289,40 @@ std::vector<SharedBlock> Owner::shared_blocks() {
     if (record.range.size == 0) continue;
     std::vector<int64_t> pids;
     for (const auto& holder : holders_) {
-      if (holder->table.marked(slot)) pids.push_back(holder->pid ? holder->pid : holder->peer.pid);
+      if (holder->table.marked(slot)) pids.push_back(holder->pid_to_show());
     }
     std::sort(pids.begin(), pids.end());
-    blocks.push_back({Heap::view(record.range.start).value().requested, record.driver,
-                      std::move(pids), record.reads, record.in_limbo, now - record.shared_at});
+    blocks.push_back({Heap::view(record.range.start).value().requested, &record.driver(),
+                      std::move(pids), record.reads, record.in_limbo != 0, now - record.shared_at});
   }
   return blocks;
+}
+
+void Owner::count_into(Census& census) {
+  using Kind = Census::Kind;
+  std::lock_guard lock(mutex_);
+  refresh();
+  for (Slot slot = 0; slot < records_.size(); ++slot) {
+    const Record& record = records_[slot];
+    if (record.range.size == 0) continue;
+    const auto count = [&](Kind kind, int64_t pid = 0) -> Census::Row& {
+      Census::Row& row = census.row(kind, record.driver(), pid);
+      row.add(record.range.size, record.in_limbo);
+      return row;
+    };
+    count(Kind::kOwned);
+    // That row has each block's bytes once, and counts its messages below.
+    if (record.reads > 0) --count(Kind::kUnopened).count;
+    for (const auto& holder : holders_) {
+      if (holder->table.marked(slot)) count(Kind::kHolder, holder->pid_to_show());
+    }
+  }
+  const Time now = Clock::now();
+  for (const auto& [id, credit] : credits_.all()) {
+    Census::Row& row = census.row(Kind::kUnopened, records_[credit.subject.slot].driver());
+    ++row.count;
+    row.note_age(now - credit.sent);
+  }
 }
 
 size_t Owner::limbo_bytes(const Driver& driver) {

@@ -27,8 +27,11 @@ class Owner {
 
   const Descriptor& ledger_file() const { return ledger_file_; }
 
-  // Shares the heap's block around `address`, if it is not shared yet, and gives it a credit.
-  BlockRef issue(Address address, CreditId credit, Terms terms);
+  // Shares the heap's block around `bytes`, if it is not shared yet, and gives it a credit. Nothing
+  // if they lie in no block of ours.
+  std::optional<BlockRef> issue(Range bytes, CreditId credit, Terms terms);
+  // Throws unless the block lives, and lies where `block` says.
+  void vouch_for(const BlockRef& block);
   void entered_limbo(Slot slot);
 
   // Registers a holder until `watch` says that it is gone. Returns its table.
@@ -51,12 +54,15 @@ class Owner {
   Standing standing(const Inquire& inquiry);
   uint64_t references(Slot slot);
   std::vector<SharedBlock> shared_blocks();
+  void count_into(Census& census);
   size_t limbo_bytes(const Driver& driver);
   // Messages sent from here that have reads left.
   size_t unopened();
 
  private:
   struct Registration {
+    int64_t pid_to_show() const { return pid ? pid : peer.pid; }
+
     Peer peer;
     pid_t pid;
     std::shared_ptr<const ProcessWatch> watch;
@@ -64,14 +70,15 @@ class Owner {
   };
 
   struct Record {
+    const Driver& driver() const;
+
     // Empty while the slot is free.
     Range range;
-    const Driver* driver = nullptr;
-    uint64_t generation = 0;
+    uint64_t generation : 63 = 0;
+    uint64_t in_limbo : 1 = false;
     // Of all the block's credits together.
     uint64_t reads = 0;
     Time shared_at;
-    bool in_limbo = false;
   };
 
   struct Subject {
@@ -83,6 +90,7 @@ class Owner {
   // These need the lock.
   Slot take_slot();
   bool is_current(const BlockId& block) const;
+  const Record& record_of(const BlockRef& block) const;
   bool read_tables();
   bool take_forwards();
   void apply(Spend spend);

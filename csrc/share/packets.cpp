@@ -1,5 +1,9 @@
 #include "share/packets.h"
 
+#include <unistd.h>
+
+#include <fstream>
+
 namespace ipcrc {
 
 Refusal Refusal::of(const std::exception& error) {
@@ -16,6 +20,17 @@ ShareError Refusal::error() const {
     printable += letter >= ' ' && letter <= '~' ? letter : '?';
   }
   return {kind <= ShareError::Kind::kTimeout ? kind : ShareError::Kind::kOther, printable};
+}
+
+Report Report::of(const Census& census) {
+  Report report{::getpid(), {}, {}, 0};
+  std::ifstream("/proc/self/cmdline").read(report.command.data(), report.command.size());
+  size_t count = 0;
+  for (const auto& [key, row] : census.rows()) {
+    if (count < report.rows.size()) report.rows[count++] = row;
+  }
+  report.rows_left_out = census.rows().size() - count;
+  return report;
 }
 
 Packet::Packet(std::string bytes, std::vector<Descriptor> files)

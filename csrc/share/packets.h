@@ -5,6 +5,7 @@
 #include <array>
 #include <functional>
 
+#include "share/census.h"
 #include "share/credits.h"
 #include "share/envelope.h"
 #include "share/message.h"
@@ -23,6 +24,10 @@ enum class PacketType : uint64_t {
   kForget,
   kForgot,
   kSpentOrphan,
+  kSurvey,
+  kReport,
+  kRevoke,
+  kRevoked,
 };
 
 // Registers a holder. Carries its pidfd, if it has one.
@@ -118,9 +123,38 @@ struct SpentOrphan {
   Spend spend;
 };
 
+// This and Revoke come from outside, and need no Hello.
+struct Survey {
+  static constexpr auto kType = PacketType::kSurvey;
+  uint64_t unused = 0;
+};
+
+// The rest of each array is 0.
+struct Report {
+  static constexpr auto kType = PacketType::kReport;
+  // In its own PID namespace.
+  int64_t pid;
+  // With a zero after each argument.
+  std::array<char, 4096> command;
+  std::array<Census::Row, 440> rows;
+  uint64_t rows_left_out;
+
+  static Report of(const Census& census);
+};
+
+struct Revoke {
+  static constexpr auto kType = PacketType::kRevoke;
+  int64_t older_than_ns;
+};
+
+struct Revoked {
+  static constexpr auto kType = PacketType::kRevoked;
+  uint64_t messages;
+};
+
 class Packet {
  public:
-  static constexpr size_t kLargest = 1024;
+  static constexpr size_t kLargest = 32 * 1024;
 
   // An answer has the number of its request. Any other packet has 0.
   template <class Body>
@@ -159,7 +193,9 @@ class Packet {
     Unsealer from(bytes_, kKind);
     from.take<PacketType>();
     from.take<uint64_t>();
-    return from.take<Body>();
+    const Body body = from.take<Body>();
+    if (!from.done()) throw bad_message("goes on after its end");
+    return body;
   }
 
   std::string bytes_;

@@ -2,9 +2,9 @@
 
 namespace ipcrc {
 
-Remote::Remote(Service& service, const Peer& self, const Peer& peer)
+Remote::Remote(Endpoint& endpoint, const Peer& peer)
     : peer_(peer),
-      link_(Link::connect(service, self, peer, [imports = imports_](const ExtentRecord& extent) {
+      link_(Link::connect(endpoint, peer, [imports = imports_](const ExtentRecord& extent) {
         imports->forget(extent);
       })) {}
 

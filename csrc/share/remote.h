@@ -9,7 +9,7 @@ namespace ipcrc {
 
 class Remote {
  public:
-  Remote(Service& service, const Peer& self, const Peer& peer);
+  Remote(Endpoint& endpoint, const Peer& peer);
 
   const Peer& peer() const { return peer_; }
   Link& link() const { return *link_; }

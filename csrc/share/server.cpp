@@ -2,38 +2,53 @@
 
 #include <unistd.h>
 
+#include <fstream>
+
 namespace ipcrc {
 namespace {
 
 // A holder unmaps in microseconds. One that has not after this long is stopped.
 constexpr Duration kWithdrawalWait = std::chrono::seconds(1);
-// So that one talkative peer can't keep the thread from the others.
-constexpr int kPacketsInATurn = 64;
+// Connections that have not said hello. Without a limit, silent ones could use up our descriptors.
+constexpr ptrdiff_t kMostStrangers = 128;
+
+// In a user namespace that maps nobody, every user has the same id as we do.
+bool users_can_be_told_apart() {
+  std::ifstream map("/proc/self/uid_map");
+  return !map || map.peek() != EOF;
+}
 
 }  // namespace
 
-Server::Server(const Peer& self, std::vector<uid_t> allowed_uids, Service& service, Marks& marks,
-               Owner& owner, Holder& holder)
-    : self_(self),
+Server::Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, Marks& marks, Owner& owner,
+               Holder& holder)
+    : self_(endpoint.self),
       allowed_uids_(std::move(allowed_uids)),
-      service_(service),
+      service_(endpoint.service),
       marks_(marks),
       owner_(owner),
       holder_(holder),
-      listener_(Socket::listen(self)) {
-  service_.watch(listener_.fd(), [this] { accept_peers(); });
+      listeners_(endpoint.rendezvous.listen(self_.name, !allowed_uids_.empty())) {
+  for (const Socket& listener : listeners_) {
+    service_.watch(listener.fd(), [this, &listener] { accept_peer(listener); });
+  }
 }
 
-void Server::accept_peers() {
-  Socket socket = listener_.accept();
+bool Server::may_enter(uid_t uid, const Socket& listener) const {
+  if (std::ranges::count(allowed_uids_, uid) > 0) return true;
+  // The kernel has checked the real user against the mode of a socket's file.
+  const bool checked_already = &listener != &listeners_[0] && allowed_uids_.empty();
+  return uid == ::geteuid() && (checked_already || users_can_be_told_apart());
+}
+
+void Server::accept_peer(const Socket& listener) {
+  Socket socket = listener.accept();
   if (!socket) return;
-  const uid_t uid = socket.credentials().uid;
-  if (uid != ::geteuid() && std::ranges::count(allowed_uids_, uid) == 0) {
-    socket.send(Packet(Refusal::of(std::runtime_error(
-        self_.describe() + " belongs to another user. To let this one in, start it with " +
-        "TORCH_IPCRC_ALLOW_UIDS=" + std::to_string(uid) + "."))));
+  if (const uid_t uid = socket.credentials().uid; !may_enter(uid, listener)) {
+    socket.send(Packet(Refusal::of(another_user(self_, uid))));
     return;
   }
+  turn_away_a_stranger();
   const auto session = std::make_shared<Session>();
   session->socket = std::move(socket);
   service_.watch(session->socket.fd(), [this, session] { serve(session); });
@@ -41,11 +56,23 @@ void Server::accept_peers() {
   sessions_.push_back(session);
 }
 
+// The one that has been silent for longest, if there are too many.
+void Server::turn_away_a_stranger() {
+  const auto is_stranger = [](const SessionPtr& session) { return !session->watch; };
+  std::unique_lock lock(mutex_);
+  if (std::ranges::count_if(sessions_, is_stranger) < kMostStrangers) return;
+  const SessionPtr oldest = *std::ranges::find_if(sessions_, is_stranger);
+  lock.unlock();
+  // It would take a bare hang-up for our death.
+  oldest->socket.send(Packet(Refusal::of(peer_silent(self_))));
+  end(oldest);
+}
+
 void Server::serve(const SessionPtr& session) {
   std::unique_lock lock(mutex_);
   flush(*session);
   for (int turn = 0; session->outbox.empty(); ++turn) {
-    if (turn == kPacketsInATurn) return;
+    if (turn == Socket::kPacketsInATurn) return;
     lock.unlock();
     std::optional<Packet> request, reply;
     try {
@@ -64,9 +91,10 @@ void Server::serve(const SessionPtr& session) {
 }
 
 std::optional<Packet> Server::answer(const SessionPtr& session, Packet& request) {
-  if (!session->watch) return welcome(session, request);
+  if (!session->watch) return answer_stranger(session, request);
   switch (request.type()) {
     case PacketType::kFetch:
+      service_.stay_awake();
       return hand_over(*session, request.as<Fetch>(), request.request());
     case PacketType::kInquire:
       return Packet(owner_.standing(request.as<Inquire>()), request.request());
@@ -85,6 +113,20 @@ std::optional<Packet> Server::answer(const SessionPtr& session, Packet& request)
     default:
       throw bad_message("is of an unknown type");
   }
+}
+
+Packet Server::answer_stranger(const SessionPtr& session, Packet& request) {
+  if (request.type() == PacketType::kSurvey) {
+    Census census;
+    owner_.count_into(census);
+    holder_.count_into(census);
+    return Packet(Report::of(census));
+  }
+  if (request.type() == PacketType::kRevoke) {
+    const Duration age(request.as<Revoke>().older_than_ns);
+    return Packet(Revoked{holder_.revoke_older_than(age) + owner_.revoke_older_than(age)});
+  }
+  return welcome(session, request);
 }
 
 Packet Server::welcome(const SessionPtr& session, Packet& hello) {

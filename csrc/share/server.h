@@ -14,8 +14,8 @@ namespace ipcrc {
 class Server {
  public:
   // Processes of this user and of `allowed_uids` are served, and no others.
-  Server(const Peer& self, std::vector<uid_t> allowed_uids, Service& service, Marks& marks,
-         Owner& owner, Holder& holder);
+  Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, Marks& marks, Owner& owner,
+         Holder& holder);
 
   // Has every holder unmap these extents, and waits a short while for them to. Thread-safe.
   void withdraw(std::span<const ExtentId> extents);
@@ -32,9 +32,12 @@ class Server {
   };
   using SessionPtr = std::shared_ptr<Session>;
 
-  void accept_peers();
+  void accept_peer(const Socket& listener);
+  bool may_enter(uid_t uid, const Socket& listener) const;
+  void turn_away_a_stranger();
   void serve(const SessionPtr& session);
   std::optional<Packet> answer(const SessionPtr& session, Packet& request);
+  Packet answer_stranger(const SessionPtr& session, Packet& request);
   Packet welcome(const SessionPtr& session, Packet& hello);
   Packet hand_over(Session& session, const Fetch& fetch, uint64_t request);
   void end(const SessionPtr& session);
@@ -49,7 +52,8 @@ class Server {
   Marks& marks_;
   Owner& owner_;
   Holder& holder_;
-  const Socket listener_;
+  // The abstract one first.
+  const std::vector<Socket> listeners_;
 
   // Guards the sessions' list, and the last three members of each.
   std::mutex mutex_;

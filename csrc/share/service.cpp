@@ -1,6 +1,7 @@
 #include "share/service.h"
 
-#include <sys/epoll.h>
+#include <fcntl.h>
+#include <sched.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
@@ -17,11 +18,23 @@ int milliseconds_until(Time due) {
   return static_cast<int>(std::clamp<int64_t>(left, 0, 3'600'000));
 }
 
+bool has_cores_to_spare() {
+  cpu_set_t cores;
+  return ::sched_getaffinity(0, sizeof(cores), &cores) == 0 && CPU_COUNT(&cores) >= 4;
+}
+
+// The kernel doubles a process's table of descriptors as it fills, and in one with threads each
+// doubling waits some 15 ms. A hand-over would meet several, so make one, early and on the side.
+void grow_descriptor_table(int any) {
+  const Descriptor high(::fcntl(any, F_DUPFD_CLOEXEC, 1000));
+}
+
 }  // namespace
 
 Service::Service()
     : epoll_(checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll descriptor")),
-      wake_(checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event descriptor")) {
+      wake_(checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event descriptor")),
+      awake_for_(std::chrono::microseconds(has_cores_to_spare() ? 400 : 0)) {
   watch(wake_.get(), [this] {
     eventfd_t count;
     ::eventfd_read(wake_.get(), &count);
@@ -30,9 +43,12 @@ Service::Service()
 
 void Service::start(Tick tick) {
   thread_ = start_background_thread("ipcrc-service", [this, tick] { run(tick); });
+  table_grower_ =
+      start_background_thread("ipcrc-start", [this] { grow_descriptor_table(wake_.get()); });
 }
 
 void Service::stop() {
+  if (table_grower_.joinable()) table_grower_.join();
   if (!thread_.joinable()) return;
   stopping_ = true;
   ::eventfd_write(wake_.get(), 1);
@@ -61,6 +77,22 @@ void Service::wake_by(Time when) {
   if (when >= due_.load()) return;
   due_.store(Time::min());
   ::eventfd_write(wake_.get(), 1);
+}
+
+Time Service::stay_awake() {
+  const Time until = Clock::now() + awake_for_;
+  awake_until_.store(until, std::memory_order_relaxed);
+  return until;
+}
+
+int Service::await_events(std::span<epoll_event> events, Time due) {
+  const auto wait = [&](int milliseconds) {
+    return ::epoll_wait(epoll_.get(), events.data(), static_cast<int>(events.size()), milliseconds);
+  };
+  while (Clock::now() < std::min(due, awake_until_.load(std::memory_order_relaxed))) {
+    if (const int count = wait(0)) return count;
+  }
+  return wait(milliseconds_until(due));
 }
 
 void Service::control(int operation, int fd, uint32_t events) {
@@ -96,7 +128,7 @@ void Service::turn(const Tick& tick) {
 
   // One handler's fault must not starve the others.
   epoll_event events[64];
-  const int count = ::epoll_wait(epoll_.get(), events, 64, milliseconds_until(due));
+  const int count = await_events(events, due);
   for (int i = 0; i < count; ++i) {
     std::unique_lock lock(mutex_);
     const int fd = events[i].data.fd;

@@ -1,11 +1,14 @@
 // The thread that serves this process's sockets and timers. It never takes the GIL.
 #pragma once
 
+#include <sys/epoll.h>
+
 #include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <thread>
 
 #include "driver/descriptor.h"
@@ -37,9 +40,15 @@ class Service {
   // Has the tick run no later than `when`.
   void wake_by(Time when);
 
+  // Extents are fetched in bursts, and waking a thread takes as long as exporting one. After this
+  // the thread polls for a moment instead of sleeping, if there are cores to spare. Returns until
+  // when.
+  Time stay_awake();
+
  private:
   void run(const Tick& tick);
   void turn(const Tick& tick);
+  int await_events(std::span<epoll_event> events, Time due);
   void control(int operation, int fd, uint32_t events);
 
   const Descriptor epoll_;
@@ -50,7 +59,11 @@ class Service {
   // consistent: a caller changes what the tick looks at, and then reads this.
   std::atomic<Time> due_ = kNever;
   std::atomic<bool> stopping_ = false;
+  const Duration awake_for_;
+  // Relaxed: it orders nothing.
+  std::atomic<Time> awake_until_ = Time::min();
   std::thread thread_;
+  std::thread table_grower_;
 };
 
 }  // namespace ipcrc

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "driver/words.h"
+#include "share/step.h"
 
 namespace ipcrc {
 
@@ -20,6 +21,7 @@ class SharedQueue {
     // It stays a chunk behind, since the reader gives back whole chunks.
     if (at - taken_.load(std::memory_order_acquire) >= kCapacity - kChunk) return false;
     entries_[at % kCapacity] = entry;
+    step();
     // Publishes the entry to take_all(), and takes part in the ledger's total order.
     written_.store(at + 1, std::memory_order_seq_cst);
     return true;

@@ -4,24 +4,20 @@
 #include <sys/un.h>
 
 #include <cerrno>
-#include <cinttypes>
 #include <cstddef>
-#include <cstdio>
+
+#include "share/step.h"
 
 namespace ipcrc {
 namespace {
 
 struct SocketName {
-  explicit SocketName(const Peer& peer) {
-    address.sun_family = AF_UNIX;
-    // A leading zero byte makes the name abstract.
-    const int length = std::snprintf(address.sun_path + 1, sizeof(address.sun_path) - 1,
-                                     "torch_ipcrc.%016" PRIx64, peer.name);
-    size = offsetof(sockaddr_un, sun_path) + 1 + length;
-  }
+  explicit SocketName(std::string_view text)
+      : size(offsetof(sockaddr_un, sun_path) +
+             text.copy(address.sun_path, Socket::kLongestAddress)) {}
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
 
-  sockaddr_un address{};
+  sockaddr_un address{AF_UNIX, {}};
   socklen_t size;
 };
 
@@ -46,30 +42,31 @@ Socket Socket::open() {
   return Socket(Descriptor(checked(fd, "open a socket")));
 }
 
-Socket Socket::listen(const Peer& self) {
+Socket Socket::listen(std::string_view address) {
   Socket socket = open();
-  const SocketName name(self);
+  const SocketName name(address);
   checked(::bind(socket.fd(), name.get(), name.size), "name its socket");
   checked(::listen(socket.fd(), SOMAXCONN), "listen on its socket");
   return socket;
 }
 
-Socket Socket::connect(const Peer& peer) {
+Socket Socket::connect(std::string_view address, int& error) {
+  step();
   Socket socket = open();
-  const SocketName name(peer);
-  if (::connect(socket.fd(), name.get(), name.size) == 0) return socket;
-  if (errno == ECONNREFUSED || errno == ENOENT) return {};
-  if (errno == EAGAIN) throw peer_silent(peer);
-  throw_errno("connect to a peer");
+  const SocketName name(address);
+  error = ::connect(socket.fd(), name.get(), name.size) == 0 ? 0 : errno;
+  return error == 0 ? std::move(socket) : Socket();
 }
 
 Socket Socket::accept() const {
+  step();
   const int accepted = ::accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
   if (accepted < 0 && (errno == EAGAIN || errno == ECONNABORTED)) return {};
   return Socket(Descriptor(checked(accepted, "accept a peer")));
 }
 
 Socket::Sent Socket::send(const Packet& packet) const {
+  step();
   Frame frame(const_cast<char*>(packet.bytes().data()), packet.bytes().size());
   const size_t count = packet.files.size();
   cmsghdr* rights = CMSG_FIRSTHDR(&frame.header);
@@ -90,6 +87,7 @@ Socket::Sent Socket::send(const Packet& packet) const {
 }
 
 std::optional<Packet> Socket::receive() const {
+  step();
   char bytes[Packet::kLargest];
   Frame frame(bytes, sizeof(bytes));
   ssize_t size = ::recvmsg(fd(), &frame.header, MSG_CMSG_CLOEXEC);

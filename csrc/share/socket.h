@@ -1,5 +1,4 @@
 // Unix sockets that carry whole packets and descriptors. No call here blocks.
-// Their names are abstract, so they leave no file behind.
 #pragma once
 
 #include <sys/socket.h>
@@ -14,10 +13,15 @@ class Socket {
  public:
   enum class Sent { kYes, kFull, kClosed };
 
+  // How many a handler reads before it lets the other sockets have a turn.
+  static constexpr int kPacketsInATurn = 64;
+
   Socket() = default;
-  static Socket listen(const Peer& self);
-  // Empty if nobody listens under that name.
-  static Socket connect(const Peer& peer);
+  // An address is a path, or an abstract name after a zero byte. It has at most this many bytes.
+  static constexpr size_t kLongestAddress = 107;
+  static Socket listen(std::string_view address);
+  // Empty if that fails, and `error` then has the errno.
+  static Socket connect(std::string_view address, int& error);
   // Empty if nobody is waiting.
   Socket accept() const;
 

@@ -1,5 +1,8 @@
 #include "torch/bindings.h"
 
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/device_lazy_init.h>
+
 #include "share/envelope.h"
 #include "share/owner.h"
 #include "torch/runtime.h"
@@ -19,44 +22,29 @@ void translate_error(std::exception_ptr thrown) {
     static constexpr const char* kNames[] = {"IpcError", "StaleMessageError", "PeerGoneError",
                                              "BadMessageError", "PeerTimeoutError"};
     raise("torch_ipcrc._errors", kNames[static_cast<size_t>(error.kind())], error);
+  } catch (python_error& error) {
+    error.restore();
   } catch (const OutOfMemory& error) {
     raise("torch", "OutOfMemoryError", error);
   }
 }
 
-std::optional<Duration> from_optional_seconds(std::optional<double> seconds) {
-  return seconds ? std::optional(from_seconds(*seconds)) : std::nullopt;
-}
-
 void bind_messages(py::module_& module) {
   module.def("is_ours", [](const py::bytes& part) { return Unsealer::recognizes(part); });
 
-  module.def("send", [](const std::vector<c10::Storage>& storages, uint32_t reads,
-                        std::optional<double> ttl) {
-    std::vector<Message> messages;
-    {
+  module.def("send", [](const c10::Storage& storage) {
+    const Message message = [&] {
       const py::gil_scoped_release release;
-      messages = send_storages(storages, reads, from_optional_seconds(ttl));
-    }
-    py::list parts;
-    for (const Message& message : messages) {
-      parts.append(
-          py::make_tuple(py::bytes(message.encode_handle()), py::bytes(message.delivery.encode())));
-    }
-    return parts;
+      return std::move(send_storages({&storage, 1}, 1, std::nullopt)[0]);
+    }();
+    return py::make_tuple(py::bytes(message.encode_handle()), py::bytes(message.delivery.encode()));
   });
 
-  module.def(
-      "open",
-      [](const std::vector<std::pair<std::string, std::string>>& parts, double timeout,
-         std::optional<int> device_index) {
-        std::vector<Message> messages;
-        for (const auto& [handle, delivery] : parts) {
-          messages.push_back(Message::decode(handle, delivery));
-        }
-        return open_storages(messages, from_seconds(timeout), device_index);
-      },
-      WithoutGil());
+  module.def("open", [](const py::bytes& handle, const py::bytes& delivery, double timeout,
+                        int device_index) {
+    const Message message = Message::decode(handle, delivery);
+    return shared_storage_for(std::move(open_messages({&message, 1}, timeout, device_index)[0]));
+  });
 
   module.def(
       "open_again",
@@ -85,6 +73,12 @@ void bind_messages(py::module_& module) {
   module.def("unopened", [] { return node_if_made() ? node().unopened() : 0; }, WithoutGil());
   module.def(
       "marks_arrived", [] { return !node_if_made() || node().marks_arrived(); }, WithoutGil());
+  module.def(
+      "leave_folder",
+      [] {
+        if (node_if_made()) node().leave_folder();
+      },
+      WithoutGil());
 }
 
 void bind_memory(py::module_& module) {
@@ -92,10 +86,6 @@ void bind_memory(py::module_& module) {
   module.def("is_shareable", &is_shareable);
   module.def("is_recycled", [](const c10::Storage& storage) {
     return Heap::is_recycled(bytes_of(storage).start);
-  });
-  // With the GIL, so that two threads can't both move one storage.
-  module.def("make_shareable", [](const c10::Storage& storage) {
-    if (!is_shareable(storage)) make_shareable(storage);
   });
   module.def("collect", [] { node().collect(); }, WithoutGil());
   module.def("empty_cache", [] { node().empty_cache(); }, WithoutGil());
@@ -143,6 +133,19 @@ void bind_reports(py::module_& module) {
 }
 
 }  // namespace
+
+std::vector<std::unique_ptr<Lease>> open_messages(std::span<const Message> messages, double timeout,
+                                                  std::optional<int> device_index) {
+  const auto on_gpu = [](const Message& message) { return message.block.device != Uuid{}; };
+  if (const auto first = std::ranges::find_if(messages, on_gpu); first != messages.end()) {
+    // First, since PyTorch's error would not say which GPU is missing.
+    node().home_of(first->block);
+    torch::utils::device_lazy_init(at::kCUDA);
+  }
+  const py::gil_scoped_release release;
+  return node().open(messages, from_seconds(timeout), device_index);
+}
+
 }  // namespace ipcrc
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
@@ -162,6 +165,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
                std::move(folder)});
   });
   bind_messages(module);
+  bind_reducers(module);
+  bind_share(module);
+  bind_receive(module);
+  bind_survey(module);
   bind_memory(module);
   bind_reports(module);
 #ifdef IPCRC_WITH_CUDA

@@ -4,12 +4,45 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include "share/node.h"
+#include "share/ticket.h"
+
 namespace ipcrc {
 
 namespace py = pybind11;
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+// Null unless `object` is a dense Tensor or Parameter that a storage and a geometry describe.
+const at::Tensor* plain_tensor(py::handle object);
+Geometry geometry_of(const at::Tensor& tensor);
+// Throws BadMessage unless a plain tensor can have this type and geometry on so many bytes.
+void check_tensor(at::ScalarType dtype, const Geometry& geometry, uint32_t flags, size_t nbytes);
+// For what has passed that check. The flags are those of TensorRecord.
+py::object make_tensor(c10::Storage storage, at::ScalarType dtype, const Geometry& geometry,
+                       uint32_t flags);
+
+// Starts CUDA if they need it, and opens them without the GIL.
+std::vector<std::unique_ptr<Lease>> open_messages(std::span<const Message> messages, double timeout,
+                                                  std::optional<int> device_index = std::nullopt);
+
+inline py::object checked_object(PyObject* object) {
+  if (object == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(object);
+}
+
+inline py::object structure_function(const char* name) {
+  return py::module_::import("torch_ipcrc._structure").attr(name);
+}
+
+inline std::optional<Duration> from_optional_seconds(std::optional<double> seconds) {
+  return seconds ? std::optional(from_seconds(*seconds)) : std::nullopt;
+}
+
+void bind_reducers(py::module_& module);
+void bind_share(py::module_& module);
+void bind_receive(py::module_& module);
+void bind_survey(py::module_& module);
 // Only with a CUDA build of torch.
 void bind_cuda(py::module_& module);
 

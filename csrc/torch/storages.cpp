@@ -88,20 +88,30 @@ std::vector<Message> send_storages(std::span<const c10::Storage> storages, uint3
   return node().send(outgoing, reads, ttl);
 }
 
-std::vector<c10::Storage> open_storages(std::span<const Message> messages, Duration timeout,
-                                        std::optional<int> device_index) {
-  std::vector<c10::Storage> storages;
-  storages.reserve(messages.size());
-  for (std::unique_ptr<Lease>& lease : node().open(messages, timeout, device_index)) {
-    const Range bytes = lease->bytes();
-    const c10::Device device = device_of(lease->driver());
+c10::Storage storage_for(std::unique_ptr<Lease> lease) {
+  const Range bytes = lease->bytes();
+  const c10::Device device = device_of(lease->driver());
 #ifdef IPCRC_WITH_CUDA
-    if (device.is_cuda()) relay_unless_installed();
+  if (device.is_cuda()) relay_unless_installed();
 #endif
-    storages.push_back(
-        storage_on({pointer_at(bytes.start), lease.release(), &end_lease, device}, bytes.size));
+  return storage_on({pointer_at(bytes.start), lease.release(), &end_lease, device}, bytes.size);
+}
+
+c10::Storage shared_storage_for(std::unique_ptr<Lease> lease) {
+  namespace weak = c10::raw::weak_intrusive_ptr;
+  if (auto* noted = static_cast<c10::StorageImpl*>(lease->note())) {
+    c10::Storage earlier(c10::intrusive_ptr<c10::StorageImpl>::reclaim(weak::lock(noted)));
+    if (earlier && earlier.data_ptr().get_deleter() == &end_lease &&
+        bytes_of(earlier) == lease->bytes() && earlier.device() == device_of(lease->driver())) {
+      Lease::undo(std::move(lease));
+      return earlier;
+    }
   }
-  return storages;
+  const Lease& kept = *lease;
+  c10::Storage storage = storage_for(std::move(lease));
+  kept.set_note(c10::raw::intrusive_ptr::make_weak(storage.unsafeGetStorageImpl()),
+                [](void* note) { weak::decref(static_cast<c10::StorageImpl*>(note)); });
+  return storage;
 }
 
 }  // namespace ipcrc

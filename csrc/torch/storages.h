@@ -17,7 +17,9 @@ void make_shareable(const c10::Storage& storage);
 
 std::vector<Message> send_storages(std::span<const c10::Storage> storages, uint32_t reads,
                                    std::optional<Duration> ttl);
-std::vector<c10::Storage> open_storages(std::span<const Message> messages, Duration timeout,
-                                        std::optional<int> device_index);
+c10::Storage storage_for(std::unique_ptr<Lease> lease);
+// The same, unless this gave a storage for the same bytes before, and that is still alive. So views
+// that are sent one by one stay views, as in stock PyTorch. Needs the GIL.
+c10::Storage shared_storage_for(std::unique_ptr<Lease> lease);
 
 }  // namespace ipcrc

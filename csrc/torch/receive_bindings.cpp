@@ -1,0 +1,152 @@
+// From a ticket to the structure of tensors. Nothing here unpickles, or imports what a ticket
+// names.
+#include <bit>
+
+#include "torch/bindings.h"
+#include "torch/storages.h"
+
+namespace ipcrc {
+namespace {
+
+at::ScalarType dtype_of(TensorRecord tensor) {
+  return static_cast<at::ScalarType>(std::min<uint32_t>(tensor.dtype, INT8_MAX));
+}
+
+// For a tree that Ticket::decode() has checked.
+class Builder {
+ public:
+  Builder(std::string_view tree, std::span<const c10::Storage> storages)
+      : tree_(tree), storages_(storages) {}
+
+  py::object next() {
+    const TreeReader::Item item = tree_.next();
+    switch (item.tag) {
+      case Tag::kNone:
+        return py::none();
+      case Tag::kBool:
+        return py::bool_(item.number != 0);
+      case Tag::kInt:
+        return py::int_(static_cast<int64_t>(item.number));
+      case Tag::kFloat:
+        return py::float_(std::bit_cast<double>(item.number));
+      case Tag::kAgain:
+        return ended_[item.number];
+      case Tag::kHugeInt:
+        return checked_object(PyLong_FromString(std::string(item.bytes).c_str(), nullptr, 16));
+      case Tag::kText:
+        return checked_object(
+            PyUnicode_DecodeUTF8(item.bytes.data(), std::ssize(item.bytes), "surrogatepass"));
+      case Tag::kBytes:
+        return py::bytes(item.bytes);
+      case Tag::kList:
+        return next_items(item.number);
+      case Tag::kTuple:
+        return py::tuple(next_items(item.number));
+      case Tag::kDict:
+        return fill(py::dict(), item.number);
+      case Tag::kOrderedDict:
+        return next_ordered_dict(item.number);
+      case Tag::kComposite:
+        return ended_.emplace_back(structure_function("put_together")(next_items(item.number)));
+      case Tag::kTensor:
+        return ended_.emplace_back(tensor_from(item));
+    }
+    throw bad_message("has a value that is out of range");
+  }
+
+ private:
+  py::list next_items(size_t count) {
+    py::list items;
+    while (count-- > 0) items.append(next());
+    return items;
+  }
+
+  py::object fill(py::object dict, size_t items) {
+    for (; items >= 2; items -= 2) {
+      const py::object key = next();
+      dict[key] = next();
+    }
+    return dict;
+  }
+
+  py::object next_ordered_dict(size_t items) {
+    const py::object dict = fill(checked_object(PyODict_New()), items);
+    if (const py::object metadata = next(); !metadata.is_none()) dict.attr("_metadata") = metadata;
+    return dict;
+  }
+
+  py::object tensor_from(const TreeReader::Item& item) {
+    const c10::Storage& storage = storages_[item.tensor.storage];
+    check_tensor(dtype_of(item.tensor), item.geometry, item.tensor.flags, storage.nbytes());
+    return make_tensor(storage, dtype_of(item.tensor), item.geometry, item.tensor.flags);
+  }
+
+  TreeReader tree_;
+  const std::span<const c10::Storage> storages_;
+  std::vector<py::object> ended_;
+};
+
+Ticket decode_ticket(const py::bytes& data) {
+  const std::string_view bytes = data;
+  const py::gil_scoped_release release;
+  return Ticket::decode(bytes);
+}
+
+py::object receive(const py::bytes& data, double timeout) {
+  const Ticket ticket = decode_ticket(data);
+  // These can fail, so they come before any read is spent.
+  std::vector<c10::Storage> storages(ticket.storages.size());
+  for (size_t i = 0; i < storages.size(); ++i) {
+    const StorageRecord record = ticket.storages[i];
+    if (record.has_data()) continue;
+    storages[i] =
+        structure_function("without_data")(record.device, record.nbytes).cast<c10::Storage>();
+  }
+  auto leases = open_messages(ticket.messages, timeout);
+  auto lease = leases.begin();
+  for (c10::Storage& storage : storages) {
+    if (!storage) storage = storage_for(std::move(*lease++));
+  }
+  try {
+    return Builder(ticket.tree, storages).next();
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
+  } catch (const c10::Error&) {
+  }
+  throw bad_message("is malformed");
+}
+
+// The sizes, strides and dtype of a ticket that is one plain tensor, and its device's index.
+py::object describe_ticket(const py::bytes& data) {
+  const Ticket ticket = decode_ticket(data);
+  TreeReader tree(ticket.tree);
+  const TreeReader::Item item = tree.next();
+  if (item.tag != Tag::kTensor ||
+      item.tensor.flags & (TensorRecord::kConjugate | TensorRecord::kNegative)) {
+    return py::none();
+  }
+  const StorageRecord storage = ticket.storages[item.tensor.storage];
+  check_tensor(dtype_of(item.tensor), item.geometry, item.tensor.flags, storage.nbytes);
+  const auto list = [](std::span<const int64_t> numbers) {
+    return std::vector(numbers.begin(), numbers.end());
+  };
+  return py::make_tuple(list(item.geometry.sizes), list(item.geometry.strides),
+                        dtype_of(item.tensor), storage.device);
+}
+
+}  // namespace
+
+void bind_receive(py::module_& module) {
+  module.def("receive", &receive);
+  module.def("describe_ticket", &describe_ticket);
+  module.def("deliveries_in", [](const py::bytes& data) {
+    py::list deliveries;
+    const Ticket ticket = decode_ticket(data);
+    for (const Message& message : ticket.messages) {
+      deliveries.append(py::bytes(message.delivery.encode()));
+    }
+    return deliveries;
+  });
+}
+
+}  // namespace ipcrc

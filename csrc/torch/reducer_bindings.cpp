@@ -1,0 +1,105 @@
+// The usual case of reduce_tensor and rebuild_cuda_tensor. For any other, each returns None.
+#include <torch/csrc/Size.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "torch/bindings.h"
+#include "torch/runtime.h"
+#include "torch/storages.h"
+
+namespace ipcrc {
+namespace {
+
+// The arguments of rebuild_cuda_tensor.
+enum Item {
+  kClass = 0,
+  kSizes = 1,
+  kStrides = 2,
+  kOffset = 3,
+  kDtype = 5,
+  kDevice = 6,
+  kHandle = 7,
+  kRequiresGrad = 10,
+  kDelivery = 11,
+  kItems = 15,
+};
+
+py::object tuple_of(PyTypeObject& type, at::IntArrayRef numbers) {
+  py::object tuple = checked_object(type.tp_alloc(&type, std::ssize(numbers)));
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, py::int_(numbers[i]).release().ptr());
+  }
+  return tuple;
+}
+
+std::optional<int64_t> number_in(PyObject* object) {
+  int overflow = 0;
+  if (!PyLong_Check(object)) return std::nullopt;
+  const int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
+  return overflow ? std::nullopt : std::optional(number);
+}
+
+std::optional<at::DimVector> numbers_in(PyObject* tuple) {
+  if (!PyTuple_Check(tuple)) return std::nullopt;
+  at::DimVector numbers;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); ++i) {
+    const std::optional<int64_t> number = number_in(PyTuple_GET_ITEM(tuple, i));
+    if (!number) return std::nullopt;
+    numbers.push_back(*number);
+  }
+  return numbers;
+}
+
+std::string_view bytes_in(PyObject* object) {
+  if (!PyBytes_Check(object)) return {};
+  return {PyBytes_AS_STRING(object), static_cast<size_t>(PyBytes_GET_SIZE(object))};
+}
+
+py::object reduce(py::handle object, py::handle storage_class) {
+  const at::Tensor* tensor = plain_tensor(object);
+  if (tensor == nullptr || !is_shareable(tensor->storage())) return py::none();
+  // PyTorch warns that hooks are not sent.
+  if (tensor->requires_grad() && !object.attr("_backward_hooks").is_none()) return py::none();
+  const c10::Storage storage = tensor->storage();
+  const Message message = [&] {
+    const py::gil_scoped_release release;
+    return std::move(send_storages({&storage, 1}, 1, std::nullopt)[0]);
+  }();
+  const py::handle dtype(reinterpret_cast<PyObject*>(torch::getTHPDtype(tensor->scalar_type())));
+  return py::make_tuple(
+      py::type::handle_of(object), tuple_of(THPSizeType, tensor->sizes()),
+      tuple_of(PyTuple_Type, tensor->strides()), tensor->storage_offset(), storage_class, dtype,
+      message.delivery.device_index, py::bytes(message.encode_handle()), message.storage.size, 0,
+      tensor->requires_grad(), py::bytes(message.delivery.encode()), 0, py::bytes(), false);
+}
+
+py::object rebuild(const py::tuple& arguments, double timeout) {
+  if (arguments.size() != kItems) return py::none();
+  const auto item = [&](Item index) { return PyTuple_GET_ITEM(arguments.ptr(), index); };
+  const auto sizes = numbers_in(item(kSizes)), strides = numbers_in(item(kStrides));
+  const auto offset = number_in(item(kOffset)), device = number_in(item(kDevice));
+  const bool is_parameter = item(kClass) == ParameterClass;
+  if (!Unsealer::recognizes(bytes_in(item(kHandle))) || !sizes || !strides || !offset || !device ||
+      !THPDtype_Check(item(kDtype)) || !PyBool_Check(item(kRequiresGrad))) {
+    return py::none();
+  }
+  const at::ScalarType dtype = reinterpret_cast<THPDtype*>(item(kDtype))->scalar_type;
+  if (c10::isQIntType(dtype)) return py::none();
+
+  const Message message = Message::decode(bytes_in(item(kHandle)), bytes_in(item(kDelivery)));
+  const Geometry geometry{*sizes, *strides, *offset, c10::elementSize(dtype)};
+  const uint32_t flags = TensorRecord::kParameter * is_parameter |
+                         TensorRecord::kRequiresGrad * (item(kRequiresGrad) == Py_True);
+  check_tensor(dtype, geometry, flags, message.storage.size);
+  require_in_range(*device >= Driver::kHostIndex && *device <= INT8_MAX);
+  auto leases = open_messages({&message, 1}, timeout, static_cast<int>(*device));
+  return make_tensor(shared_storage_for(std::move(leases[0])), dtype, geometry, flags);
+}
+
+}  // namespace
+
+void bind_reducers(py::module_& module) {
+  module.def("reduce", &reduce);
+  module.def("rebuild", &rebuild);
+}
+
+}  // namespace ipcrc
