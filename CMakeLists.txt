@@ -38,5 +38,16 @@ file(GLOB test_sources CONFIGURE_DEPENDS test/core/*_test.cpp)
 add_executable(core_tests test/core/main.cpp ${test_sources})
 target_link_libraries(core_tests PRIVATE test_driver)
 
+# A program of its own, since it forks, and so may have no other thread.
+add_executable(protocol_tests test/protocol/puppet.cpp test/protocol/steps_test.cpp)
+target_link_libraries(protocol_tests PRIVATE test_driver)
+
+# These need clang, and IPCRC_SANITIZE to include fuzzer-no-link: see tools/fuzz/run.
+foreach(target message ticket server)
+  add_executable(fuzz_${target} EXCLUDE_FROM_ALL tools/fuzz/${target}.cpp)
+  target_link_libraries(fuzz_${target} PRIVATE test_driver -fsanitize=fuzzer)
+endforeach()
+
 enable_testing()
+add_test(NAME protocol COMMAND protocol_tests)
 add_test(NAME core COMMAND core_tests)

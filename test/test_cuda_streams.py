@@ -1,5 +1,7 @@
 """Stream order between processes, on a real GPU. test/core covers it on the test driver."""
 
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 import torch
 from peers import MIB, busy, eventually, filled, holds, overwrite_free_memory, run_python
@@ -114,6 +116,8 @@ def test_a_receiver_that_sees_no_gpu_names_the_one_it_needs():
     source = f"import torch_ipcrc; torch_ipcrc.receive({bytes(ticket)!r})"
     error = run_python(source, check=False, CUDA_VISIBLE_DEVICES="").stderr
     assert f"GPU-{torch.cuda.get_device_properties(0).uuid}, which this process can't see" in error
+    source = f"import pickle, torch_ipcrc; pickle.loads({bytes(ForkingPickler.dumps(filled(7, 'cuda')))!r})"
+    assert "can't see" in run_python(source, check=False, CUDA_VISIBLE_DEVICES="").stderr
 
 
 def test_a_receiver_without_the_package_gets_an_error():
@@ -130,3 +134,28 @@ def test_a_send_waits_for_what_its_otherwise_idle_stream_waits_for(warm_peer):
         tensor.fill_(7)
     torch.cuda.current_stream().wait_stream(side)
     assert peer.get("holds(t, 7)", t=tensor)
+
+
+def test_a_stream_that_waits_for_a_stopped_sender_stalls_no_other_thread():
+    run_python(
+        """
+        from peers import *
+        import threading
+        sender, side = Peer(), torch.cuda.Stream()
+        sender.run("t = filled(1, 'cuda'); busy(0); finish('cuda')")
+        assert holds(sender.get("t"), 1) and holds(filled(3, "cuda"), 3)
+        tensor = sender.get("busy(15) or t.fill_(2)")
+        sender.stop()
+        def work():
+            with torch.cuda.stream(side):
+                done.append(holds(filled(3, "cuda"), 3))
+        done, other = [], threading.Thread(target=work)
+        other.start()
+        other.join()
+        assert done == [True] and ipcrc.stats()["waits_given_up"] == 0
+        torch.cuda.synchronize()
+        assert ipcrc.stats()["waits_given_up"] == 1
+        sender.kill()
+        """,
+        TORCH_IPCRC_STREAM_TIMEOUT=3,
+    )

@@ -219,3 +219,37 @@ def test_thousands_of_blocks_need_few_descriptors(device, spawn):
         "ipcrc.share([ipcrc.empty(MIB // 2, device=d) for _ in range(3000)])", d=device
     )
     assert holder.get("len({t.data_ptr() for t in ipcrc.receive(k)})", k=ticket) == 3000
+
+
+def test_a_block_with_64_holders_waits_for_the_last(spawn):
+    peers, tensor = [spawn() for _ in range(64)], filled(7, "cpu", 4096)
+    for peer in peers:
+        peer.run(t=tensor)
+    assert ipcrc.ref_count(tensor) == 65
+    del tensor
+    for index, peer in enumerate(peers[1:]):
+        peer.kill() if index % 2 else peer.run("del t")
+    assert [block.pids for block in ipcrc.holders()] == [[peers[0].pid]]
+    junk = overwrite_free_memory("cpu", 4096)
+    assert peers[0].get("holds(t, 7)") and holds(junk[0], -1)
+    peers[0].kill()
+    assert ipcrc.holders() == []
+
+
+def test_a_message_that_is_thrown_away_is_shown_and_can_be_freed(device):
+    lost = ForkingPickler.dumps(filled(7, device))
+    assert [(block.unopened, block.in_limbo) for block in ipcrc.holders()] == [(1, True)]
+    assert ipcrc.revoke_unopened() == 1 and ipcrc.holders() == []
+    with pytest.raises(ipcrc.StaleMessageError):
+        ForkingPickler.loads(lost)
+
+
+@pytest.mark.gpu
+def test_memory_reaches_the_driver_with_no_call_from_the_holder(spawn):
+    owner, holder = spawn(), spawn()
+    holder.run("filled(0, 'cuda')")
+    ticket = owner.get("ipcrc.share(filled(7, 'cuda', 1024 * MIB))")
+    holder.run("assert ipcrc.receive(k)[-1] == 7", k=ticket)
+    owner.run("eventually(lambda: torch.cuda.memory_allocated() == 0); torch.cuda.empty_cache()")
+    assert owner.get("torch.cuda.memory_reserved()") == 0
+    assert holder.get("ipcrc.stats()['imported_bytes']") == 0

@@ -209,3 +209,29 @@ ValueError: torch_ipcrc has no memory on meta. Use "cuda" or "cpu".""",
 def test_copy_on_write_cannot_part_a_host_tensor_from_its_holders():
     with pytest.raises(RuntimeError):
         torch._lazy_clone(filled(7, "cpu"))
+
+
+def test_nesting_goes_to_the_stated_limit_and_no_further():
+    deepest = torch.ones(1)
+    for _ in range(100):
+        deepest = [deepest]
+    assert repr(ipcrc.receive(ipcrc.share(deepest))) == repr(deepest)
+    with pytest.raises(ValueError, match="100 levels"):
+        ipcrc.share([deepest])
+
+
+def test_oversized_input_is_refused_unread():
+    with pytest.raises(ipcrc.BadMessageError, match="larger than any ticket"):
+        ipcrc.receive(bytes(2**30 + 1))
+
+
+def test_huge_numbers_and_lone_surrogates_arrive_as_they_were():
+    values = [-(2**63), 2**63, -(10**5000), "\ud800", float("inf"), -0.0]
+    assert ipcrc.receive(ipcrc.share(values)) == values
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused():
+    tensor = torch.ones(8)
+    tensor.untyped_storage().resize_(4)
+    with pytest.raises(ValueError, match="no storage for its elements"):
+        ipcrc.share(tensor)

@@ -7,9 +7,11 @@ before they import us, compare them, and pickle them, which fails for one that h
 import sys
 import types
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch import TypedStorage
 from torch.multiprocessing import reductions
 
 from . import _native
@@ -21,7 +23,7 @@ _stock: dict[str, Callable[..., Any]] = {}
 
 
 def reduce_tensor(tensor: torch.Tensor) -> Any:
-    return _torch_ipcrc.reduce(tensor)
+    return _torch_ipcrc.reduce(tensor, plain_sizes=False)
 
 
 def rebuild_cuda_tensor(
@@ -60,8 +62,9 @@ def rebuild_cuda_tensor(
     )
 
 
-def reduce(tensor: torch.Tensor) -> Any:
-    arguments = _native.reduce(tensor, torch.TypedStorage)
+def reduce(tensor: torch.Tensor, plain_sizes: bool = True) -> Any:
+    """Picklers call this directly. A ``torch.Size`` would cost them a tenth of the whole trip."""
+    arguments = _native.reduce(tensor, TypedStorage, plain_sizes)
     if arguments is None:
         return _stock["reduce_tensor"](tensor)
     # Looked up each time, as PyTorch does: a framework may have wrapped it.
@@ -84,3 +87,7 @@ def stand_in() -> None:
         if getattr(theirs, "__globals__", None) is namespace:
             _stock[name] = types.FunctionType(theirs.__code__, namespace, name)
             theirs.__code__ = ours.__code__
+    registered: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    for kind in torch.Tensor, torch.nn.Parameter:
+        if getattr(registered.get(kind), "__code__", None) is reduce_tensor.__code__:
+            ForkingPickler.register(kind, reduce)

@@ -16,6 +16,7 @@ struct Terms {
 
   uint32_t reads = 1;
   Duration ttl = kForever;
+  Time sent = Clock::now();
 };
 
 // Not thread-safe. `Subject` says what a credit keeps alive.
@@ -31,9 +32,9 @@ class Credits {
 
   // Returns false if the id is in use.
   bool add(CreditId id, Subject subject, Terms terms) {
-    const Time now = Clock::now();
-    const Time expires = terms.ttl < kNever - now ? now + terms.ttl : kNever;
-    if (!by_id_.try_emplace(id, Credit{std::move(subject), terms.reads, now, expires}).second) {
+    const Time expires = terms.ttl < kNever - terms.sent ? terms.sent + terms.ttl : kNever;
+    if (!by_id_.try_emplace(id, Credit{std::move(subject), terms.reads, terms.sent, expires})
+             .second) {
       return false;
     }
     if (expires != kNever) by_expiry_.emplace(expires, id);
@@ -51,7 +52,7 @@ class Credits {
     credit.reads -= taken;
     spent(credit, taken);
     if (credit.reads > 0) return;
-    by_expiry_.erase({credit.expires, spend.credit});
+    if (credit.expires != kNever) by_expiry_.erase({credit.expires, spend.credit});
     by_id_.erase(entry);
   }
 

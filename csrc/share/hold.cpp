@@ -7,7 +7,7 @@ Hold::Extras& Hold::extras() {
   return *extras_;
 }
 
-void Hold::map(Cover cover) {
+void Hold::map(std::span<std::shared_ptr<Import>> cover) {
   if (cover.size() > 1) extras().higher.assign(cover.begin() + 1, cover.end());
   if (!cover.empty()) lowest_ = std::move(cover[0]);
   address_ = lowest_ ? lowest_->to_local(owners_range.start) : owners_range.start;
@@ -32,6 +32,10 @@ StreamSet Hold::streams() const {
   return streams;
 }
 
+bool Hold::has_only(Stream stream) const {
+  return stream == first_stream_ && (!extras_ || extras_->other_streams.empty());
+}
+
 void Hold::add_stream(Stream stream) {
   if (stream != first_stream_) extras().other_streams.add(stream);
 }
@@ -39,6 +43,7 @@ void Hold::add_stream(Stream stream) {
 void Hold::add_awaited(Awaited awaited) {
   std::erase_if(extras().awaited, [&](const Awaited& earlier) {
     const auto& [peer, mark] = earlier;
+    if (!peer) return !awaited.first;
     return peer->has_reached(mark) ||
            (peer == awaited.first && mark.counter == awaited.second.counter &&
             mark.value <= awaited.second.value);
@@ -50,7 +55,10 @@ std::vector<PeerMark> Hold::still_awaited() const {
   std::vector<PeerMark> marks;
   if (!extras_) return marks;
   for (const auto& [peer, mark] : extras_->awaited) {
-    if (!peer->has_reached(mark) && !peer->watch.gone()) marks.push_back(mark);
+    if (peer && peer->has_reached(mark)) continue;
+    // It may have stored its mark just before it ended, so look again.
+    const bool lost = !peer || (peer->watch.gone() && !peer->has_reached(mark));
+    marks.push_back(lost ? PeerMark{mark.peer, 0, PeerMark::kLost} : mark);
   }
   return marks;
 }

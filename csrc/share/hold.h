@@ -14,7 +14,7 @@ using Note = std::unique_ptr<void, void (*)(void*)>;
 
 class Hold {
  public:
-  // A mark that had not arrived when the block was opened.
+  // A mark that had not arrived when the block was opened. A lost one has no records.
   using Awaited = std::pair<std::shared_ptr<const PeerRecords>, PeerMark>;
 
   Hold(Account& account, const BlockRef& block, Stream stream)
@@ -27,7 +27,7 @@ class Hold {
   // Here. Its start is 0 until the block is mapped.
   Range range() const { return {address_, owners_range.size}; }
   // A process's own block has no cover.
-  void map(Cover cover);
+  void map(std::span<std::shared_ptr<Import>> cover);
   Cover cover() const;
   // Null for a process's own block.
   Driver* home() const { return lowest_ ? &lowest_->driver() : nullptr; }
@@ -36,6 +36,7 @@ class Hold {
 
   // The streams that it was opened on, sent on, or recorded on.
   StreamSet streams() const;
+  bool has_only(Stream stream) const;
   void add_stream(Stream stream);
 
   // Forgets those that have arrived, or that the new one speaks for.

@@ -1,6 +1,14 @@
 #include "share/holder.h"
 
 namespace ipcrc {
+namespace {
+
+bool is_idle(Stream stream) {
+  Streams* streams = stream.driver->streams();
+  return streams == nullptr || streams->state(stream.handle) == Streams::State::kIdle;
+}
+
+}  // namespace
 
 Holder::Holder(Endpoint& endpoint, Marks& marks, Duration stream_timeout)
     : endpoint_(endpoint), marks_(marks), gates_(stream_timeout), dropped_(marks) {}
@@ -24,21 +32,32 @@ std::shared_ptr<Account> Holder::reach(const Peer& peer, Time deadline) {
 }
 
 Hold& Holder::hold(const Message& message, Driver& home, Stream stream, Time deadline) {
-  const std::shared_ptr<Account> account = reach(message.block.id.owner, deadline);
+  const BlockRef& block = message.block;
+  std::shared_ptr<Account> reached;
   std::unique_lock lock(mutex_);
-  Hold& hold = account->use(message.block, stream);
+  Account* account = find_account(block.id.owner);
+  if (account == nullptr || !account->records) {
+    lock.unlock();
+    reached = reach(block.id.owner, deadline);
+    account = reached.get();
+    lock.lock();
+  }
+  // From here on the hold keeps the account.
+  Hold& hold = account->use(block, stream);
   if (hold.range().start != 0) return hold;
-  lock.unlock();
   try {
-    Cover cover;
-    if (message.block.id.owner != self_) cover = map(*account, message, home, deadline);
+    // Without the ledger, only a forwarder can say that the block was not retired.
+    auto sole = account->records ? account->remote.imports().sole_cover(block) : nullptr;
+    if (sole || block.id.owner == self_) {
+      place(hold, {&sole, sole ? 1u : 0u});
+      return hold;
+    }
+    lock.unlock();
+    Cover cover = map(*account, message, home, deadline);
     lock.lock();
     // Another thread may have been quicker.
-    if (hold.range().start != 0) return hold;
-    hold.map(std::move(cover));
-    // Only a forged message can name two blocks at one address.
-    if (*by_address_.emplace_hint(by_address_.end(), &hold) == &hold) return hold;
-    throw bad_message("does not match its block");
+    if (hold.range().start == 0) place(hold, cover);
+    return hold;
   } catch (...) {
     if (!lock) lock.lock();
     end_use(hold);
@@ -46,11 +65,18 @@ Hold& Holder::hold(const Message& message, Driver& home, Stream stream, Time dea
   }
 }
 
+void Holder::place(Hold& hold, std::span<std::shared_ptr<Import>> cover) {
+  hold.map(cover);
+  // Only a forged message can name two blocks at one address.
+  if (*by_address_.emplace_hint(by_address_.end(), &hold) != &hold) {
+    throw bad_message("does not match its block");
+  }
+}
+
 Cover Holder::map(Account& account, const Message& message, Driver& home, Time deadline) {
   const BlockRef& block = message.block;
   const Delivery& delivery = message.delivery;
   Remote& owner = account.remote;
-  // Without the ledger, only a forwarder can say that the block was not retired.
   if (account.records) {
     if (Cover cover = owner.imports().cached(block.range); Imports::covers(cover, block)) {
       return cover;
@@ -81,10 +107,15 @@ std::pair<Hold*, StreamSet> Holder::hold_again(const BlockId& block) {
 void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time deadline) {
   for (const PeerMark& mark : delivery.marks) {
     if (stream.driver->streams() == nullptr) throw bad_message("has a mark for host memory");
-    const std::shared_ptr<const PeerRecords> peer = reach(mark.peer, deadline)->records;
+    const bool lost = mark.value == PeerMark::kLost;
+    const std::shared_ptr<const PeerRecords> peer =
+        lost ? nullptr : reach(mark.peer, deadline)->records;
     if (!peer) {
       // The sender's own mark lies behind those that it waited for, and speaks for them.
-      if (mark.peer == delivery.sender) gates_.give_up(mark.peer);
+      if (!lost && mark.peer != delivery.sender) continue;
+      gates_.give_up(mark.peer);
+      std::lock_guard lock(mutex_);
+      hold.add_awaited({nullptr, mark});
       continue;
     }
     if (peer->has_reached(mark)) continue;
@@ -113,12 +144,28 @@ void Holder::spend(const Delivery& delivery, uint64_t reads, Time deadline) {
   }
 }
 
-void Holder::drop(Hold& hold, Stream current) {
+void Holder::spend(std::span<const Message> messages, Time deadline) {
   std::unique_lock lock(mutex_);
+  for (const Message& message : messages) {
+    Account* account = find_account(message.block.id.owner);
+    if (account != nullptr && !account->owner_gone()) {
+      account->spend({message.delivery.credit, 1});
+      continue;
+    }
+    lock.unlock();
+    spend(message.delivery, 1, deadline);
+    lock.lock();
+  }
+}
+
+void Holder::drop(Hold& hold, Stream current) {
+  // If marking fails the block stays held until we exit, which is safe.
+  const bool idle = is_idle(current);
+  std::unique_lock lock(mutex_);
+  if (idle && hold.has_only(current)) return end_use(hold);
   StreamSet streams = hold.streams();
   lock.unlock();
   streams.add(current);
-  // If marking fails the block stays held until we exit, which is safe.
   Fence fence;
   fence.add(marks_, streams);
   lock.lock();

@@ -24,6 +24,8 @@ class Holder {
   // Makes `stream` wait for the sender's.
   void order(Hold& hold, const Delivery& delivery, Stream stream, Time deadline);
   void spend(const Delivery& delivery, uint64_t reads, Time deadline);
+  // One read of each.
+  void spend(std::span<const Message> messages, Time deadline);
   // The block is released once `current`, and every stream that has used it, has passed this point.
   void drop(Hold& hold, Stream current);
   // For a hold that no kernel has used.
@@ -75,6 +77,7 @@ class Holder {
   // These need the lock.
   Account* find_account(const Peer& peer);
   Hold* find_hold(Range bytes);
+  void place(Hold& hold, std::span<std::shared_ptr<Import>> cover);
   void end_use(Hold& hold);
   void release_passed();
 

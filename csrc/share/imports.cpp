@@ -33,7 +33,7 @@ void Import::unmap() {
   if (std::exchange(file_, {})) kept_descriptors.fetch_sub(1, std::memory_order_relaxed);
 }
 
-bool Imports::covers(const Cover& cover, const BlockRef& block) {
+bool Imports::covers(std::span<const std::shared_ptr<Import>> cover, const BlockRef& block) {
   Layout layout;
   Address reached = block.range.start;
   for (const auto& import : cover) {
@@ -52,6 +52,12 @@ Cover Imports::cached(Range range) {
   Cover cover;
   for_each_overlapping(imports_, range, [&](const auto& import) { cover.push_back(import); });
   return cover;
+}
+
+std::shared_ptr<Import> Imports::sole_cover(const BlockRef& block) {
+  std::lock_guard lock(mutex_);
+  const auto entry = first_reaching(imports_, block.range.start);
+  return entry != imports_.end() && covers({&entry->second, 1}, block) ? entry->second : nullptr;
 }
 
 std::shared_ptr<Import> Imports::add(Driver& driver, Range arena, const ExtentRecord& record,

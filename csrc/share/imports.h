@@ -6,6 +6,7 @@
 
 #include <map>
 #include <mutex>
+#include <span>
 
 #include "share/packets.h"
 
@@ -48,10 +49,12 @@ class Import {
 class Imports {
  public:
   // Whether `cover` is exactly what lies under `block`.
-  static bool covers(const Cover& cover, const BlockRef& block);
+  static bool covers(std::span<const std::shared_ptr<Import>> cover, const BlockRef& block);
 
   // What is mapped under `range`. Some of it may be out of date.
   Cover cached(Range range);
+  // The usual cover, of one extent, or null.
+  std::shared_ptr<Import> sole_cover(const BlockRef& block);
   // Maps an extent of `arena`, in place of any that the owner had there before.
   std::shared_ptr<Import> add(Driver& driver, Range arena, const ExtentRecord& record,
                               Descriptor file);

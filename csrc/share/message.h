@@ -49,6 +49,9 @@ using CreditId = uint64_t;
 
 // A Mark on a counter of `peer`.
 struct PeerMark {
+  // As a value: the peer ended first, so the data may be incomplete.
+  static constexpr uint64_t kLost = UINT64_MAX;
+
   Peer peer;
   uint64_t counter;
   uint64_t value;

@@ -164,22 +164,24 @@ std::vector<std::unique_ptr<Lease>> Node::open(std::span<const Message> messages
   const Time deadline = Clock::now() + timeout;
   std::vector<std::unique_ptr<Lease>> leases;
   leases.reserve(messages.size());
+  Driver* home = nullptr;
+  Stream stream;
   for (const Message& message : messages) {
-    Driver& home = home_of(message.block);
+    if (home == nullptr || home->uuid() != message.block.device) home = &home_of(message.block);
     const bool redirected = device_index && *device_index != message.delivery.device_index;
-    Driver& target = redirected ? platform_.driver_at(*device_index) : home;
-    if (redirected) enable_peer_access(home, target);
+    Driver& target = redirected ? platform_.driver_at(*device_index) : *home;
+    if (redirected) enable_peer_access(*home, target);
+    if (stream.driver != &target) stream = platform_.current_stream(target);
     // Nothing is mapped for our own block, so nothing else would check the message's addresses.
     if (message.block.id.owner == sharing.self) sharing.owner.vouch_for(message.block);
-    const Stream stream = platform_.current_stream(target);
-    Hold& hold = holder.hold(message, home, stream, deadline);
+    Hold& hold = holder.hold(message, *home, stream, deadline);
     const Address start = hold.range().start + (message.storage.start - message.block.range.start);
     leases.push_back(
         std::make_unique<Lease>(*this, hold, target, Range{start, message.storage.size}));
     holder.order(hold, message.delivery, stream, deadline);
   }
   // Last, so that a failure leaves every message as it was.
-  for (const Message& message : messages) holder.spend(message.delivery, 1, deadline);
+  holder.spend(messages, deadline);
   return leases;
 }
 

@@ -19,7 +19,7 @@ std::optional<BlockRef> Owner::issue(Range bytes, CreditId credit, Terms terms) 
   Slot slot = view->slot;
   if (slot == kNoSlot) {
     slot = take_slot();
-    records_[slot] = {view->range, records_[slot].generation, false, 0, Clock::now()};
+    records_[slot] = {view->range, records_[slot].generation, false, 0, terms.sent};
     Heap::set_slot(view->range.start, slot);
   }
   Record& record = records_[slot];

@@ -54,7 +54,7 @@ std::string_view bytes_in(PyObject* object) {
   return {PyBytes_AS_STRING(object), static_cast<size_t>(PyBytes_GET_SIZE(object))};
 }
 
-py::object reduce(py::handle object, py::handle storage_class) {
+py::object reduce(py::handle object, py::handle storage_class, bool plain_sizes) {
   const at::Tensor* tensor = plain_tensor(object);
   if (tensor == nullptr || !is_shareable(tensor->storage())) return py::none();
   // PyTorch warns that hooks are not sent.
@@ -66,7 +66,8 @@ py::object reduce(py::handle object, py::handle storage_class) {
   }();
   const py::handle dtype(reinterpret_cast<PyObject*>(torch::getTHPDtype(tensor->scalar_type())));
   return py::make_tuple(
-      py::type::handle_of(object), tuple_of(THPSizeType, tensor->sizes()),
+      py::type::handle_of(object),
+      tuple_of(plain_sizes ? PyTuple_Type : THPSizeType, tensor->sizes()),
       tuple_of(PyTuple_Type, tensor->strides()), tensor->storage_offset(), storage_class, dtype,
       message.delivery.device_index, py::bytes(message.encode_handle()), message.storage.size, 0,
       tensor->requires_grad(), py::bytes(message.delivery.encode()), 0, py::bytes(), false);

@@ -41,8 +41,9 @@ py::object make_tensor(c10::Storage storage, at::ScalarType dtype, const Geometr
   if (flags & TensorRecord::kConjugate) tensor._set_conj(true);
   if (flags & TensorRecord::kNegative) tensor._set_neg(true);
   if (flags & TensorRecord::kRequiresGrad) tensor.set_requires_grad(true);
-  auto* type = flags & TensorRecord::kParameter ? ParameterClass : THPVariableClass;
-  return checked_object(THPVariable_Wrap(tensor, reinterpret_cast<PyTypeObject*>(type)));
+  if (!(flags & TensorRecord::kParameter))
+    return checked_object(THPVariable_Wrap(std::move(tensor)));
+  return checked_object(THPVariable_Wrap(tensor, reinterpret_cast<PyTypeObject*>(ParameterClass)));
 }
 
 }  // namespace ipcrc

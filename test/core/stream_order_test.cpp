@@ -159,3 +159,26 @@ TEST_CASE_FIXTURE(Lagging, "running out first waits for this process's own drops
   lease.reset();
   CHECK_NOTHROW(owner.make(2, 40 * kMiB));
 }
+
+TEST_CASE_FIXTURE(Lagging, "a resend makes the GPU wait that the block was opened for") {
+  const auto lease = holder.open(owner.send(block), 1);
+  holder.node.open_again(send_unwritten().delivery, Process::kTimeout);
+  CHECK(never([&] { return holder.other_gpu.run(kMain); }));
+  CHECK(holder.gpu.queued_commands(kMain) == 0);
+  owner.gpu.run(kMain);
+  CHECK(eventually([&] { return holder.other_gpu.run(kMain); }));
+}
+
+TEST_CASE("whoever is sent data that may be incomplete is told so, down the chain") {
+  Process holder, third, fourth;
+  Process owner;
+  owner.gpu.launch(kMain);
+  const auto first = holder.open(owner.send(owner.make(0)));
+  Message forwarded = holder.send(first->bytes().start);
+  forwarded.delivery.marks = {{forwarded.block.id.owner, 0, PeerMark::kLost}};
+  const auto second = third.open(forwarded);
+  CHECK(third.node.usage(third.gpu).waits_given_up == 1);
+  const auto last = fourth.open(third.send(second->bytes().start));
+  CHECK(fourth.node.usage(fourth.gpu).waits_given_up == 1);
+  owner.gpu.run(kMain);
+}

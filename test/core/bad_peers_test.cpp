@@ -1,0 +1,88 @@
+// Peers that are silent, that never read, or whose messages and packets lie.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "process_fixture.h"
+#include "share/link.h"
+#include "share/survey.h"
+
+using namespace ipcrc;
+using Kind = ShareError::Kind;
+
+namespace {
+
+struct Served {
+  Socket connect() const { return Rendezvous("").connect(message.block.id.owner); }
+
+  static Packet next_packet(const Socket& socket) {
+    std::optional<Packet> packet;
+    REQUIRE(eventually([&] { return (packet = socket.receive()).has_value(); }));
+    return std::move(*packet);
+  }
+
+  Process owner, holder;
+  const Address block = owner.make(7, 512);
+  const Message message = owner.send(block);
+};
+
+}  // namespace
+
+TEST_CASE_FIXTURE(Served, "silent clients hold nobody up, and the oldest are turned away") {
+  std::vector<Socket> silent;
+  while (silent.size() < 140) silent.push_back(connect());
+  CHECK(word_in(holder.open(message)) == 7);
+  CHECK(error_of([&] { next_packet(silent.front()).as<Welcome>(); }) == Kind::kTimeout);
+  CHECK_FALSE(silent.back().hung_up());
+}
+
+TEST_CASE_FIXTURE(Served, "a client that asks and never reads holds nobody up") {
+  const Socket deaf = connect();
+  CHECK(eventually([&] { return deaf.send(Packet(Survey{})) == Socket::Sent::kFull; }));
+  CHECK(word_in(holder.open(message)) == 7);
+}
+
+TEST_CASE_FIXTURE(Served, "a damaged, cut or oversized packet is refused, and the next is served") {
+  const Socket client = connect();
+  const std::string good = Packet(Survey{}).bytes();
+  for (const std::string& bad : {good.substr(0, 20), good + "x", std::string("GET /"),
+                                 good + std::string(Packet::kLargest, 0)}) {
+    REQUIRE(::send(client.fd(), bad.data(), bad.size(), 0) > 0);
+    CHECK(error_of([&] { next_packet(client).as<Report>(); }) == Kind::kBadMessage);
+  }
+  client.send(Packet(Survey{}));
+  CHECK(next_packet(client).as<Report>().rows[0].bytes == 512);
+}
+
+TEST_CASE_FIXTURE(Served, "nonsense in a holder's table frees nothing, and harms nobody") {
+  const Socket client = connect();
+  client.send(Packet(Hello{Peer::random()}));
+  Packet welcome = next_packet(client);
+  PeerRecords records(message.block.id.owner, welcome, 0);
+  Heap::free(block);
+  CHECK(records.table.ring().push(UINT32_MAX));
+  CHECK(records.table.ring().push(message.block.id.slot));
+  CHECK(records.table.forwards().push({1, 0, INT64_MIN, UINT32_MAX, UINT32_MAX}));
+  CHECK(records.table.spends().push({2, UINT64_MAX}));
+  CHECK(owner.allocated_after_collect() == 512);
+  CHECK(word_in(holder.open(message)) == 7);
+  CHECK(owner.allocated_after_collect() == 0);
+}
+
+TEST_CASE_FIXTURE(Served, "a message that lies about where its block is opens nowhere") {
+  Message moved = message;
+  moved.block.range.start += 512;
+  moved.storage.start += 512;
+  CHECK(error_of([&] { owner.open(moved); }) == Kind::kBadMessage);
+  CHECK(error_of([&] { holder.open(moved); }) == Kind::kBadMessage);
+  CHECK(word_in(holder.open(message)) == 7);
+
+  Message elsewhere = message;
+  elsewhere.block.device = holder.other_gpu.uuid();
+  CHECK(error_of([&] { holder.open(elsewhere); }) == Kind::kBadMessage);
+}
+
+TEST_CASE("a peer's memory file is refused if it could be cut short") {
+  const Descriptor unsealed(::memfd_create("test", MFD_CLOEXEC));
+  REQUIRE(::ftruncate(unsealed.get(), 4096) == 0);
+  CHECK_THROWS(SharedMemory(unsealed, 4096));
+}

@@ -1,0 +1,193 @@
+#include "puppet.h"
+
+#include <poll.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "driver/host_driver.h"
+#include "share/node.h"
+#include "share/step.h"
+
+namespace ipcrc {
+namespace {
+
+constexpr size_t kBlockSize = 512;
+
+// In memory that the puppet shares with its parent.
+std::atomic<uint64_t>* own_steps_left = nullptr;
+
+void count_step() {
+  uint64_t left = own_steps_left->load();
+  while (left > 0 && !own_steps_left->compare_exchange_weak(left, left - 1)) {
+  }
+  if (left == 1) ::raise(SIGSTOP);
+}
+
+// Atomic, since ThreadSanitizer can't see an ordering that goes through other processes.
+Word& word_at(Address address) {
+  return *reinterpret_cast<Word*>(address);
+}
+
+class Actor final : private Platform {
+ public:
+  Answer obey(const Command& command) {
+    Answer answer;
+    try {
+      act(command, answer);
+    } catch (const ShareError& error) {
+      answer.error = error.kind();
+    }
+    return answer;
+  }
+
+ private:
+  void act(const Command& command, Answer& answer) {
+    Heap& heap = node_.heap(host_);
+    const Letter& in = command.letter;
+    switch (command.verb) {
+      case Command::kMake:
+        word_at(block_ = heap.allocate(kBlockSize, nullptr)) = command.number;
+        return;
+      case Command::kSend:
+        return send(answer.letter);
+      case Command::kFree:
+        Heap::free(std::exchange(block_, 0));
+        return;
+      case Command::kOpen: {
+        const Message message = Message::decode({in.handle.data(), in.handle_size},
+                                                {in.delivery.data(), in.delivery_size});
+        const std::chrono::milliseconds timeout(command.number);
+        lease_ = std::move(node_.open({&message, 1}, timeout).at(0));
+        return;
+      }
+      case Command::kDrop:
+        return lease_.reset();
+      case Command::kRead:
+        answer.number = lease_ ? word_at(lease_->bytes().start).load() : 0;
+        return;
+      case Command::kCatchUp:
+        return node_.catch_up();
+      case Command::kScribble:
+        return scribble(heap);
+      case Command::kRevoke:
+        answer.number = node_.revoke_older_than({});
+        return;
+      case Command::kAllocated:
+        answer.number = heap.statistics().read()(Gauge::kAllocatedBytes).current;
+        return;
+      case Command::kImported:
+        answer.number = node_.usage(host_).imported_bytes;
+        return;
+      case Command::kStopServing:
+        return node_.stop_serving();
+      case Command::kArm:
+        return own_steps_left->store(command.number);
+    }
+  }
+
+  void send(Letter& out) {
+    const Node::Outgoing outgoing{{lease_ ? lease_->bytes().start : block_, kBlockSize}, &host_};
+    const Message message = node_.send({&outgoing, 1}, 1, std::nullopt).at(0);
+    out.handle_size = message.encode_handle().copy(out.handle.data(), out.handle.size());
+    out.delivery_size = message.delivery.encode().copy(out.delivery.data(), out.delivery.size());
+  }
+
+  // A free block merges with the rest of its extent, so the next one starts where it did.
+  void scribble(Heap& heap) {
+    node_.collect();
+    const Address junk = heap.allocate(kBlockSize, nullptr);
+    word_at(junk) = UINT64_MAX;
+    Heap::free(junk);
+  }
+
+  Driver* find_driver(const Uuid&) override { return &host_; }
+  Driver& driver_at(int) override { return host_; }
+  Stream current_stream(Driver& driver) override { return {&driver, nullptr}; }
+  void free_caches(Heap&, bool) override {}
+
+  HostDriver host_;
+  Node node_{*this, {}};
+  Address block_ = 0;
+  std::unique_ptr<Lease> lease_;
+};
+
+[[noreturn]] void serve_parent(int socket) noexcept {
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  on_step = count_step;
+  Actor actor;
+  Command command;
+  while (::recv(socket, &command, sizeof(command), 0) > 0) {
+    const Answer answer = actor.obey(command);
+    ::send(socket, &answer, sizeof(answer), 0);
+  }
+  ::_exit(0);
+}
+
+}  // namespace
+
+Puppet::Puppet() {
+  static auto* const counters = static_cast<std::atomic<uint64_t>*>(
+      ::mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  static size_t made = 0;
+  steps_left_ = &counters[made++ % 256];
+  steps_left_->store(0);
+
+  int ends[2];
+  checked(::socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends), "make a socket pair");
+  socket_ = Descriptor(ends[0]);
+  const Descriptor theirs(ends[1]);
+  pid_ = checked(::fork(), "fork");
+  if (pid_ != 0) return;
+  own_steps_left = steps_left_;
+  serve_parent(theirs.get());
+}
+
+void Puppet::begin(const Command& command) {
+  checked(static_cast<int>(::send(socket_.get(), &command, sizeof(command), MSG_NOSIGNAL)),
+          "send a command");
+}
+
+std::optional<Answer> Puppet::await() {
+  const Time deadline = Clock::now() + std::chrono::seconds(30);
+  while (Clock::now() < deadline) {
+    pollfd readable{socket_.get(), POLLIN, 0};
+    const timespec moment{0, 100'000};
+    if (::ppoll(&readable, 1, &moment, nullptr) > 0) {
+      Answer answer;
+      if (::recv(socket_.get(), &answer, sizeof(answer), 0) > 0) return answer;
+      throw std::runtime_error("a process crashed");
+    }
+    if (has_stopped()) return std::nullopt;
+  }
+  throw std::runtime_error("a process hangs");
+}
+
+Answer Puppet::run(const Command& command) {
+  begin(command);
+  return await().value();
+}
+
+bool Puppet::has_stopped() {
+  siginfo_t info{};
+  if (!stopped_ && alive()) ::waitid(P_PID, pid_, &info, WSTOPPED | WNOHANG);
+  return stopped_ |= info.si_pid != 0;
+}
+
+void Puppet::resume(uint64_t steps) {
+  steps_left_->store(steps);
+  stopped_ = false;
+  ::kill(pid_, SIGCONT);
+}
+
+void Puppet::kill() {
+  if (!alive()) return;
+  ::kill(pid_, SIGKILL);
+  ::waitpid(std::exchange(pid_, 0), nullptr, 0);
+  stopped_ = false;
+}
+
+}  // namespace ipcrc
