@@ -53,7 +53,7 @@ Hold& Holder::hold(const Message& message, Driver& home, Stream stream, Time dea
       return hold;
     }
     lock.unlock();
-    Cover cover = map(*account, message, home, deadline);
+    Cover cover = map(*account, account->remote.imports(), message, home, deadline);
     lock.lock();
     // Another thread may have been quicker.
     if (hold.range().start == 0) place(hold, cover);
@@ -73,12 +73,12 @@ void Holder::place(Hold& hold, std::span<std::shared_ptr<Import>> cover) {
   }
 }
 
-Cover Holder::map(Account& account, const Message& message, Driver& home, Time deadline) {
+Cover Holder::map(Account& account, Imports& imports, const Message& message, Driver& home,
+                  Time deadline) {
   const BlockRef& block = message.block;
   const Delivery& delivery = message.delivery;
-  Remote& owner = account.remote;
   if (account.records) {
-    if (Cover cover = owner.imports().cached(block.range); Imports::covers(cover, block)) {
+    if (Cover cover = imports.cached(block.range); Imports::covers(cover, block)) {
       return cover;
     }
   }
@@ -86,12 +86,24 @@ Cover Holder::map(Account& account, const Message& message, Driver& home, Time d
   for (const Peer& peer : {block.id.owner, delivery.sender}) {
     const std::shared_ptr<Account> source = reach(peer, deadline);
     try {
-      return owner.fetch(source->remote.link(), home, request, deadline);
+      return fetch(imports, source->remote.link(), home, request, deadline);
     } catch (const ShareError&) {
       if (!source->remote.link().closed_by_now()) throw;
     }
   }
   throw owner_gone(block);
+}
+
+Cover Holder::map_apart(Hold& hold, Message message, Time deadline) {
+  std::unique_lock lock(mutex_);
+  const Cover cached = hold.cover();
+  lock.unlock();
+  if (cached.empty()) return {};
+  // So that no more addresses are reserved than it needs.
+  const Address start = cached.front()->range().start;
+  message.block.arena = {start, cached.back()->range().end() - start};
+  Imports apart;
+  return map(hold.account, apart, message, *hold.home(), deadline);
 }
 
 std::pair<Hold*, StreamSet> Holder::hold_again(const BlockId& block) {
@@ -109,7 +121,7 @@ void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time dea
     if (stream.driver->streams() == nullptr) throw bad_message("has a mark for host memory");
     const bool lost = mark.value == PeerMark::kLost;
     const std::shared_ptr<const PeerRecords> peer =
-        lost ? nullptr : reach(mark.peer, deadline)->records;
+        lost ? nullptr : records_of(mark.peer, deadline);
     if (!peer) {
       // The sender's own mark lies behind those that it waited for, and speaks for them.
       if (!lost && mark.peer != delivery.sender) continue;

@@ -31,6 +31,13 @@ class Holder {
   // For a hold that no kernel has used.
   void undo(Hold& hold);
 
+  // Maps a held block's extents once more, outside the cache, where its owner can't withdraw them.
+  Cover map_apart(Hold& hold, Message message, Time deadline);
+  // Null if the peer is gone, or can't be reached.
+  std::shared_ptr<const PeerRecords> records_of(const Peer& peer, Time deadline) {
+    return reach(peer, deadline)->records;
+  }
+
   // These accept any address.
   bool has(Range bytes);
   void record_stream(Address address, Stream stream);
@@ -71,7 +78,8 @@ class Holder {
   };
 
   std::shared_ptr<Account> reach(const Peer& peer, Time deadline);
-  Cover map(Account& account, const Message& message, Driver& home, Time deadline);
+  Cover map(Account& account, Imports& imports, const Message& message, Driver& home,
+            Time deadline);
   std::vector<std::shared_ptr<Account>> all_accounts();
 
   // These need the lock.

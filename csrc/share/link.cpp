@@ -7,7 +7,8 @@ PeerRecords::PeerRecords(const Peer& peer, Packet& welcome, pid_t pid)
       ledger(welcome.take_file(0)),
       table(welcome.take_file(1)),
       counters(welcome.take_file(2), Words::kBytes, SharedMemory::Access::kRead),
-      watch(welcome.files.size() > 3 ? welcome.take_file(3) : Descriptor(), pid) {}
+      board(std::make_shared<SharedMemory>(welcome.take_file(3), Endpoint::kBoardBytes)),
+      watch(welcome.files.size() > 4 ? welcome.take_file(4) : Descriptor(), pid) {}
 
 std::shared_ptr<Link> Link::connect(Endpoint& endpoint, const Peer& peer, OnForget on_forget) {
   Service& service = endpoint.service;

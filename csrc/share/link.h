@@ -26,6 +26,7 @@ struct PeerRecords {
   const Ledger ledger;
   Table table;
   const SharedMemory counters;
+  const std::shared_ptr<const SharedMemory> board;
   ProcessWatch watch;
 };
 

@@ -61,6 +61,10 @@ void Lease::undo(std::unique_ptr<Lease> lease) {
   lease->node_.sharing().holder.undo(*std::exchange(lease->hold_, nullptr));
 }
 
+Cover Lease::map_apart(const Message& message, Duration timeout) const {
+  return node_.sharing().holder.map_apart(*hold_, message, Clock::now() + timeout);
+}
+
 Node::Node(Platform& platform, Settings settings)
     : platform_(platform), settings_(std::move(settings)) {}
 
@@ -119,7 +123,8 @@ std::vector<Message> Node::send(std::span<const Outgoing> outgoing, uint32_t rea
                            "the captured work has not run. Send it after a replay.");
         }
       }
-      messages.push_back(send_one(bytes, stream, *mark, terms));
+      std::vector<PeerMark> marks = order_send(bytes.start, stream, *mark);
+      messages.emplace_back(send_one({bytes, driver}, terms)).delivery.marks = std::move(marks);
     }
   } catch (...) {
     for (const Message& message : messages) revoke(message.delivery, Duration::zero());
@@ -130,23 +135,33 @@ std::vector<Message> Node::send(std::span<const Outgoing> outgoing, uint32_t rea
   return messages;
 }
 
-Message Node::send_one(Range bytes, Stream stream, Mark mark, Terms terms) {
+// Returns the marks that the receiver must wait for.
+std::vector<PeerMark> Node::order_send(Address address, Stream stream, Mark mark) {
   Sharing& sharing = this->sharing();
-  const CreditId credit = sharing.last_credit.fetch_add(1, std::memory_order_relaxed) + 1;
   // What this stream has queued must be done before the block is reused.
-  Heap::record_stream(bytes.start, stream);
+  Heap::record_stream(address, stream);
 
   std::vector<PeerMark> marks;
   if (!marks_.arrived(mark)) marks.push_back({sharing.self, mark.counter, mark.value});
   // So the receiver still waits for those before us in the chain, should we be killed.
-  for (const PeerMark& earlier : sharing.holder.note_send(bytes.start, stream)) {
+  for (const PeerMark& earlier : sharing.holder.note_send(address, stream)) {
     if (marks.size() < Delivery::kMostMarks) marks.push_back(earlier);
   }
+  return marks;
+}
+
+Message Node::send_one(Outgoing outgoing, Terms terms) {
+  Sharing& sharing = this->sharing();
+  const auto [bytes, driver] = outgoing;
+  const CreditId credit = sharing.last_credit.fetch_add(1, std::memory_order_relaxed) + 1;
   const std::optional<BlockRef> own = sharing.owner.issue(bytes, credit, terms);
   Message message = own ? Message{*own, bytes, {}} : sharing.holder.forward(bytes, credit, terms);
-  message.delivery = {message.block.id, sharing.self, credit, stream.driver->index(),
-                      std::move(marks)};
+  message.delivery = {message.block.id, sharing.self, credit, driver->index(), {}};
   return message;
+}
+
+Message Node::send_unordered(Outgoing outgoing, uint32_t reads) {
+  return send_one(outgoing, {reads});
 }
 
 Driver& Node::home_of(const BlockRef& block) {
@@ -236,6 +251,14 @@ size_t Node::unopened() {
 
 bool Node::marks_arrived() {
   return sharing_if_started() == nullptr || marks_.all_arrived();
+}
+
+const Endpoint& Node::endpoint() {
+  return sharing();
+}
+
+std::shared_ptr<const PeerRecords> Node::records_of(const Peer& peer, Duration timeout) {
+  return sharing().holder.records_of(peer, Clock::now() + timeout);
 }
 
 uint64_t Node::references(Address address, Duration timeout) {

@@ -11,6 +11,9 @@
 namespace ipcrc {
 
 class Hold;
+class Import;
+struct Endpoint;
+struct PeerRecords;
 struct SharedBlock;
 class Node;
 
@@ -59,6 +62,9 @@ class Lease {
   void set_note(void* note, void (*release)(void*)) const;
   // Ends a lease that no kernel has used, without marking any stream.
   static void undo(std::unique_ptr<Lease> lease);
+  // Mappings of the block's extents that last as long as the result, whatever becomes of the block.
+  // Empty for this process's own. `message` is the one that was opened.
+  std::vector<std::shared_ptr<Import>> map_apart(const Message& message, Duration timeout) const;
 
  private:
   Node& node_;
@@ -84,6 +90,9 @@ class Node final : private Hooks {
   Node(Platform& platform, Settings settings);
   ~Node() override;
 
+  Platform& platform() const { return platform_; }
+  const Settings& settings() const { return settings_; }
+  Marks& marks() { return marks_; }
   Journal& journal() { return journal_; }
   Heap& heap(Driver& driver);
   // Null if nothing was ever allocated there.
@@ -98,6 +107,8 @@ class Node final : private Hooks {
   // Sends all or nothing, and does not wait for any device.
   std::vector<Message> send(std::span<const Outgoing> outgoing, uint32_t reads,
                             std::optional<Duration> ttl);
+  // The same for one range, with no mark, so that it works during a capture.
+  Message send_unordered(Outgoing outgoing, uint32_t reads);
   // Throws if this process can't see the block's device.
   Driver& home_of(const BlockRef& block);
   // Opens all or nothing. If `device_index` differs from the sender's number for the device, they
@@ -116,6 +127,10 @@ class Node final : private Hooks {
   size_t unopened();
   // Whether exiting now would leave no peer's stream waiting for one of ours.
   bool marks_arrived();
+
+  const Endpoint& endpoint();
+  // Null if the peer is gone, or can't be reached.
+  std::shared_ptr<const PeerRecords> records_of(const Peer& peer, Duration timeout);
 
   uint64_t references(Address address, Duration timeout);
   std::vector<SharedBlock> shared_blocks();
@@ -150,7 +165,8 @@ class Node final : private Hooks {
   // Acquire: pairs with the release in sharing().
   Sharing* sharing_if_started() const { return started_.load(std::memory_order_acquire); }
   std::vector<Heap*> all_heaps() const;
-  Message send_one(Range bytes, Stream stream, Mark mark, Terms terms);
+  Message send_one(Outgoing outgoing, Terms terms);
+  std::vector<PeerMark> order_send(Address address, Stream stream, Mark mark);
   void collect_thoroughly();
 
   Platform& platform_;

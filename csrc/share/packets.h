@@ -36,7 +36,7 @@ struct Hello {
   Peer peer;
 };
 
-// Carries the ledger, the new holder's table, the stream counters, and a pidfd if there is one.
+// Carries the ledger, the new holder's table, the stream counters, the board, and any pidfd.
 struct Welcome {
   static constexpr auto kType = PacketType::kWelcome;
   Peer peer;

@@ -8,11 +8,11 @@ Remote::Remote(Endpoint& endpoint, const Peer& peer)
         imports->forget(extent);
       })) {}
 
-Cover Remote::fetch(Link& source, Driver& driver, Fetch request, Time deadline) {
+Cover fetch(Imports& imports, Link& source, Driver& driver, Fetch request, Time deadline) {
   const BlockRef& block = request.block;
   Cover cover;
   for (Address from = block.range.start; from < block.range.end();) {
-    Cover known = imports_->cached({from, block.range.end() - from});
+    Cover known = imports.cached({from, block.range.end() - from});
     known.resize(std::min(known.size(), kExtentsInAPacket));
     request.from = from;
     request.known = {};
@@ -27,8 +27,8 @@ Cover Remote::fetch(Link& source, Driver& driver, Fetch request, Time deadline) 
       const auto same = std::find_if(known.begin(), known.end(),
                                      [&](const auto& import) { return import->id() == record.id; });
       cover.push_back(same != known.end() ? *same
-                                          : imports_->add(driver, block.arena, record,
-                                                          answer.take_file(next_file++)));
+                                          : imports.add(driver, block.arena, record,
+                                                        answer.take_file(next_file++)));
       from = record.range.end();
     }
     if (from <= request.from) throw bad_message("drew no extents");

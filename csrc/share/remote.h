@@ -15,15 +15,15 @@ class Remote {
   Link& link() const { return *link_; }
   Imports& imports() const { return *imports_; }
 
-  // Maps the extents of a block that are not cached, with descriptors from `source`: this peer, or
-  // a forwarder if it is gone. The source also checks that the block still lives.
-  Cover fetch(Link& source, Driver& driver, Fetch request, Time deadline);
-
  private:
   const Peer peer_;
   // Shared with the link's handler, which may outlive this.
   const std::shared_ptr<Imports> imports_ = std::make_shared<Imports>();
   const std::shared_ptr<Link> link_;
 };
+
+// Maps the extents of a block that `imports` lacks, with descriptors from `source`: the owner, or a
+// forwarder if it is gone. The source also checks that the block still lives.
+Cover fetch(Imports& imports, Link& source, Driver& driver, Fetch request, Time deadline);
 
 }  // namespace ipcrc

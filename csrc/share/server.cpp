@@ -23,6 +23,7 @@ bool users_can_be_told_apart() {
 Server::Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, Marks& marks, Owner& owner,
                Holder& holder)
     : self_(endpoint.self),
+      board_(endpoint.board),
       allowed_uids_(std::move(allowed_uids)),
       service_(endpoint.service),
       marks_(marks),
@@ -136,6 +137,7 @@ Packet Server::welcome(const SessionPtr& session, Packet& hello) {
   welcome.files.push_back(Descriptor::duplicate(owner_.ledger_file().get()));
   welcome.files.emplace_back();
   welcome.files.push_back(Descriptor::duplicate(marks_.file().get()));
+  welcome.files.push_back(Descriptor::duplicate(board_.get()));
   if (Descriptor pidfd = ProcessWatch::own_pidfd()) welcome.files.push_back(std::move(pidfd));
 
   auto watch =

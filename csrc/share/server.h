@@ -47,6 +47,7 @@ class Server {
   void flush(Session& session);
 
   const Peer self_;
+  const Descriptor& board_;
   const std::vector<uid_t> allowed_uids_;
   Service& service_;
   Marks& marks_;

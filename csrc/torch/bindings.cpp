@@ -87,8 +87,16 @@ void bind_memory(py::module_& module) {
   module.def("is_recycled", [](const c10::Storage& storage) {
     return Heap::is_recycled(bytes_of(storage).start);
   });
-  module.def("collect", [] { node().collect(); }, WithoutGil());
-  module.def("empty_cache", [] { node().empty_cache(); }, WithoutGil());
+  module.def("collect", [] {
+    release_done_windows();
+    const py::gil_scoped_release release;
+    node().collect();
+  });
+  module.def("empty_cache", [] {
+    release_done_windows();
+    const py::gil_scoped_release release;
+    node().empty_cache();
+  });
 }
 
 void bind_reports(py::module_& module) {
@@ -153,6 +161,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::register_local_exception_translator(&translate_error);
   // Runs after all of Python's exit handlers, and before the CUDA driver's.
   Py_AtExit([] {
+    stop_windows();
     if (Node* node = node_if_made()) node->stop_serving();
   });
 
@@ -169,6 +178,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_share(module);
   bind_receive(module);
   bind_survey(module);
+  bind_windows(module);
   bind_memory(module);
   bind_reports(module);
 #ifdef IPCRC_WITH_CUDA

@@ -39,10 +39,15 @@ inline std::optional<Duration> from_optional_seconds(std::optional<double> secon
   return seconds ? std::optional(from_seconds(*seconds)) : std::nullopt;
 }
 
+// These two need the GIL, unless Python has ended.
+void release_done_windows();
+void stop_windows();
+
 void bind_reducers(py::module_& module);
 void bind_share(py::module_& module);
 void bind_receive(py::module_& module);
 void bind_survey(py::module_& module);
+void bind_windows(py::module_& module);
 // Only with a CUDA build of torch.
 void bind_cuda(py::module_& module);
 

@@ -34,7 +34,7 @@ struct Plan {
   // How many lines of the others run while it is stopped.
   size_t overtaken;
   bool killed;
-  // If not 0, it goes on for so many steps, and stops again while all that can run does.
+  // If not 0, it goes on for so many steps, and stops again for two more lines.
   uint64_t second_step = 0;
 };
 
@@ -146,7 +146,7 @@ class Stage {
     Puppet& victim = cast_[plan_->victim];
     const bool first = ++stops_ == 1;
     overtaking_ = true;
-    for (size_t ran = 0; !first || ran < plan_->overtaken; ++ran) {
+    for (size_t ran = 0; ran < (first ? plan_->overtaken : 2); ++ran) {
       const std::optional<Line> line = take_line(plan_->victim);
       if (!line || !run_line(*line)) break;
     }
@@ -223,7 +223,7 @@ uint64_t overtake_at_every_step(const Script& script, const Script& before = {})
     bool reached = true;
     for (uint64_t step = 1; reached; ++step) {
       for (const auto& [overtaken, second_step] :
-           {std::pair{1, 0}, {2, 0}, {3, 0}, {9, 0}, {1, 2}, {1, 4}, {1, 6}}) {
+           {std::pair{1, 0}, {2, 0}, {3, 0}, {9, 0}, {1, 1}, {1, 2}, {1, 3}, {1, 4}}) {
         const Plan plan{victim, step, size_t(overtaken), false, uint64_t(second_step)};
         INFO(describe(plan));
         reached = stage.perform(plan, script, before);

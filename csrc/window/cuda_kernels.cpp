@@ -1,0 +1,133 @@
+#include "window/cuda_kernels.h"
+
+#include <dlfcn.h>
+
+#include <map>
+
+#include "driver/cuda_api.h"
+
+#define LATE(name) (*reinterpret_cast<decltype(&::name)>(late(#name)))
+
+namespace ipcrc {
+namespace {
+
+void* late(const char* name) {
+  static void* library = ::dlopen("libcuda.so.1", RTLD_NOW);
+  return ::dlsym(library, name);
+}
+
+// The driver compiles these, so that no nvcc is needed. window/channel.h explains them.
+static_assert(offsetof(Channel, sent) == 0 && offsetof(Channel, taken) == 64 &&
+              offsetof(Channel, waiting) == 72 && offsetof(Channel, abandoned) == 80 &&
+              offsetof(Channel, bell) == 128 && offsetof(Channel, broken) == 192);
+constexpr char kSignalKernels[] = R"(
+.version 6.0
+.target sm_50
+.address_size 64
+
+.visible .entry ipcrc_signal(.param .u64 address) {
+  .reg .u64 channel, before;
+  ld.param.u64 channel, [address];
+  membar.sys;
+  atom.global.add.u64 before, [channel], 1;
+  membar.sys;
+  st.volatile.global.u64 [channel + 128], 1;
+  ret;
+}
+
+.visible .entry ipcrc_wait_signal(.param .u64 address) {
+  .reg .u64 channel, turn, sent, broken;
+  .reg .pred signalled, whole;
+  ld.param.u64 channel, [address];
+  atom.global.add.u64 turn, [channel + 64], 1;
+again:
+  ld.volatile.global.u64 sent, [channel];
+  setp.gt.u64 signalled, sent, turn;
+  @signalled bra passed;
+  ld.volatile.global.u64 broken, [channel + 192];
+  setp.eq.u64 whole, broken, 0;
+  @whole bra again;
+  membar.sys;
+  ld.volatile.global.u64 sent, [channel];
+  setp.gt.u64 signalled, sent, turn;
+  @!signalled st.volatile.global.u64 [channel + 80], 1;
+passed:
+  st.volatile.global.u64 [channel + 72], 0;
+  st.volatile.global.u64 [channel + 128], 0;
+  membar.sys;
+  ld.volatile.global.u64 sent, [channel];
+  ld.volatile.global.u64 broken, [channel + 192];
+  add.u64 turn, turn, 1;
+  setp.gt.u64 signalled, sent, turn;
+  setp.ne.or.u64 signalled, broken, 0, signalled;
+  @signalled st.volatile.global.u64 [channel + 128], 1;
+  ret;
+}
+)";
+
+class CudaKernels final : public Kernels {
+ public:
+  CudaKernels() {
+    // Or loading would break a capture.
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    api_.cuThreadExchangeStreamCaptureMode(&mode);
+    CUmodule module = nullptr;
+    CUresult result = LATE(cuModuleLoadData)(&module, kSignalKernels);
+    if (!result) result = LATE(cuModuleGetFunction)(&signal_, module, "ipcrc_signal");
+    if (!result) result = LATE(cuModuleGetFunction)(&take_, module, "ipcrc_wait_signal");
+    api_.cuThreadExchangeStreamCaptureMode(&mode);
+    api_.check(result, "load its signal kernels");
+  }
+
+  void copy(StreamHandle stream, Address to, Range from) override {
+    api_.check(LATE(cuMemcpyAsync)(to, from.start, from.size, static_cast<CUstream>(stream)),
+               "queue a put");
+  }
+  void signal(StreamHandle stream, Address channel) override { launch(signal_, stream, channel); }
+  void take(StreamHandle stream, Address channel) override { launch(take_, stream, channel); }
+
+  void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) override {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    CUgraph graph = nullptr;
+    api_.check(reinterpret_cast<CUresult (*)(CUstream, CUstreamCaptureStatus*, cuuint64_t*,
+                                             CUgraph*, const CUgraphNode**, size_t*)>(
+                   late("cuStreamGetCaptureInfo_v2"))(static_cast<CUstream>(stream), &status,
+                                                      nullptr, &graph, nullptr, nullptr),
+               "find the graph that is being captured");
+    // A capture that has failed makes no graph.
+    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
+    using Token = std::shared_ptr<void>;
+    auto kept = std::make_unique<Token>(std::move(token));
+    const auto destroy = [](void* dead) { delete static_cast<Token*>(dead); };
+    CUuserObject object = nullptr;
+    api_.check(LATE(cuUserObjectCreate)(&object, kept.get(), destroy, 1,
+                                        CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
+               "tie a window to a graph");
+    kept.release();
+    api_.check(LATE(cuGraphRetainUserObject)(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE),
+               "tie a window to a graph");
+  }
+
+ private:
+  void launch(CUfunction kernel, StreamHandle stream, Address channel) {
+    void* arguments[] = {&channel};
+    api_.check(LATE(cuLaunchKernel)(kernel, 1, 1, 1, 1, 1, 1, 0, static_cast<CUstream>(stream),
+                                    arguments, nullptr),
+               "queue a signal or a wait");
+  }
+
+  const CudaApi& api_ = *CudaApi::get();
+  CUfunction signal_ = nullptr;
+  CUfunction take_ = nullptr;
+};
+
+}  // namespace
+
+Kernels& cuda_kernels(int device_index) {
+  static std::mutex mutex;
+  static auto* const all = new std::map<int, CudaKernels>;
+  std::lock_guard lock(mutex);
+  return (*all)[device_index];
+}
+
+}  // namespace ipcrc

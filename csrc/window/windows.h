@@ -1,0 +1,49 @@
+// A process's windows by number, and the thread that watches their ranks and releases them.
+// Thread-safe.
+#pragma once
+
+#include <condition_variable>
+
+#include "window/window.h"
+
+namespace ipcrc {
+
+class Windows {
+ public:
+  explicit Windows(Node& node) : node_(node), board_(node.endpoint().board) {}
+  ~Windows() { stop(); }
+
+  // The window is the caller's to set up, until it is published or closed.
+  int64_t add(const Window::Spec& spec);
+  // From now on its ranks are watched.
+  void publish(int64_t number);
+  // Throws if it is closed.
+  std::shared_ptr<Window> find(int64_t number);
+  // It lasts as long as streams, graphs and mapped tensors use it.
+  void close(int64_t number);
+  bool in_graphs(int64_t number);
+
+  void release_done();
+  // For the end of the process, when no thread of ours may call a driver.
+  void stop();
+
+ private:
+  struct Entry {
+    std::shared_ptr<Window> window;
+    bool published = false;
+    bool closed = false;
+  };
+
+  void run();
+
+  Node& node_;
+  Board board_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<int64_t, Entry> windows_;
+  int64_t last_number_ = 0;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace ipcrc

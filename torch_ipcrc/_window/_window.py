@@ -1,0 +1,220 @@
+"""Registering and deregistering."""
+
+import functools
+import os
+import warnings
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _native
+from .._errors import IpcError
+from .._sharing import PEER_TIMEOUT
+from . import _buffers
+
+if TYPE_CHECKING:
+    from . import _nccl
+
+# NCCL's registrations of closed windows, while a graph or a stream may still use them.
+_ending: list[tuple[int, "_nccl.Registration", torch.cuda.Event | None]] = []
+
+
+class Window:
+    """A buffer on each rank of ``group``, which every rank can write into directly.
+
+    Ranks are counted within the group. Only ``tensor_register`` is collective.
+    """
+
+    __module__ = "torch_ipcrc"
+
+    def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise RuntimeError("a Window needs a group. Call dist.init_process_group() first.")
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                f"group must be a process group that this rank is in, and is {group!r}."
+            )
+        from ._meeting import meeting_of
+
+        self._group, self._meeting = group, meeting_of(group)
+        #: What ``torch.ops.ipcrc.window_*`` know it by. It is 0 while no tensor is registered.
+        self.handle = 0
+        #: Why NCCL has not taken the buffer, or None if it has.
+        self.nccl_reason: str | None = "no tensor is registered"
+        self._tensor: Tensor | None = None
+        self._close: Any = None
+
+    @property
+    def nccl_registered(self) -> bool:
+        """Whether NCCL really has the buffer as a window of its own. See ``nccl_reason``."""
+        return self.nccl_reason is None
+
+    def __enter__(self) -> "Window":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.handle:
+            self.tensor_deregister()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Window can't be pickled or copied. Make one on each rank.")
+
+    def tensor_register(self, tensor: Tensor, owning: bool | None = None) -> None:
+        """Makes ``tensor`` this rank's buffer. If it fails on any rank, it raises on all.
+
+        An owning window keeps the tensor alive. That is the default, except under graph capture.
+        """
+        from . import _nccl
+
+        _end_registrations()
+        handle = 0
+        try:
+            try:
+                self._check(tensor, owning)
+                capturing = tensor.is_cuda and _is_capturing(tensor.device)
+                keep = not capturing if owning is None else owning
+                handle = _native.add_window(tensor, keep, self._meeting.rank, self._meeting.size)
+                own = {
+                    "dtype": str(tensor.dtype),
+                    "device": tensor.device.type,
+                    "shape": tensor.shape,
+                    "offer": _native.window_offer(handle).hex(),
+                    "nccl": _nccl.describe(self._group, tensor, capturing),
+                }
+            except Exception as error:
+                self._meeting.fail(error)
+                raise
+            ranks = self._meeting.gather(own)
+            _check_agreement(ranks)
+            self._connect(handle, ranks)
+            reason = _nccl.obstacle([rank["nccl"] for rank in ranks])
+            registration = None if reason else _nccl.Registration(self._group, tensor)
+        except BaseException:
+            if handle:
+                _native.close_window(handle)
+            raise
+
+        shapes = [torch.Size(rank["shape"]) for rank in ranks]
+        _buffers.registered[handle] = _buffers.Buffers(tensor.dtype, tensor.device, shapes)
+        self.handle, self._tensor = handle, tensor if keep else None
+        self.nccl_reason = registration.refusal if registration else reason
+        self._close = weakref.finalize(self, _close, os.getpid(), handle, registration)
+        self._close.atexit = False
+        if capturing and owning is None:
+            _warn_not_owning()
+
+    def _check(self, tensor: Tensor, owning: bool | None) -> None:
+        from . import _nccl
+
+        if self.handle:
+            raise IpcError("this window has a tensor registered already. Deregister it first.")
+        if owning not in (None, True, False):
+            raise TypeError(f"owning must be True, False or None, and is {owning!r}.")
+        _buffers.check_dense("the tensor", tensor)
+        has_nccl, bound = _nccl.backend_of(self._group), self._group.bound_device_id
+        for_host = not has_nccl or torch.device("cpu") in self._group._device_types
+        if not (tensor.is_cpu and for_host) and not (
+            tensor.is_cuda and bound in (None, tensor.device)
+        ):
+            wanted = bound or ("a GPU or the CPU" if for_host else "a GPU")
+            raise ValueError(
+                f"the tensor is on the wrong device, {tensor.device}. Move it to {wanted}."
+            )
+        if tensor.is_cuda and tensor.numel() and not _native.is_shareable(tensor.untyped_storage()):
+            raise ValueError(
+                'this CUDA tensor is from another allocator, or from mode="reduce-overhead", so it '
+                "can't be shared. Make it with torch_ipcrc.empty()."
+            )
+
+    def _connect(self, handle: int, ranks: list[dict[str, Any]]) -> None:
+        try:
+            for rank, theirs in enumerate(ranks):
+                _native.connect_window(handle, rank, bytes.fromhex(theirs["offer"]), PEER_TIMEOUT)
+        except Exception as error:
+            self._meeting.fail(error)
+            raise
+        self._meeting.gather(None)
+        _native.publish_window(handle)
+
+    def tensor_deregister(self) -> None:
+        """Waits for nobody. What streams, graphs and other ranks still use stays until they end."""
+        _buffers.buffers_of(self.handle, self._meeting.rank)
+        self._close()
+        self.handle, self._tensor, self.nccl_reason = 0, None, "no tensor is registered"
+
+    def get_tensor(self) -> Tensor | None:
+        """The registered tensor, if there is one and the window owns it."""
+        return self._tensor
+
+    def map_remote_tensor(self, rank: int) -> Tensor:
+        """A tensor on that rank's buffer, with no copy."""
+        return _buffers.remote_tensor(self.handle, rank)
+
+    def put(self, src: Tensor, rank: int, offset: int = 0) -> None:
+        """Copies ``src`` into that rank's buffer, ``offset`` elements in, on the current stream."""
+        put = torch.ops.ipcrc.window_put if torch.compiler.is_compiling() else _buffers.put
+        put(self.handle, src, rank, offset)
+
+    def signal(self, rank: int) -> None:
+        """Releases one ``wait_signal`` of that rank, once the current stream has come this far."""
+        signal = torch.ops.ipcrc.window_signal if torch.compiler.is_compiling() else _buffers.signal
+        signal(self.handle, rank)
+
+    def wait_signal(self, rank: int) -> None:
+        """Holds the current stream back, or for a host buffer this thread, for one signal."""
+        compiling = torch.compiler.is_compiling()
+        wait = torch.ops.ipcrc.window_wait_signal if compiling else _buffers.wait_signal
+        wait(self.handle, rank)
+
+
+def _check_agreement(ranks: list[dict[str, Any]]) -> None:
+    for what in "dtype", "device":
+        for rank, theirs in enumerate(ranks):
+            if theirs[what] != ranks[0][what]:
+                raise ValueError(
+                    f"the ranks disagree on the {what}: rank 0 has {ranks[0][what]}, and rank "
+                    f"{rank} has {theirs[what]}. Register the same on all."
+                )
+
+
+def _is_capturing(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _close(pid: int, handle: int, registration: "_nccl.Registration | None") -> None:
+    device = _buffers.registered.pop(handle).device
+    # A forked child releases nothing of its parent's.
+    if pid != os.getpid():
+        return
+    _native.close_window(handle)
+    if registration:
+        stream = torch.cuda.current_stream(device)
+        idle = _is_capturing(device) or stream.query()
+        _ending.append((handle, registration, None if idle else stream.record_event()))
+    _end_registrations()
+
+
+def _end_registrations() -> None:
+    if not _ending or torch.cuda.is_current_stream_capturing():
+        return
+    for entry in list(_ending):
+        handle, registration, event = entry
+        if not _native.window_in_graphs(handle) and (event is None or event.query()):
+            _ending.remove(entry)
+            registration.end()
+
+
+@functools.cache
+def _warn_not_owning() -> None:
+    warnings.warn(
+        "a window that is registered during a graph capture does not keep its tensor alive, so "
+        "that the graph's pool can reuse the memory. You now answer for the buffer's life: keep it "
+        "until the last put into it has been waited for. Pass owning=True or False to choose.",
+        UserWarning,
+        stacklevel=3,
+    )
