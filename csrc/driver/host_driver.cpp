@@ -12,10 +12,6 @@ namespace {
 
 constexpr int kReserveFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
-void* pointer_to(Address address) {
-  return reinterpret_cast<void*>(address);
-}
-
 Driver::Handle handle_for(Descriptor file) {
   return reinterpret_cast<Driver::Handle>(new Descriptor(std::move(file)));
 }
@@ -36,10 +32,10 @@ Driver::Capacity HostDriver::capacity() {
 std::optional<Address> HostDriver::reserve(size_t size, size_t alignment) {
   void* padded = ::mmap(nullptr, size + alignment, PROT_NONE, kReserveFlags, -1, 0);
   if (padded == MAP_FAILED) return std::nullopt;
-  const auto first = reinterpret_cast<Address>(padded);
+  const Address first = address_of(padded);
   const Address start = round_up(first, alignment);
   if (start != first) ::munmap(padded, start - first);
-  ::munmap(pointer_to(start + size), first + alignment - start);
+  ::munmap(pointer_at(start + size), first + alignment - start);
   return start;
 }
 
@@ -60,14 +56,14 @@ void HostDriver::map(Range range, Handle handle) {
   if (!is_memory_file(file, range.size)) {
     throw std::runtime_error("an extent can only be mapped whole");
   }
-  if (::mmap(pointer_to(range.start), range.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+  if (::mmap(pointer_at(range.start), range.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
              file.get(), 0) == MAP_FAILED) {
     throw_errno("map an extent");
   }
 }
 
 void HostDriver::unreserve(Range range) noexcept {
-  ::munmap(pointer_to(range.start), range.size);
+  ::munmap(pointer_at(range.start), range.size);
 }
 
 void HostDriver::release(Handle handle) noexcept {
@@ -76,7 +72,7 @@ void HostDriver::release(Handle handle) noexcept {
 
 void HostDriver::unmap(Range range) noexcept {
   // Mapping over it keeps the addresses reserved.
-  ::mmap(pointer_to(range.start), range.size, PROT_NONE, kReserveFlags | MAP_FIXED, -1, 0);
+  ::mmap(pointer_at(range.start), range.size, PROT_NONE, kReserveFlags | MAP_FIXED, -1, 0);
 }
 
 }  // namespace ipcrc

@@ -10,6 +10,14 @@ namespace ipcrc {
 
 using Address = uintptr_t;
 
+inline Address address_of(const void* pointer) {
+  return reinterpret_cast<Address>(pointer);
+}
+
+inline void* pointer_at(Address address) {
+  return reinterpret_cast<void*>(address);
+}
+
 inline constexpr size_t kMiB = size_t{1} << 20;
 inline constexpr size_t kGiB = size_t{1} << 30;
 

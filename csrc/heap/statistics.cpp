@@ -75,6 +75,11 @@ Readings Statistics::read() {
   return readings;
 }
 
+int64_t Statistics::current(Gauge gauge) {
+  std::lock_guard lock(mutex_);
+  return total(cell_of(gauge, Scope::kAll)).current;
+}
+
 void Statistics::reset_peaks() {
   std::lock_guard lock(mutex_);
   for (size_t cell = 0; cell < kCells; ++cell) {

@@ -137,6 +137,7 @@ class Statistics {
   void count_private(PoolId pool, SizeClass size_class, int64_t reserved);
 
   Readings read();
+  int64_t current(Gauge gauge);
   void reset_peaks();
   void reset_accumulated();
 

@@ -1,13 +1,10 @@
 // Our heaps as PyTorch's CUDA allocator.
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
-
 #include "heap/pool_id.h"
+#include "torch/cuda_stock.h"
 
 namespace ipcrc {
-
-namespace cca = c10::cuda::CUDACachingAllocator;
 
 // The one instance, a CUDAPluggableAllocator. Making it creates no CUDA context.
 const std::shared_ptr<cca::CUDAAllocator>& cuda_allocator();

@@ -32,9 +32,9 @@ void tell_watchers(Heap& heap, void* block, int64_t change) {
     if (change < 0) (*python)->trace_gpu_memory_deallocation(c10::kCUDA, address_of(block));
   }
   if (!c10::memoryProfilingEnabled()) return;
-  const Readings readings = heap.statistics().read();
-  c10::reportMemoryUsageToProfiler(block, change, readings(Gauge::kAllocatedBytes).current,
-                                   readings(Gauge::kReservedBytes).current,
+  Statistics& statistics = heap.statistics();
+  c10::reportMemoryUsageToProfiler(block, change, statistics.current(Gauge::kAllocatedBytes),
+                                   statistics.current(Gauge::kReservedBytes),
                                    device_of(heap.driver()));
 }
 

@@ -1,13 +1,10 @@
 // Allocates and frees CUDA blocks for PyTorch, and tells its profiler, sanitizer and observers.
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
-
 #include "heap/heap.h"
+#include "torch/cuda_stock.h"
 
 namespace ipcrc {
-
-namespace cca = c10::cuda::CUDACachingAllocator;
 
 // The current device, for a thread that is about to allocate on it.
 c10::DeviceIndex allocating_device();

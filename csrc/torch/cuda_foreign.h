@@ -2,15 +2,12 @@
 // sender. The allocator that we replaced looks after it, and is started only then. Thread-safe.
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
-
 #include <set>
 
 #include "heap/heap.h"
+#include "torch/cuda_stock.h"
 
 namespace ipcrc {
-
-namespace cca = c10::cuda::CUDACachingAllocator;
 
 class ForeignMemory {
  public:

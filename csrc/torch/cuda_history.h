@@ -1,15 +1,12 @@
 // PyTorch's memory history and trace trackers, fed from the heaps' journal. Thread-safe.
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
-
 #include <deque>
 
 #include "heap/journal.h"
+#include "torch/cuda_stock.h"
 
 namespace ipcrc {
-
-namespace cca = c10::cuda::CUDACachingAllocator;
 
 class History final : public Tracer {
  public:

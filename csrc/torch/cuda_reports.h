@@ -1,13 +1,10 @@
 // Statistics and snapshots in PyTorch's forms, with the foreign memory added in.
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
-
 #include "heap/heap.h"
+#include "torch/cuda_stock.h"
 
 namespace ipcrc {
-
-namespace cca = c10::cuda::CUDACachingAllocator;
 
 // None of these creates a context on a device that is otherwise unused.
 

@@ -21,12 +21,4 @@ c10::Device device_of(const Driver& driver);
 // The device is the CPU, or a CUDA device with an index.
 int index_of(c10::Device device);
 
-inline Address address_of(const void* pointer) {
-  return reinterpret_cast<Address>(pointer);
-}
-
-inline void* pointer_at(Address address) {
-  return reinterpret_cast<void*>(address);
-}
-
 }  // namespace ipcrc
