@@ -4,7 +4,7 @@ Importing it is the whole installation: stock calls such as ``torch.multiprocess
 go through it. The names here are for programs that want more control.
 """
 
-from . import _exit, _ops, _stock_calls
+from . import _exit, _ops, _stock_calls, cublas, pinned
 from ._errors import BadMessageError, IpcError, PeerGoneError, PeerTimeoutError, StaleMessageError
 from ._install import allocator, install, is_installed
 from ._memory import SharedBlock, collect, empty, empty_cache, holders, ref_count, stats
@@ -23,12 +23,14 @@ __all__ = [
     "Ticket",
     "allocator",
     "collect",
+    "cublas",
     "drain",
     "empty",
     "empty_cache",
     "holders",
     "install",
     "is_installed",
+    "pinned",
     "receive",
     "ref_count",
     "revoke_unopened",

@@ -46,7 +46,7 @@ def _register_lowerings() -> None:
             graph.never_reuse_buffers.add(result.get_name())
         return result
 
-    for name in ("share", "receive", "ref_count", "collect"):
+    for name in ("share", "receive", "ref_count", "collect", "clear_cublas_workspaces"):
         op = getattr(ops, name).default
         lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(lower, op))
 

@@ -32,12 +32,14 @@ def is_installed() -> bool:
 def install() -> None:
     """Installs the allocator, as the import does unless ``TORCH_IPCRC_AUTO_INSTALL=0``.
 
+    The cuBLAS workspaces and the pinned allocator come with it, unless their settings say no.
     It does nothing with a CPU-only torch, and only warns if it comes too late.
     """
     if torch.version.cuda is None or is_installed():
         return
     if _native.can_install():
         torch.cuda.memory.change_current_allocator(allocator())
+        _native.install_companions()
     else:
         _warn_too_late()
 

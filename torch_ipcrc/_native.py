@@ -3,6 +3,8 @@
 import os
 import sys
 
+import torch
+
 from . import _build
 from ._settings import settings
 
@@ -14,4 +16,7 @@ _module.configure(
     settings().fixed_segments,
     os.fsencode(settings().dir),
 )
+if torch.version.cuda is not None:
+    _module.configure_cuda(settings().cublas, settings().pinned)
+    _module.set_pinned_idle_limit(settings().pinned_idle_mb * 2**20)
 sys.modules[__name__] = _module

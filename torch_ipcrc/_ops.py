@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._library.effects import EffectType
 
-from . import _inductor, _memory, _sharing, _sharing_kernels
+from . import _inductor, _memory, _sharing, _sharing_kernels, cublas
 
 _library = torch.library.Library("ipcrc", "DEF")
 
@@ -42,3 +42,4 @@ def register() -> None:
         _sharing_kernels.fake_ref_count,
     )
     _define("collect() -> ()", _memory.collect, _inductor.prepare)
+    _define("clear_cublas_workspaces() -> ()", cublas.clear, _inductor.prepare)

@@ -15,11 +15,14 @@ class Settings(NamedTuple):
 
     allow_uids: tuple[int, ...] = ()
     auto_install: bool = True
+    cublas: bool = True
     cxxflags: tuple[str, ...] = ()
     dir: str = ""
     fixed_segments: bool = False
     linger: float = 5.0
     message_ttl: float | None = None
+    pinned: bool = True
+    pinned_idle_mb: int = 1024
     stream_timeout: float = 300.0
 
 
@@ -39,6 +42,12 @@ def _positive_seconds(text: str) -> float:
     return float(text)
 
 
+def _mebibytes(text: str) -> int:
+    if not 0 <= int(text) < 2**43:
+        raise ValueError
+    return int(text)
+
+
 def _uids(text: str) -> tuple[int, ...]:
     uids = tuple(int(uid) for uid in text.split(","))
     if not all(0 <= uid < 2**32 for uid in uids):
@@ -55,11 +64,14 @@ def _folder(text: str) -> str:
 _FORMS: dict[str, tuple[Callable[[str], Any], str]] = {
     "ALLOW_UIDS": (_uids, "numeric user ids with commas between them"),
     "AUTO_INSTALL": (_flag, "0 or 1"),
+    "CUBLAS": (_flag, "0 or 1"),
     "CXXFLAGS": (lambda text: tuple(shlex.split(text)), "compiler flags, quoted as in a shell"),
     "DIR": (_folder, "a folder that exists"),
     "FIXED_SEGMENTS": (_flag, "0 or 1"),
     "LINGER": (_seconds, "a number of seconds, 0 or more"),
     "MESSAGE_TTL": (_positive_seconds, "a number of seconds above 0"),
+    "PINNED": (_flag, "0 or 1"),
+    "PINNED_IDLE_MB": (_mebibytes, "a whole number of MiB, 0 or more"),
     "STREAM_TIMEOUT": (_positive_seconds, "a number of seconds above 0"),
 }
 

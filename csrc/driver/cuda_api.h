@@ -30,6 +30,7 @@ namespace ipcrc {
   X(cuMemGetInfo)                   \
   X(cuMemHostGetDevicePointer)      \
   X(cuMemHostRegister)              \
+  X(cuMemHostUnregister)            \
   X(cuMemImportFromShareableHandle) \
   X(cuMemMap)                       \
   X(cuMemRelease)                   \

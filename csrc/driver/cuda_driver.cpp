@@ -192,10 +192,15 @@ class CudaDriver final : public Driver, private Streams {
     const CUresult result = api_.cuMemHostRegister(
         memory, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
     // Another device may have been first.
-    if (result != CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) api_.check(result, "pin a page");
+    if (result != CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED) api_.check(result, "pin host memory");
     CUdeviceptr address = 0;
-    api_.check(api_.cuMemHostGetDevicePointer(&address, memory, 0), "map a pinned page");
+    api_.check(api_.cuMemHostGetDevicePointer(&address, memory, 0), "map pinned memory");
     return address;
+  }
+
+  void detach(void* memory) noexcept override {
+    const Scope scope(*this, std::nothrow);
+    api_.cuMemHostUnregister(memory);
   }
 
   void write_word(StreamHandle stream, Address word, uint64_t value) override {
@@ -226,6 +231,11 @@ class CudaDriver final : public Driver, private Streams {
     api_.check(result, "query an event");
     api_.cuEventDestroy(static_cast<CUevent>(event));
     return true;
+  }
+
+  void discard_event(Event event) noexcept override {
+    const Scope scope(*this, std::nothrow);
+    api_.cuEventDestroy(static_cast<CUevent>(event));
   }
 
   void synchronize() override {

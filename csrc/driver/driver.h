@@ -34,6 +34,8 @@ class Streams {
 
   // Lets the device's streams reach host memory. Returns the address that they know it by.
   virtual Address attach(void* memory, size_t size) = 0;
+  // Waits for every running kernel.
+  virtual void detach(void* memory) noexcept = 0;
   // Queues a store to an attached 64-bit word.
   virtual void write_word(StreamHandle stream, Address word, uint64_t value) = 0;
   // Holds the stream back until an attached word is at least `value`.
@@ -42,6 +44,7 @@ class Streams {
   virtual Event record_event(StreamHandle stream) = 0;
   // Destroys the event and returns true, if its stream has passed it.
   virtual bool finish_event(Event event) = 0;
+  virtual void discard_event(Event event) noexcept = 0;
 
   // Waits for every stream. No stream may be capturing.
   virtual void synchronize() = 0;

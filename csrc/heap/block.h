@@ -23,6 +23,7 @@ struct Block {
     kFree,     // in the free lists
     kLive,     // the program has it
     kDropped,  // the program has freed it; it is in limbo, or other streams may still use it
+    kSpare,    // a cache keeps it for later: it counts as free, and nobody else can have it
     kLeaving,  // its extent has moved or is being released, and is still mapped here
   };
 
@@ -48,7 +49,8 @@ struct Block {
 
   Range range() const { return {address, size}; }
   bool allocated() const { return state == State::kLive || slot != kNoSlot; }
-  bool in_use() const { return state == State::kLive || state == State::kDropped; }
+  bool active() const { return state == State::kLive || state == State::kDropped; }
+  bool in_use() const { return active() || state == State::kSpare; }
   bool usable() const { return in_use() || state == State::kFree; }
 
   Address address = 0;

@@ -19,6 +19,8 @@ class Checkpoint {
   // The pool must have users, now and at each restore.
   Checkpoint(Heap& heap, PoolId pool);
 
+  PoolId pool() const { return pool_; }
+
   // Frees every live block of the pool, and allocates the checkpoint's again where they were.
   Change restore(Heap& heap) const;
 

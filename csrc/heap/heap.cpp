@@ -8,7 +8,7 @@ namespace {
 
 Pool* pool_around(Address address) {
   const Arena* arena = Arena::containing(address);
-  return arena ? &arena->pool() : nullptr;
+  return arena && arena->pool().has_parent() ? &arena->pool() : nullptr;
 }
 
 StreamPools* find_stream(StreamPools* pools, StreamHandle stream) {
@@ -56,7 +56,8 @@ Address Heap::allocate_growing(StreamPools& pools, const Request& request) {
   using Effort = StreamPools::Effort;
   end_failed_captures();
   // A graph may have captured a use of what has been freed since.
-  const bool stay = private_pools_.capturing() || journal_.has_tracker();
+  const bool stay =
+      private_pools_.capturing() || journal_.has_tracker() || pools.stream().handle == kNoStream;
   return pools.allocate_slowly(request, stay ? Effort::kGrow : Effort::kMoveOrGrow);
 }
 
@@ -135,6 +136,14 @@ size_t Heap::free(Address address) {
   return freed.size;
 }
 
+void Heap::make_spare(Address address) {
+  if (Pool* pool = pool_around(address)) pool->parent().make_spare(*pool, address);
+}
+
+void Heap::reuse_spare(Address address) {
+  if (Pool* pool = pool_around(address)) pool->parent().reuse_spare(*pool, address);
+}
+
 void Heap::record_stream(Address address, Stream stream) {
   if (Pool* pool = pool_around(address)) pool->parent().record_stream(*pool, address, stream);
 }
@@ -185,8 +194,10 @@ void Heap::wait_for_streams() {
   finish_waiting();
 }
 
-void Heap::wait_for_device() {
-  if (const std::unique_lock not_capturing = keep_from_capturing()) synchronize();
+bool Heap::wait_for_device() {
+  const std::unique_lock not_capturing = keep_from_capturing();
+  if (not_capturing) synchronize();
+  return not_capturing.owns_lock();
 }
 
 void Heap::resume_after_capture() {
@@ -233,6 +244,14 @@ void Heap::release_free_extents(PoolId only) {
   for (StreamPools* pools : all_streams()) pools->erase_empty_pools(wanted);
   not_capturing.unlock();
   if (!exported.empty()) hooks_.extents_released(exported);
+}
+
+void Heap::release_extents_of_no_stream() {
+  StreamPools& pools = pools_of(kNoStream);
+  std::vector<Pool::Departure> departures;
+  pools.start_departures([](PoolId) { return true; }, departures);
+  journal_.flush();
+  for (auto& departure : departures) pools.finish_departure(std::move(departure));
 }
 
 void Heap::grant_to_peers() {

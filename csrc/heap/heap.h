@@ -26,8 +26,12 @@ class Heap {
   // These find the heap from the address, and do nothing with one that no heap has.
 
   static Heap* of(Address address);
-  // Returns the block's size, or 0 if no live block starts there.
+  // Returns the block's size, or 0 if no live or spare block starts there.
   static size_t free(Address address);
+  // Between these a live block counts as free, and only its cache can have it or free it. They call
+  // no tracer, so any lock may be held.
+  static void make_spare(Address address);
+  static void reuse_spare(Address address);
   // The block around `address` is not reused until `stream` has passed the point of its free.
   static void record_stream(Address address, Stream stream);
   static std::optional<BlockView> view(Address address);
@@ -48,13 +52,17 @@ class Heap {
   bool finish_waiting();
   // The same, after waiting for the device if there is need. No capture may be under way.
   void wait_for_streams();
-  // Does nothing during a capture, which the wait would break.
-  void wait_for_device();
+  // Returns false during a capture, which the wait would break.
+  bool wait_for_device();
+  // See PrivatePools::end_failed_captures().
+  void end_failed_captures();
   // See Waitlist::resume_after_capture().
   void resume_after_capture();
   // Waits for the device, and gives every wholly free extent back to it: those of `only`, if it is
   // a private pool. Does nothing during a capture, which the wait would break.
   void release_free_extents(PoolId only = kDefaultPool);
+  // Gives back the wholly free extents of kNoStream, which takes no wait.
+  void release_extents_of_no_stream();
   // Opens every extent to the peers that the driver has now.
   void grant_to_peers();
 
@@ -71,7 +79,6 @@ class Heap {
   Address allocate_slowly(StreamPools& pools, const Request& request);
   Address allocate_growing(StreamPools& pools, const Request& request);
   std::unique_lock<std::mutex> keep_from_capturing();
-  void end_failed_captures();
   void synchronize();
   [[noreturn]] void fail(size_t bytes);
 

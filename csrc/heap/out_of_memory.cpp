@@ -14,7 +14,7 @@ OutOfMemory::OutOfMemory(Heap& heap, size_t requested, const std::string& limbo)
     pool.for_each_block([&](const Block& block) {
       if (block.allocated()) allocated += block.size;
       if (block.state == Block::State::kLive) live += block.size;
-      if (block.state == Block::State::kFree) free += block.size;
+      if (block.usable() && !block.active()) free += block.size;
       if (block.state == Block::State::kDropped && !block.allocated()) waiting += block.size;
     });
   });

@@ -30,6 +30,10 @@ Block* Pool::carve(Block* free, size_t size) {
   return free;
 }
 
+size_t Pool::fit_for(size_t size) const {
+  return free_size(free_.find_thoroughly(size));
+}
+
 void Pool::put_back(Block& block) {
   index_.remove(block);
   make_free(block);

@@ -38,17 +38,21 @@ class Pool {
     bool moved = false;
   };
 
-  Pool(StreamPools& parent, const PoolSpec& spec, SizeClass size_class)
+  // Pinned memory has no `parent`.
+  Pool(StreamPools* parent, const PoolSpec& spec, SizeClass size_class)
       : parent_(parent), spec_(spec), size_class_(size_class) {}
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
-  StreamPools& parent() const { return parent_; }
+  bool has_parent() const { return parent_ != nullptr; }
+  StreamPools& parent() const { return *parent_; }
   PoolId id() const { return spec_.id; }
   // As they were when the pool was first used.
   const PoolTraits& traits() const { return spec_.traits; }
   SizeClass size_class() const { return size_class_; }
   size_t reserved() const { return reserved_; }
+  // The size of the free block that take_thoroughly() would carve from, or 0.
+  size_t fit_for(size_t size) const;
   size_t largest_free() const { return free_.largest(); }
   const std::map<Address, std::shared_ptr<Extent>>& extents() const { return extents_; }
 
@@ -103,7 +107,7 @@ class Pool {
   void keep_spare_record();
   Block* add_arena(Driver& driver, size_t size);
 
-  StreamPools& parent_;
+  StreamPools* const parent_;
   const PoolSpec spec_;
   const SizeClass size_class_;
 

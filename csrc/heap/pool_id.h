@@ -4,13 +4,17 @@
 #include <cstdint>
 #include <utility>
 
-#include "driver/units.h"
+#include "driver/driver.h"
 
 namespace ipcrc {
 
 // Names the private pool of a graph or a MemPool. It has the form of PyTorch's MempoolId_t.
 using PoolId = std::pair<unsigned long long, unsigned long long>;
 inline constexpr PoolId kDefaultPool{0, 0};
+
+// Stands for the stream of blocks that pass between streams. Whoever has one frees it only once no
+// queued work uses it. No private pool takes them.
+inline const StreamHandle kNoStream = pointer_at(UINTPTR_MAX);
 
 struct PoolTraits {
   // Each extent is a segment of its own, and never moves: NCCL registers those of a MemPool.

@@ -49,7 +49,7 @@ std::vector<PoolSpec> PrivatePools::lenders() const {
   return lenders;
 }
 
-void PrivatePools::begin_route(PoolId id, Filter filter, Stream current) {
+bool PrivatePools::begin_route(PoolId id, Filter filter, Stream current) {
   const bool inside_capture = capturing();
   const bool for_graphs = !traits(id).fixed && !traits(id).foreign;
   // A capture's route begins just before the capture does, and accepts nothing until then, unless
@@ -68,6 +68,7 @@ void PrivatePools::begin_route(PoolId id, Filter filter, Stream current) {
   ++entry.users;
   // Only cudagraph trees run eager code in a graph's pool, which they do to warm up.
   entry.traits.recycled |= for_graphs && !is_capture && !inside_capture;
+  return is_capture;
 }
 
 bool PrivatePools::end_route(PoolId id) {
@@ -101,6 +102,26 @@ bool PrivatePools::capturing() const {
   return std::ranges::any_of(*all, [](const Route& route) { return route.capture.has_value(); });
 }
 
+bool PrivatePools::capturing(PoolId id) const {
+  const std::shared_ptr<const Routes> all = routes();
+  return std::ranges::any_of(*all, [id](const Route& one) { return one.capture && one.id == id; });
+}
+
+PoolId PrivatePools::graph_of(StreamHandle stream) const {
+  if (!routing() || stream == kNoStream) return kDefaultPool;
+  const std::shared_ptr<const Routes> all = routes();
+  for (const Route& route : *all) {
+    if (route.capture && route.filter(stream)) return route.id;
+  }
+  return kDefaultPool;
+}
+
+std::unique_lock<std::mutex> PrivatePools::try_to_keep_from_capturing() {
+  std::unique_lock beginning(beginning_mutex_, std::try_to_lock);
+  if (beginning && capturing()) beginning.unlock();
+  return beginning;
+}
+
 std::unique_lock<std::mutex> PrivatePools::keep_from_capturing() {
   std::unique_lock beginning(beginning_mutex_);
   if (capturing()) beginning.unlock();
@@ -108,6 +129,7 @@ std::unique_lock<std::mutex> PrivatePools::keep_from_capturing() {
 }
 
 PoolSpec PrivatePools::match(StreamHandle stream) const {
+  if (stream == kNoStream) return {};
   const std::shared_ptr<const Routes> all = routes();
   for (const Route& route : *all) {
     if (route.filter(stream)) return {route.id, traits(route.id)};

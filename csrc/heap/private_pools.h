@@ -33,8 +33,8 @@ class PrivatePools {
   std::vector<PoolSpec> lenders() const;
 
   // Retains the pool, and sends it what `filter` accepts. Of several, the latest route wins.
-  // `current` is the calling thread's stream.
-  void begin_route(PoolId id, Filter filter, Stream current);
+  // `current` is the calling thread's stream. Returns whether the route is a capture's.
+  bool begin_route(PoolId id, Filter filter, Stream current);
   // Returns false if the pool has none.
   bool end_route(PoolId id);
   // Ends this thread's routes for captures that failed: PyTorch 2.11 ends neither them nor their
@@ -46,9 +46,14 @@ class PrivatePools {
   bool routing() const { return routing_.load(std::memory_order_relaxed); }
   PoolSpec route(StreamHandle stream) const { return routing() ? match(stream) : PoolSpec{}; }
   bool capturing() const;
+  bool capturing(PoolId id) const;
+  // The pool of the graph that `stream` is being captured into, whatever else it is routed to.
+  PoolId graph_of(StreamHandle stream) const;
 
   // While the result is locked no capture can begin. It is unlocked if one is under way.
   std::unique_lock<std::mutex> keep_from_capturing();
+  // The same, and unlocked too if that would take a wait.
+  std::unique_lock<std::mutex> try_to_keep_from_capturing();
 
  private:
   struct Entry {

@@ -21,8 +21,8 @@ std::vector<SegmentView> snapshot(Heap& heap, PoolId only) {
                             {}});
       }
       segments.back().range.size += block.size;
-      segments.back().blocks.push_back({block.size, block.in_use() ? block.requested : 0,
-                                        block.allocated(), block.in_use(),
+      segments.back().blocks.push_back({block.size, block.active() ? block.requested : 0,
+                                        block.allocated(), block.active(),
                                         block.extras ? block.extras->stack : nullptr});
     });
   });

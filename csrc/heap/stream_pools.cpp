@@ -30,7 +30,7 @@ Pool& StreamPools::pool_for(const PoolSpec& spec, SizeClass size_class) {
 Pool& StreamPools::make_pool(const PoolSpec& spec, SizeClass size_class) {
   PoolSpec own = spec;
   own.traits.fixed |= parts_.supply.policy().fixed;
-  return pools_.try_emplace({spec.id, size_class}, *this, own, size_class).first->second;
+  return pools_.try_emplace({spec.id, size_class}, this, own, size_class).first->second;
 }
 
 Address StreamPools::allocate(const Request& request) {
@@ -79,8 +79,12 @@ Address StreamPools::hand_out(Block* block, const Request& request) {
 Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
   std::unique_lock lock(mutex_);
   Block* block = pool.find(address);
-  if (block == nullptr || block->state != Block::State::kLive) return {};
+  if (block == nullptr || block->state == Block::State::kDropped) return {};
   const Freed freed{block->size, block->slot};
+  if (block->state == Block::State::kSpare) {
+    pool.put_back(*block);
+    return freed;
+  }
   block->state = Block::State::kDropped;
   if (parts_.journal.enabled()) {
     if (stack) extras_of(*block).freed_at = stack;
@@ -115,6 +119,22 @@ void StreamPools::end_limbo(Pool& pool, Address address) {
   if (!block.awaits_streams) recycle(block);
 }
 
+void StreamPools::make_spare(Pool& pool, Address address) {
+  std::lock_guard lock(mutex_);
+  Block& block = *pool.find(address);
+  block.state = Block::State::kSpare;
+  if (parts_.journal.enabled()) record(TraceEvent::Action::kFreeRequested, block);
+  count_unallocated(block);
+  count_inactive(block);
+}
+
+void StreamPools::reuse_spare(Pool& pool, Address address) {
+  std::lock_guard lock(mutex_);
+  Block& block = *pool.find(address);
+  block.state = Block::State::kLive;
+  hand_out(&block, {block.requested, {}, nullptr});
+}
+
 bool StreamPools::finish_waiting() {
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
@@ -138,13 +158,17 @@ void StreamPools::count_unallocated(const Block& block) {
   tally_.lower(Gauge::kAllocatedBytes, block.pool->size_class(), block.size);
 }
 
-void StreamPools::recycle(Block& block) {
+void StreamPools::count_inactive(Block& block) {
   const SizeClass size_class = block.pool->size_class();
   tally_.lower(Gauge::kActiveBlocks, size_class, 1);
   tally_.lower(Gauge::kActiveBytes, size_class, block.size);
   tally_.lower(Gauge::kRequestedBytes, size_class, block.requested);
   if (parts_.journal.enabled()) record(TraceEvent::Action::kFreeCompleted, block);
   block.extras.reset();
+}
+
+void StreamPools::recycle(Block& block) {
+  count_inactive(block);
   block.pool->put_back(block);
 }
 

@@ -55,6 +55,8 @@ class alignas(64) StreamPools {
   // A block that has a slot enters limbo.
   Freed free(Pool& pool, Address address, const Stack& stack);
   void end_limbo(Pool& pool, Address address);
+  void make_spare(Pool& pool, Address address);
+  void reuse_spare(Pool& pool, Address address);
 
   // These accept any address inside a block.
   void record_stream(Pool& pool, Address address, Stream stream);
@@ -89,6 +91,7 @@ class alignas(64) StreamPools {
   void drop_slowly(Block& block, std::unique_lock<std::mutex>& lock);
   void finish_waiting_locked();
   void count_unallocated(const Block& block);
+  void count_inactive(Block& block);
   void recycle(Block& block);
   void record(TraceEvent::Action action, const Block& block);
 

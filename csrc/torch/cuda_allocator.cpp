@@ -4,10 +4,13 @@
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include "heap/checkpoint.h"
+#include "torch/cuda_blas_tables.h"
 #include "torch/cuda_blocks.h"
 #include "torch/cuda_foreign.h"
 #include "torch/cuda_history.h"
+#include "torch/cuda_pinned.h"
 #include "torch/cuda_reports.h"
+#include "torch/cuda_workspaces.h"
 #include "torch/runtime.h"
 #include "torch/versions.h"
 
@@ -15,6 +18,8 @@ namespace ipcrc {
 namespace {
 
 using c10::DeviceIndex;
+
+Companions configured_companions;
 
 struct PoolState : cca::AllocatorState {
   PoolState(Heap& heap, PoolId pool) : checkpoint(heap, pool) {}
@@ -36,6 +41,17 @@ cca::CUDAAllocator* stock_if_started() {
   return ForeignMemory::get().stock_if_started();
 }
 
+void follow_graphs(Heap& heap) {
+  if (Workspaces* workspaces = workspaces_if_any()) workspaces->follow_graphs(heap);
+}
+
+// The heap, for a caller that is about to account for every live block of `pool`.
+Heap& heap_without_workspaces(DeviceIndex device, PoolId pool) {
+  Heap& heap = cuda_heap(device);
+  if (Workspaces* workspaces = workspaces_if_any()) workspaces->free_into_pool(heap, pool);
+  return heap;
+}
+
 class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllocator {
  public:
   CudaAllocator()
@@ -51,6 +67,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   // change_current_allocator() only stores a pointer, so the installing is finished here.
   void init(int) override {
     c10::SetAllocator(c10::kCUDA, this);
+    install_companions();
     initialized_ = true;
   }
 
@@ -62,6 +79,10 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
       void* data = nullptr;
       C10_CUDA_CHECK(cudaMalloc(&data, size));
       return {data, data, &free_uncached, {c10::kCUDA, device}};
+    }
+    if (configured_companions.workspaces && BlasLookup::is_at(__builtin_return_address(0)) &&
+        size > 0) {
+      return take_workspace(device, size);
     }
     return cuda_data(allocate_cuda(device, size, c10::cuda::getCurrentCUDAStream(device)), device);
   }
@@ -109,7 +130,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   // The cache and its limit
 
   void emptyCache(c10::MempoolId_t pool) override {
-    if (Node* node = node_if_made()) node->empty_cache(pool);
+    empty_cache(pool);
     if (auto* stock = stock_if_started()) stock->emptyCache(pool);
   }
 
@@ -178,10 +199,11 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
 
   bool checkPoolLiveAllocations(DeviceIndex device, c10::MempoolId_t pool,
                                 const std::unordered_set<void*>& expected) override {
+    Heap& heap = heap_without_workspaces(device, pool);
     if (auto* stock = stock_for(device, pool)) {
       return stock->checkPoolLiveAllocations(device, pool, expected);
     }
-    const std::vector<Address> live = Checkpoint::live_now(cuda_heap(device), pool);
+    const std::vector<Address> live = Checkpoint::live_now(heap, pool);
     return live.size() == expected.size() && std::ranges::all_of(live, [&](Address block) {
              return expected.contains(pointer_at(block));
            });
@@ -189,8 +211,9 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
 
   std::shared_ptr<cca::AllocatorState> getCheckpointState(DeviceIndex device,
                                                           c10::MempoolId_t pool) override {
+    Heap& heap = heap_without_workspaces(device, pool);
     if (auto* stock = stock_for(device, pool)) return stock->getCheckpointState(device, pool);
-    return std::make_shared<PoolState>(cuda_heap(device), pool);
+    return std::make_shared<PoolState>(heap, pool);
   }
 
   cca::CheckpointDelta setCheckpointPoolState(DeviceIndex device,
@@ -203,7 +226,8 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
       }
       return delta;
     }
-    const Checkpoint::Change change = ours->checkpoint.restore(cuda_heap(device));
+    const Checkpoint::Change change =
+        ours->checkpoint.restore(heap_without_workspaces(device, ours->checkpoint.pool()));
     cca::CheckpointDelta delta;
     for (const Address block : change.freed) delta.ptrs_freed.push_back(pointer_at(block));
     for (const Address block : change.allocated) {
@@ -325,6 +349,14 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
 
 }  // namespace
 
+void configure_cuda(Companions companions) {
+  configured_companions = companions;
+}
+
+void install_companions() {
+  if (configured_companions.pinned) install_pinned();
+}
+
 const std::shared_ptr<cca::CUDAAllocator>& cuda_allocator() {
   static const auto* const allocator = new std::shared_ptr<cca::CUDAAllocator>(new CudaAllocator);
   return *allocator;
@@ -340,13 +372,18 @@ bool can_install() {
 
 void begin_route(DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter) {
   Heap& heap = cuda_heap(device);
-  if (heap.private_pools().end_failed_captures()) node().capture_ended();
-  heap.private_pools().begin_route(
-      pool,
-      [filter = std::move(filter)](StreamHandle stream) {
-        return filter(static_cast<cudaStream_t>(stream));
-      },
-      {&heap.driver(), c10::cuda::getCurrentCUDAStream(device).stream()});
+  if (heap.private_pools().end_failed_captures()) {
+    node().capture_ended();
+    follow_graphs(heap);
+  }
+  const StreamHandle current = c10::cuda::getCurrentCUDAStream(device).stream();
+  const bool is_capture =
+      heap.private_pools().begin_route(pool,
+                                       [filter = std::move(filter)](StreamHandle stream) {
+                                         return filter(static_cast<cudaStream_t>(stream));
+                                       },
+                                       {&heap.driver(), current});
+  if (is_capture) set_workspaces_aside(heap, current);
   ForeignMemory::get().follow_captures(heap);
 }
 
@@ -355,11 +392,15 @@ bool end_route(DeviceIndex device, PoolId pool) {
   const bool ended = heap.private_pools().end_route(pool);
   ForeignMemory::get().follow_captures(heap);
   node().capture_ended();
+  follow_graphs(heap);
   return ended;
 }
 
 void release_pool(DeviceIndex device, PoolId pool) {
-  if (Heap* heap = node().find_heap(device)) heap->private_pools().release(pool);
+  Heap* heap = node().find_heap(device);
+  if (heap == nullptr) return;
+  heap->private_pools().release(pool);
+  follow_graphs(*heap);
 }
 
 }  // namespace ipcrc

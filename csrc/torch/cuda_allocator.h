@@ -6,6 +6,17 @@
 
 namespace ipcrc {
 
+// What is installed along with the allocator.
+struct Companions {
+  bool workspaces = false;
+  bool pinned = false;
+};
+
+// Called once, at import.
+void configure_cuda(Companions companions);
+// The allocator does this when CUDA starts, but memory can be pinned before that.
+void install_companions();
+
 // The one instance, a CUDAPluggableAllocator. Making it creates no CUDA context.
 const std::shared_ptr<cca::CUDAAllocator>& cuda_allocator();
 bool is_installed();

@@ -120,7 +120,7 @@ void* allocate_cuda_at(c10::DeviceIndex device, void* address, size_t size, cuda
   Heap& heap = cuda_heap(device);
   // Nothing would order it after another stream's use, or keep it from a graph's replay.
   const Arena* arena = Arena::containing(address_of(address));
-  TORCH_CHECK(arena && arena->pool().parent().stream().handle == stream &&
+  TORCH_CHECK(Heap::of(address_of(address)) && arena->pool().parent().stream().handle == stream &&
                   arena->pool().id() == heap.private_pools().route(stream).id,
               address,
               " is not in the pool that this stream allocates from now. Use the stream and "

@@ -10,6 +10,7 @@
 
 #include "driver/cuda_driver.h"
 #include "torch/cuda_foreign.h"
+#include "torch/cuda_workspaces.h"
 #endif
 
 namespace ipcrc {
@@ -48,6 +49,9 @@ class TorchPlatform final : public Platform {
 #ifdef IPCRC_WITH_CUDA
     if (&heap.driver() == &host_) return;
     ForeignMemory::get().make_room(heap, urgent);
+    if (Workspaces* workspaces = workspaces_if_any()) {
+      workspaces->make_room(heap, calling_thread(), current_stream(heap.driver()).handle, urgent);
+    }
     auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (const std::string& name : callbacks->Keys()) callbacks->Create(name)->Execute();
 #endif
@@ -99,6 +103,20 @@ Node& node() {
 Node* node_if_made() {
   Runtime* existing = current_runtime.load(std::memory_order_acquire);
   return existing ? &existing->node : nullptr;
+}
+
+void empty_cache(PoolId only) {
+  Node* existing = node_if_made();
+  if (existing == nullptr) return;
+#ifdef IPCRC_WITH_CUDA
+  if (Workspaces* workspaces = workspaces_if_any(); workspaces && only == kDefaultPool) {
+    for (int device = 0; device < c10::cuda::device_count(); ++device) {
+      if (Heap* heap = existing->find_heap(device))
+        workspaces->empty_cache(*heap, calling_thread());
+    }
+  }
+#endif
+  existing->empty_cache(only);
 }
 
 Driver& driver_at(int index) {

@@ -16,6 +16,9 @@ void configure(Settings settings);
 Node& node();
 Node* node_if_made();
 
+// Node::empty_cache(), after giving up idle cuBLAS workspaces.
+void empty_cache(PoolId only = kDefaultPool);
+
 Driver& driver_at(int index);
 c10::Device device_of(const Driver& driver);
 // The device is the CPU, or a CUDA device with an index.

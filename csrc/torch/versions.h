@@ -12,6 +12,13 @@
 #define IPCRC_HAS_ALLOCATE_WITH_ADDRESS IPCRC_TORCH_FROM(13)
 #define IPCRC_HAS_MEMORY_ANNOTATIONS IPCRC_TORCH_FROM(14)
 
+// Virtual functions of HostAllocator that 2.11 lacks.
+#define IPCRC_HAS_PINNED_HISTORY IPCRC_TORCH_FROM(14)
+
+// A cuBLAS handle can be had without its workspace, and an entry knows its size.
+#define IPCRC_HAS_BARE_BLAS_HANDLE IPCRC_TORCH_FROM(12)
+#define IPCRC_HAS_WORKSPACE_SIZES IPCRC_TORCH_FROM(13)
+
 // Fields of its structs that 2.11 lacks.
 #define IPCRC_HAS_PRIVATE_POOL_STATS IPCRC_TORCH_FROM(13)
 #define IPCRC_HAS_PINNED_LIMITS IPCRC_TORCH_FROM(13)

@@ -77,6 +77,28 @@ size_t TestDriver::reservations() {
   return reservations_;
 }
 
+bool TestDriver::is_attached(Range range) {
+  std::lock_guard lock(mutex_);
+  return std::ranges::any_of(attached_, [&](Range attached) { return attached.contains(range); });
+}
+
+size_t TestDriver::attached_bytes() {
+  std::lock_guard lock(mutex_);
+  size_t bytes = 0;
+  for (const Range range : attached_) bytes += range.size;
+  return bytes;
+}
+
+size_t TestDriver::live_events() {
+  std::lock_guard lock(mutex_);
+  return live_events_;
+}
+
+size_t TestDriver::event_queries() {
+  std::lock_guard lock(mutex_);
+  return event_queries_;
+}
+
 bool TestDriver::can_access(Address address) {
   std::lock_guard lock(mutex_);
   return std::ranges::any_of(accessible_,
@@ -158,6 +180,24 @@ Streams::State TestDriver::state(StreamHandle stream) {
   return queues_[stream].empty() ? State::kIdle : State::kBusy;
 }
 
+Address TestDriver::attach(void* memory, size_t size) {
+  std::lock_guard lock(mutex_);
+  throw_if_failing(Call::kAttach);
+  attached_.insert({address_of(memory), size});
+  return address_of(memory);
+}
+
+// Like the real one it waits for running work, which here means until a test runs it.
+void TestDriver::detach(void* memory) noexcept {
+  for (;; std::this_thread::sleep_for(std::chrono::microseconds(100))) {
+    std::lock_guard lock(mutex_);
+    if (std::ranges::all_of(queues_, [](const auto& entry) { return entry.second.empty(); })) {
+      attached_.erase(attached_.lower_bound({address_of(memory), 0}));
+      return;
+    }
+  }
+}
+
 void TestDriver::write_word(StreamHandle stream, Address word, uint64_t value) {
   launch(stream, [=] { reinterpret_cast<Word*>(word)->store(value); });
 }
@@ -170,12 +210,21 @@ Streams::Event TestDriver::record_event(StreamHandle stream) {
   std::lock_guard lock(mutex_);
   bool* passed = &events_.emplace_back(false);
   enqueue(stream, {[passed] { return *passed = true; }, true});
+  ++live_events_;
   return passed;
 }
 
 bool TestDriver::finish_event(Event event) {
   std::lock_guard lock(mutex_);
-  return *static_cast<bool*>(event);
+  const bool passed = *static_cast<bool*>(event);
+  ++event_queries_;
+  live_events_ -= passed;
+  return passed;
+}
+
+void TestDriver::discard_event(Event) noexcept {
+  std::lock_guard lock(mutex_);
+  --live_events_;
 }
 
 void TestDriver::synchronize() {

@@ -17,7 +17,7 @@ inline StreamHandle stream_number(uintptr_t number) {
 
 class TestDriver final : public HostDriver, private Streams {
  public:
-  enum class Call { kReserve, kCreate, kMap, kGrant, kImport, kExport, kSynchronize };
+  enum class Call { kReserve, kCreate, kMap, kGrant, kImport, kExport, kAttach, kSynchronize };
 
   // Drivers with the same `name` stand for one GPU, as different processes see it.
   explicit TestDriver(size_t total = 64 * kGiB, int index = 0, uint8_t name = 1)
@@ -38,6 +38,11 @@ class TestDriver final : public HostDriver, private Streams {
   size_t created_bytes();
   size_t mapped_bytes();
   size_t reservations();
+  // Whether `range` lies in one attached range, as a copy needs.
+  bool is_attached(Range range);
+  size_t attached_bytes();
+  size_t live_events();
+  size_t event_queries();
   bool can_access(Address address);
   bool has_peer_access = true;
 
@@ -67,11 +72,13 @@ class TestDriver final : public HostDriver, private Streams {
   bool can_reach(const Driver&) override { return has_peer_access; }
   State state(StreamHandle stream) override;
   uint64_t id(StreamHandle stream) override { return reinterpret_cast<uintptr_t>(stream); }
-  Address attach(void* memory, size_t) override { return reinterpret_cast<Address>(memory); }
+  Address attach(void* memory, size_t size) override;
+  void detach(void* memory) noexcept override;
   void write_word(StreamHandle stream, Address word, uint64_t value) override;
   void wait_word(StreamHandle stream, Address word, uint64_t value) override;
   Event record_event(StreamHandle stream) override;
   bool finish_event(Event event) override;
+  void discard_event(Event event) noexcept override;
   void synchronize() override;
 
   const size_t total_;
@@ -81,8 +88,8 @@ class TestDriver final : public HostDriver, private Streams {
   std::set<StreamHandle> capturing_;
   std::deque<bool> events_;
   std::map<Handle, size_t> created_;
-  std::set<Range> mapped_, accessible_;
-  size_t reservations_ = 0;
+  std::set<Range> mapped_, accessible_, attached_;
+  size_t reservations_ = 0, live_events_ = 0, event_queries_ = 0;
 };
 
 }  // namespace ipcrc

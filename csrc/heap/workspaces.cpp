@@ -1,0 +1,302 @@
+#include "heap/workspaces.h"
+
+#include <algorithm>
+
+namespace ipcrc {
+
+Workspaces::View Workspaces::take(const Miss& miss) {
+  const PoolId graph = miss.heap.private_pools().graph_of(miss.stream);
+  if (const auto view = reuse(miss, graph)) return *view;
+  if (graph == kDefaultPool) {
+    give_up_own(miss.thread, [&](const Workspace& one) {
+      return one.heap == &miss.heap && one.stream.handle != miss.stream && !one.kept;
+    });
+    if (const auto view = reuse(miss, graph)) return *view;
+  }
+  return allocate(miss, graph);
+}
+
+std::optional<Workspaces::View> Workspaces::reuse(const Miss& miss, PoolId graph) {
+  const auto suits = [&](const Workspace& one) {
+    return one.heap == &miss.heap && one.graph == graph && one.range.size == miss.bytes &&
+           one.place != Place::kTable;
+  };
+  std::lock_guard lock(mutex_);
+  // Graphs that share a pool never run at once, so each takes up what the last one used.
+  for (const Thread thread : {miss.thread, Thread{0}}) {
+    for (Workspace& one : all_) {
+      if (suits(one) && one.thread == thread && one.stream.handle == miss.stream) {
+        return assign(one, miss);
+      }
+    }
+  }
+  if (graph != kDefaultPool) return std::nullopt;
+  check_spares(miss.heap);
+  for (Workspace& one : all_) {
+    if (suits(one) && one.passed) return assign(one, miss);
+  }
+  return std::nullopt;
+}
+
+Workspaces::View Workspaces::allocate(const Miss& miss, PoolId graph) {
+  const auto set_taking = [&](bool taking) {
+    std::lock_guard lock(mutex_);
+    habits_[miss.thread].taking = taking;
+  };
+  Workspace made{{0, {0, miss.bytes}, {}, 0, graph}, &miss.heap, miss.stream_lasts};
+  set_taking(true);
+  try {
+    made.range.start =
+        client_.allocate(miss.heap, miss.bytes, made.in_graph() ? miss.stream : kNoStream);
+  } catch (...) {
+    set_taking(false);
+    throw;
+  }
+  set_taking(false);
+  std::lock_guard lock(mutex_);
+  return assign(all_.emplace_back(made), miss);
+}
+
+Workspaces::View Workspaces::assign(Workspace& workspace, const Miss& miss) {
+  if (workspace.is_spare()) Heap::reuse_spare(workspace.range.start);
+  discard_fence(workspace);
+  workspace.passed = false;
+  workspace.entry = ++last_entry_;
+  workspace.place = Place::kTable;
+  workspace.thread = miss.thread;
+  workspace.stream = {&miss.heap.driver(), miss.stream};
+  workspace.stream_lasts = miss.stream_lasts;
+  workspace.kept = workspace.kept || earns_keeping(workspace);
+  return workspace;
+}
+
+bool Workspaces::earns_keeping(const Workspace& workspace) {
+  const std::deque<Stream>& left = habits_[workspace.thread].left;
+  if (workspace.in_graph() || std::ranges::find(left, workspace.stream) == left.end()) return false;
+  size_t kept = workspace.range.size;
+  for (const Workspace& one : all_)
+    kept += one.kept && one.heap == workspace.heap ? one.range.size : 0;
+  return kept <= kMostKept;
+}
+
+void Workspaces::erased(Entry entry, Thread by) noexcept {
+  std::lock_guard lock(mutex_);
+  Workspace* workspace = find(entry);
+  if (workspace == nullptr || workspace->place == Place::kNowhere) return;
+  if (workspace->in_graph()) {
+    workspace->place = Place::kNowhere;
+  } else {
+    give_up(*workspace, by);
+  }
+}
+
+void Workspaces::give_up(Workspace& workspace, Thread by) {
+  if (!workspace.is_spare()) Heap::make_spare(workspace.range.start);
+  workspace.place = Place::kNowhere;
+  workspace.kept = false;
+  if (workspace.thread == by) workspace.thread = 0;
+}
+
+// The entries may go afterwards, since only their own thread looks them up.
+void Workspaces::give_up_own(Thread thread, const Choice& chosen) {
+  std::unique_lock lock(mutex_);
+  bool any = false;
+  for (Workspace& one : all_) {
+    if (one.thread != thread || one.in_graph() || !chosen(one)) continue;
+    give_up(one, thread);
+    any = true;
+    std::deque<Stream>& left = habits_[thread].left;
+    std::erase(left, one.stream);
+    left.push_back(one.stream);
+    if (left.size() > kRecent) left.pop_front();
+  }
+  lock.unlock();
+  if (any) change_entries([](Workspace&) {});
+}
+
+void Workspaces::change_entries(const std::function<void(Workspace&)>& change) {
+  client_.move_entries([&](Entry entry) {
+    std::lock_guard lock(mutex_);
+    Workspace* workspace = find(entry);
+    if (workspace == nullptr || workspace->place == Place::kNowhere) return Place::kNowhere;
+    change(*workspace);
+    return workspace->place;
+  });
+}
+
+Workspaces::Workspace* Workspaces::find(Entry entry) {
+  const auto found = std::ranges::find(all_, entry, &Workspace::entry);
+  return found == all_.end() ? nullptr : &*found;
+}
+
+// These are events and not marks, because a mark could block behind a stream that is full.
+void Workspaces::check_spares(Heap& heap) {
+  // Nothing may be queued on a stream that is about to be captured.
+  const std::unique_lock not_capturing = heap.private_pools().try_to_keep_from_capturing();
+  if (!not_capturing) return;
+  Streams& streams = *heap.driver().streams();
+  for (Workspace& one : all_) {
+    if (one.heap != &heap || !one.is_spare() || one.thread != 0) continue;
+    if (one.passed || !one.stream_lasts) continue;
+    if (one.fence != nullptr) {
+      one.passed = streams.finish_event(one.fence);
+      if (one.passed) one.fence = nullptr;
+    } else if (const auto state = streams.state(one.stream.handle);
+               state == Streams::State::kBusy) {
+      one.fence = streams.record_event(one.stream.handle);
+    } else {
+      one.passed = state == Streams::State::kIdle;
+    }
+  }
+}
+
+void Workspaces::discard_fence(Workspace& workspace) {
+  if (const Streams::Event fence = std::exchange(workspace.fence, nullptr)) {
+    workspace.stream.driver->streams()->discard_event(fence);
+  }
+}
+
+void Workspaces::begin_capture(Heap& heap, StreamHandle stream,
+                               const std::function<bool(Thread)>& undisturbed) {
+  change_entries([&](Workspace& one) {
+    if (one.heap != &heap) return;
+    if (one.stream.handle != stream && undisturbed(one.thread)) return;
+    one.place = one.in_graph() ? Place::kNowhere : Place::kAside;
+  });
+}
+
+void Workspaces::follow_graphs(Heap& heap) {
+  follow_graphs(heap, [](const Workspace&) { return false; });
+}
+
+void Workspaces::follow_graphs(Heap& heap, const Choice& in_use) {
+  const PrivatePools& pools = heap.private_pools();
+  const auto captured = [&](const Workspace& one) {
+    return one.heap == &heap && one.in_graph() && !pools.capturing(one.graph) && !in_use(one);
+  };
+  change_entries([&](Workspace& one) {
+    if (captured(one)) one.place = Place::kNowhere;
+    if (one.heap == &heap && one.place == Place::kAside && !pools.capturing()) {
+      one.place = Place::kTable;
+    }
+  });
+  {
+    std::lock_guard lock(mutex_);
+    for (Workspace& one : all_) {
+      if (captured(one) && one.place == Place::kNowhere) one.thread = 0;
+    }
+  }
+  free_all(extract([&](const Workspace& one) {
+    return captured(one) && one.thread == 0 && pools.users(one.graph) == 0;
+  }));
+}
+
+void Workspaces::free_into_pool(Heap& heap, PoolId graph) {
+  free_all(extract([&](const Workspace& one) {
+    return one.heap == &heap && one.in_graph() && one.graph == graph && one.thread == 0;
+  }));
+}
+
+void Workspaces::make_room(Heap& heap, Thread thread, StreamHandle stream, bool urgent) {
+  if (heap.private_pools().capturing()) return;
+  if (!urgent) {
+    std::lock_guard lock(mutex_);
+    const auto habits = habits_.find(thread);
+    if (habits != habits_.end() && habits->second.taking) return;
+  }
+  const auto on_stream = [&](const Workspace& one) { return one.stream.handle == stream; };
+  give_up_own(thread, [&](const Workspace& one) { return one.heap == &heap && !on_stream(one); });
+  if (urgent) {
+    follow_graphs(heap,
+                  [&](const Workspace& one) { return one.thread == thread && on_stream(one); });
+    return free_spares_after_waiting(heap);
+  }
+  {
+    std::lock_guard lock(mutex_);
+    check_spares(heap);
+  }
+  const List passed =
+      extract([&](const Workspace& one) { return one.heap == &heap && one.passed; });
+  free_all(passed);
+  if (!passed.empty()) heap.release_extents_of_no_stream();
+}
+
+void Workspaces::empty_cache(Heap& heap, Thread thread) {
+  heap.end_failed_captures();
+  follow_graphs(heap);
+  give_up_own(thread, [&](const Workspace& one) { return one.heap == &heap; });
+  free_spares_after_waiting(heap);
+}
+
+void Workspaces::free_spares_after_waiting(Heap& heap) {
+  List spares = extract(
+      [&](const Workspace& one) { return one.heap == &heap && one.is_spare() && one.thread == 0; });
+  if (spares.empty()) return;
+  if (heap.wait_for_device()) {
+    std::ranges::for_each(spares, discard_fence);
+    return free_all(spares);
+  }
+  std::lock_guard lock(mutex_);
+  all_.splice(all_.end(), spares);
+}
+
+Workspaces::List Workspaces::extract(const Choice& chosen) {
+  List extracted;
+  std::lock_guard lock(mutex_);
+  for (auto next = all_.begin(); next != all_.end();) {
+    const auto one = next++;
+    if (chosen(*one)) extracted.splice(extracted.end(), all_, one);
+  }
+  return extracted;
+}
+
+void Workspaces::free_all(const List& list) {
+  for (const Workspace& one : list) client_.free(one.range.start);
+}
+
+void Workspaces::thread_ended(Thread thread) {
+  {
+    std::lock_guard lock(mutex_);
+    for (Workspace& one : all_) {
+      if (one.thread != thread) continue;
+      if (!one.in_graph()) give_up(one, thread);
+      one.place = Place::kNowhere;
+      one.thread = 0;
+    }
+    habits_.erase(thread);
+  }
+  change_entries([](Workspace&) {});
+}
+
+void Workspaces::clear(Thread by) {
+  change_entries([by](Workspace& one) {
+    if (!one.in_graph()) give_up(one, by);
+  });
+  give_up_own(by, [](const Workspace&) { return true; });
+}
+
+std::vector<Workspaces::View> Workspaces::awaiting_threads() {
+  std::lock_guard lock(mutex_);
+  std::vector<View> views;
+  for (const Workspace& one : all_) {
+    if (one.is_spare() && one.thread != 0) views.push_back(one);
+  }
+  return views;
+}
+
+void Workspaces::confirm(Entry entry) {
+  std::lock_guard lock(mutex_);
+  Workspace* workspace = find(entry);
+  if (workspace != nullptr && workspace->is_spare()) workspace->thread = 0;
+}
+
+std::vector<Workspaces::View> Workspaces::list() {
+  std::lock_guard lock(mutex_);
+  std::vector<View> views;
+  for (const Workspace& one : all_) {
+    if (!one.is_spare()) views.push_back(one);
+  }
+  return views;
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,41 @@
+// A thread that runs a function at the times that are asked for, and otherwise sleeps.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "driver/units.h"
+
+namespace ipcrc {
+
+class Alarm {
+ public:
+  // `turn` returns when it should run next, or kNever.
+  Alarm(const char* name, std::function<Time()> turn) : name_(name), turn_(std::move(turn)) {}
+  ~Alarm();
+
+  // A turn begins after this call, and by `time`. The first call starts the thread.
+  void ring_by(Time time);
+  // No turn begins after this. It waits for one that is running, up to `patience`.
+  void stop(Duration patience);
+
+ private:
+  void run();
+
+  const char* const name_;
+  const std::function<Time()> turn_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  // Written under the lock. Relaxed: a caller has left its work under a lock that the turn takes,
+  // so either the turn sees the work, or the caller sees the reset that came before that turn.
+  std::atomic<Time> next_ = kNever;
+  bool in_turn_ = false;
+  bool stopped_ = false;
+  std::thread thread_;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,344 @@
+#include "pinned/pinned_heap.h"
+
+#include <algorithm>
+
+namespace ipcrc {
+namespace {
+
+// Frees and misses retire blocks too, so the thread only has to see to the last ones.
+constexpr Duration kRetireStep = std::chrono::milliseconds(2);
+// Part of an extent can't be released, so a block is not cut from one that is this much larger.
+constexpr size_t kMostPinnedByOneBlock = 64;
+
+// A copy can't span two extents, so each holds a whole number of such blocks and wastes nothing.
+// Their number grows as a logarithm, for less than a hundredth that is pinned ahead of need.
+size_t pinned_extent_size(size_t block_size, size_t reserved, size_t page) {
+  const size_t least = std::clamp(reserved / 128, kHugePage, 64 * kMiB);
+  const size_t size = round_up(round_up(least, block_size), page);
+  const size_t whole = round_up(size, kHugePage);
+  return whole - size <= size / 128 ? whole : size;
+}
+
+}  // namespace
+
+PinnedHeap::PinnedHeap(Driver& gpu, size_t idle_limit)
+    : driver_(*gpu.streams()),
+      waiting_(marks_),
+      pools_{Pool(nullptr, {}, SizeClass::kSmall), Pool(nullptr, {}, SizeClass::kLarge)},
+      watch_(idle_limit),
+      alarm_("ipcrc-pinned", [this] { return background_turn(); }) {}
+
+Address PinnedHeap::allocate(size_t bytes, StreamHandle stream) {
+  if (bytes > FreeLists::kLargestSize) {
+    throw OutOfPinnedMemory("Host out of memory. Tried to pin " + format_size(bytes) +
+                            ", which no machine has. Check the tensor's size.");
+  }
+  // Large buffers start on a page, as programs that read files straight into them expect.
+  const size_t size = round_up(bytes, bytes > kMiB ? driver_.granularity() : kBlockAlignment);
+  end_failed_captures();
+  const PoolId graph = graphs_.graph_of(stream);
+  const Address address = take(size, graph, Fit::kSparing);
+  return address != 0 ? address : allocate_slowly(size, graph);
+}
+
+Address PinnedHeap::take(size_t size, PoolId graph, Fit fit) {
+  std::lock_guard lock(mutex_);
+  Pool& pool = pool_for(size);
+  if (pool.size_class() == SizeClass::kLarge && fit == Fit::kSparing &&
+      pool.fit_for(size) / kMostPinnedByOneBlock > size) {
+    return 0;
+  }
+  Block* block = pool.take(size);
+  if (block == nullptr) block = pool.take_thoroughly(size);
+  return block != nullptr ? hand_out(*block, graph) : 0;
+}
+
+Address PinnedHeap::hand_out(Block& block, PoolId graph) {
+  if (graph != kDefaultPool) replayed_[&block].insert(graph);
+  stats_.live_bytes.raise(block.size);
+  stats_.active_bytes.raise(block.size);
+  stats_.active_blocks.raise(1);
+  note_idle();
+  return block.address;
+}
+
+Address PinnedHeap::allocate_slowly(size_t size, PoolId graph) {
+  std::string obstacle;
+  retire_passed();
+  if (const Address address = take(size, graph, Fit::kSparing)) return address;
+  if (const Address address = grow(size, graph, obstacle)) return address;
+  if (const Address address = take(size, graph, Fit::kAny)) return address;
+
+  if (size <= driver_.capacity().total) {
+    if (const std::unique_lock not_capturing = graphs_.keep_from_capturing()) wait_for_devices();
+    retire_passed();
+    if (const Address address = take(size, graph, Fit::kAny)) return address;
+    trim(SIZE_MAX);
+    if (const Address address = grow(size, graph, obstacle)) return address;
+  }
+  const PinnedStats now = stats();
+  throw OutOfPinnedMemory(
+      "Host out of memory. Tried to pin " + format_size(size) + ", and " + obstacle +
+      ". This process has pinned " + format_size(now.reserved_bytes.current) + ", with " +
+      format_size(now.live_bytes.current) + " in live tensors. Pin less, or give it more memory.");
+}
+
+// Pinning is slow, and meanwhile other threads go on with the blocks that there are.
+Address PinnedHeap::grow(size_t size, PoolId graph, std::string& obstacle) {
+  std::lock_guard growing(growing_mutex_);
+  if (const Address address = take(size, graph, Fit::kSparing)) return address;
+  std::unique_lock lock(mutex_);
+  Pool& pool = pool_for(size);
+  const size_t extent_size = pinned_extent_size(size, pool.reserved(), driver_.granularity());
+  lock.unlock();
+
+  const Time began = Clock::now();
+  const std::optional<Driver::Handle> handle = driver_.create(extent_size);
+  if (!handle) {
+    const Driver::Capacity left = driver_.capacity();
+    obstacle = "only " + format_size(left.free) + " is available of " + format_size(left.total);
+    return 0;
+  }
+  const auto owned = std::make_shared<OwnedHandle>(driver_, *handle);
+  lock.lock();
+  // A hole on either side keeps it from merging with its neighbours.
+  Block* hole = pool.find_hole(driver_, extent_size + 2 * kHugePage);
+  if (hole == nullptr) {
+    obstacle = "its addresses have run out (is `ulimit -v` set?)";
+    return 0;
+  }
+  const Range range{round_up(hole->address + 1, kHugePage), extent_size};
+  lock.unlock();
+  std::shared_ptr<Extent> extent;
+  try {
+    extent = std::make_shared<Extent>(owned, range);
+  } catch (const std::runtime_error& error) {
+    obstacle = error.what();
+    return 0;
+  }
+
+  lock.lock();
+  pool.add_extent(*hole, std::move(extent));
+  stats_.extents.raise(1);
+  stats_.reserved_bytes.raise(extent_size);
+  stats_.pinning.add(Clock::now() - began);
+  watch_.grew_for(size, began);
+  return hand_out(*pool.take_thoroughly(size), graph);
+}
+
+Pool* PinnedHeap::pool_around(Address address) {
+  const Arena* arena = Arena::containing(address);
+  for (Pool& pool : pools_) {
+    if (arena != nullptr && &arena->pool() == &pool) return &pool;
+  }
+  return nullptr;
+}
+
+bool PinnedHeap::record_stream(Address address, Stream stream) {
+  const PoolId graph = graphs_.graph_of(stream.handle);
+  std::lock_guard lock(mutex_);
+  Pool* pool = pool_around(address);
+  Block* block = pool ? pool->find_around(address) : nullptr;
+  if (block == nullptr || block->state != Block::State::kLive) return false;
+  devices_.insert(stream.driver);
+  if (graph != kDefaultPool) {
+    replayed_[block].insert(graph);
+  } else {
+    if (!block->extras) block->extras = std::make_unique<Block::Extras>();
+    block->extras->other_streams.add(stream);
+  }
+  return true;
+}
+
+void PinnedHeap::free(Address address) {
+  std::unique_lock lock(mutex_);
+  Pool* pool = pool_around(address);
+  Block* block = pool ? pool->find(address) : nullptr;
+  if (block == nullptr || block->state != Block::State::kLive) return;
+  block->state = Block::State::kDropped;
+  stats_.live_bytes.lower(block->size);
+  const std::unique_ptr<Block::Extras> used = std::move(block->extras);
+  if (!used) return retire(*block);
+
+  // If marking fails the block waits for ever, which is safe: the device is broken or going away.
+  block->awaits_streams = true;
+  lock.unlock();
+  Fence fence;
+  fence.add(marks_, used->other_streams);
+  {
+    std::lock_guard waiting(waiting_mutex_);
+    waiting_.add(block, std::move(fence));
+  }
+  if (retire_passed()) alarm_.ring_by(Clock::now() + kRetireStep);
+}
+
+bool PinnedHeap::retire_passed() {
+  std::lock_guard waiting(waiting_mutex_);
+  waiting_.take_passed([this](Block* block) {
+    std::lock_guard lock(mutex_);
+    block->awaits_streams = false;
+    retire(*block);
+  });
+  return waiting_.needs_polling();
+}
+
+// The block is dropped, and no stream's queue has a use of it.
+void PinnedHeap::retire(Block& block) {
+  const auto graphs = replayed_.find(&block);
+  if (graphs != replayed_.end() && !graphs->second.empty()) return;
+  stats_.active_bytes.lower(block.size);
+  stats_.active_blocks.lower(1);
+  if (graphs == replayed_.end()) {
+    block.pool->put_back(block);
+  } else {
+    replayed_.erase(graphs);
+    orphans_.push_back(&block);
+  }
+  note_idle();
+}
+
+void PinnedHeap::begin_capture(PoolId graph, PrivatePools::Filter filter, Stream current) {
+  end_failed_captures();
+  graphs_.begin_route(graph, std::move(filter), current);
+  std::lock_guard lock(mutex_);
+  devices_.insert(current.driver);
+}
+
+bool PinnedHeap::end_capture(PoolId graph) {
+  const bool ended = graphs_.end_route(graph);
+  follow_graphs();
+  return ended;
+}
+
+void PinnedHeap::release_graph(PoolId graph) {
+  graphs_.release(graph);
+  follow_graphs();
+}
+
+void PinnedHeap::end_failed_captures() {
+  if (graphs_.end_failed_captures()) follow_graphs();
+}
+
+void PinnedHeap::follow_graphs() {
+  {
+    std::lock_guard lock(mutex_);
+    for (auto next = replayed_.begin(); next != replayed_.end();) {
+      auto& [block, graphs] = *next++;
+      std::erase_if(graphs, [this](PoolId graph) { return graphs_.users(graph) == 0; });
+      if (block->state == Block::State::kDropped && !block->awaits_streams) retire(*block);
+    }
+  }
+  std::lock_guard waiting(waiting_mutex_);
+  waiting_.resume_after_capture();
+  if (waiting_.needs_polling()) alarm_.ring_by(Clock::now() + kRetireStep);
+}
+
+// No capture may be under way.
+void PinnedHeap::wait_for_devices() {
+  std::unique_lock lock(mutex_);
+  const std::vector<Block*> orphans = std::exchange(orphans_, {});
+  const std::set<Driver*> devices = devices_;
+  lock.unlock();
+  for (Driver* device : devices) device->streams()->synchronize();
+  lock.lock();
+  for (Block* block : orphans) block->pool->put_back(*block);
+}
+
+void PinnedHeap::note_idle() {
+  if (watch_.note(stats_.idle_bytes(), Clock::now)) alarm_.ring_by(watch_.due());
+}
+
+std::optional<size_t> PinnedHeap::trim(size_t bytes) {
+  const std::unique_lock not_capturing = graphs_.keep_from_capturing();
+  if (!not_capturing) return std::nullopt;
+  std::unique_lock lock(mutex_);
+  if (!orphans_.empty()) {
+    lock.unlock();
+    wait_for_devices();
+    lock.lock();
+  }
+
+  // One at a time, since the first may wait for long, and the program may want the others by then.
+  size_t released = 0;
+  while (released < bytes) {
+    std::vector<Pool::FreeExtent> free;
+    for (Pool& pool : pools_) pool.list_free_extents(free);
+    if (free.empty()) break;
+    const auto largest = std::ranges::max_element(
+        free, {}, [](const Pool::FreeExtent& one) { return one.extent->range().size; });
+    Pool::Departure departure = largest->block->pool->start_departure(*largest);
+    const size_t size = departure.block->size;
+    lock.unlock();
+
+    const Time began = Clock::now();
+    departure.extent.reset();
+    const Time ended = Clock::now();
+    std::lock_guard growing(growing_mutex_);
+    lock.lock();
+    Pool::finish_departure(std::move(departure));
+    stats_.extents.lower(1);
+    stats_.reserved_bytes.lower(size);
+    stats_.unpinning.add(ended - began);
+    if (bytes != SIZE_MAX) watch_.trimmed(size, ended);
+    note_idle();
+    released += size;
+  }
+  return released;
+}
+
+Time PinnedHeap::background_turn() {
+  retire_passed();
+  std::unique_lock lock(mutex_);
+  const size_t idle = stats_.idle_bytes();
+  if (const size_t excess = watch_.take_excess(Clock::now())) {
+    const bool all = excess == idle - watch_.limit();
+    lock.unlock();
+    const std::optional<size_t> released = trim(excess);
+    lock.lock();
+    // What is left lies beside live blocks, and only a free can change that.
+    if (!all || released != 0) note_idle();
+  }
+  const Time due = watch_.due();
+  lock.unlock();
+  std::lock_guard waiting(waiting_mutex_);
+  return waiting_.needs_polling() ? std::min(due, Clock::now() + kRetireStep) : due;
+}
+
+void PinnedHeap::empty_cache() {
+  end_failed_captures();
+  retire_passed();
+  trim(SIZE_MAX);
+}
+
+void PinnedHeap::set_idle_limit(size_t bytes) {
+  std::lock_guard lock(mutex_);
+  watch_ = IdleWatch(bytes);
+  note_idle();
+}
+
+PinnedStats PinnedHeap::stats() {
+  std::lock_guard lock(mutex_);
+  return stats_;
+}
+
+void PinnedHeap::reset_peaks() {
+  std::lock_guard lock(mutex_);
+  stats_.reset_peaks();
+}
+
+void PinnedHeap::reset_accumulated() {
+  std::lock_guard lock(mutex_);
+  stats_.reset_accumulated();
+}
+
+void PinnedHeap::stop_thread() {
+  // It may be unpinning behind a kernel that never ends.
+  alarm_.stop(std::chrono::seconds(5));
+}
+
+void PinnedHeap::validate() {
+  std::lock_guard lock(mutex_);
+  for (const Pool& pool : pools_) pool.validate();
+}
+
+}  // namespace ipcrc

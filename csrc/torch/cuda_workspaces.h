@@ -1,0 +1,28 @@
+// Joins the workspaces of heap/workspaces.h to PyTorch's tables, and to the ends of threads.
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+#include "heap/workspaces.h"
+
+namespace ipcrc {
+
+// Null until the first is taken, and in a forked child.
+Workspaces* workspaces_if_any();
+
+// What Python's threading.get_ident() gives.
+Workspaces::Thread calling_thread();
+bool is_autograd_thread(Workspaces::Thread thread);
+
+// For the look-up, on the device's current stream.
+c10::DataPtr take_workspace(c10::DeviceIndex device, size_t size);
+// Call this when a capture's route has begun.
+void set_workspaces_aside(Heap& heap, StreamHandle stream);
+
+// Before Python 3.13 a join() returns while its thread's destructors are yet to run. So `arrange`
+// is called on each thread that takes a workspace, to have end_threads_workspaces() called before
+// that.
+void set_thread_end_hook(void (*arrange)());
+void end_threads_workspaces() noexcept;
+
+}  // namespace ipcrc
