@@ -40,9 +40,8 @@ def run(spawn):
     return lambda source, **names: spawn().run(PREAMBLE + textwrap.dedent(source), **names)
 
 
-def test_without_a_product_there_is_nothing_to_list_or_clear():
+def test_a_clear_leaves_none_outside_graphs_with_or_without_a_gpu():
     ipcrc.cublas.clear()
-    torch.library.opcheck(torch.ops.ipcrc.clear_cublas_workspaces, ())
     assert [w for w in ipcrc.cublas.workspaces() if w.graph is None] == []
 
 

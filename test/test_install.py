@@ -51,6 +51,7 @@ def test_each_way_of_installing_installs(auto, call):
             tensor = torch.empty(1024, device="cuda")
             assert ipcrc.stats("cuda")["allocated_bytes"] == 4096
             assert torch.accelerator.memory_allocated() == 4096
+            assert ipcrc.pinned.is_installed()
         ipcrc.install()
         """,
         TORCH_IPCRC_AUTO_INSTALL=auto,
@@ -117,6 +118,7 @@ def test_a_bad_setting_is_an_error_that_names_it():
         ("LINGER", "nan"),
         ("AUTO_INSTALL", "no"),
         ("ALLOW_UIDS", "root"),
+        ("PINNED_IDLE_MB", "1G"),
     ]:
         with pytest.raises(ValueError) as raised:
             _settings.parse({f"TORCH_IPCRC_{name}": value})
@@ -124,9 +126,10 @@ def test_a_bad_setting_is_an_error_that_names_it():
     assert_expected_inline(
         "\n".join(lines),
         """\
-TORCH_IPCRC_LINGR is not a setting of torch_ipcrc. Unset it, or use one of TORCH_IPCRC_ALLOW_UIDS, TORCH_IPCRC_AUTO_INSTALL, TORCH_IPCRC_CXXFLAGS, TORCH_IPCRC_DIR, TORCH_IPCRC_FIXED_SEGMENTS, TORCH_IPCRC_LINGER, TORCH_IPCRC_MESSAGE_TTL, TORCH_IPCRC_STREAM_TIMEOUT.
+TORCH_IPCRC_LINGR is not a setting of torch_ipcrc. Unset it, or use one of TORCH_IPCRC_ALLOW_UIDS, TORCH_IPCRC_AUTO_INSTALL, TORCH_IPCRC_CUBLAS, TORCH_IPCRC_CXXFLAGS, TORCH_IPCRC_DIR, TORCH_IPCRC_FIXED_SEGMENTS, TORCH_IPCRC_LINGER, TORCH_IPCRC_MESSAGE_TTL, TORCH_IPCRC_PINNED, TORCH_IPCRC_PINNED_IDLE_MB, TORCH_IPCRC_STREAM_TIMEOUT.
 TORCH_IPCRC_LINGER='nan' is not valid. Give a number of seconds, 0 or more.
 TORCH_IPCRC_AUTO_INSTALL='no' is not valid. Give 0 or 1.
-TORCH_IPCRC_ALLOW_UIDS='root' is not valid. Give numeric user ids with commas between them.""",
+TORCH_IPCRC_ALLOW_UIDS='root' is not valid. Give numeric user ids with commas between them.
+TORCH_IPCRC_PINNED_IDLE_MB='1G' is not valid. Give a whole number of MiB, 0 or more.""",
     )
     assert lines[0] in run_python("import torch_ipcrc", check=False, TORCH_IPCRC_LINGR=1).stderr

@@ -24,16 +24,16 @@ def numbers(device):
 
 
 def test_the_schemas():
-    schemas = (
-        getattr(ops, name).default._schema for name in ("share", "receive", "ref_count", "collect")
-    )
+    names = "share", "receive", "ref_count", "collect", "clear_cublas_workspaces"
+    schemas = (getattr(ops, name).default._schema for name in names)
     assert_expected_inline(
         "\n".join(map(str, schemas)),
         """\
 ipcrc::share(Tensor tensor, int readers=1, float? ttl=None) -> Tensor
 ipcrc::receive(Tensor ticket, SymInt[] size, ScalarType dtype, Device device, SymInt[]? stride=None, float timeout=30.) -> Tensor
 ipcrc::ref_count(Tensor tensor) -> Tensor
-ipcrc::collect() -> ()""",
+ipcrc::collect() -> ()
+ipcrc::clear_cublas_workspaces() -> ()""",
     )
 
 
@@ -52,8 +52,9 @@ def test_opcheck_ref_count(device):
     torch.library.opcheck(ops.ref_count, (numbers(device),))
 
 
-def test_opcheck_collect():
-    torch.library.opcheck(ops.collect, ())
+@pytest.mark.parametrize("name", ["collect", "clear_cublas_workspaces"])
+def test_opcheck_those_without_arguments(name):
+    torch.library.opcheck(getattr(ops, name), ())
 
 
 def test_the_ops_and_the_functions_open_each_others_tickets(device, spawn):
@@ -97,6 +98,18 @@ def test_compile_keeps_collect(monkeypatch):
 
     twice(torch.ones(1))
     assert len(calls) == 2
+
+
+@pytest.mark.gpu
+def test_compile_keeps_the_clear_of_workspaces():
+    @torch.compile(fullgraph=True)
+    def clear_and_add(x):
+        ops.clear_cublas_workspaces()
+        return x + 1
+
+    x = numbers("cuda").view(4, 4)
+    assert torch.equal(clear_and_add(x @ x).cpu(), x.cpu() @ x.cpu() + 1)
+    assert ipcrc.cublas.workspaces() == []
 
 
 def test_inductor_does_not_write_into_what_was_shared(device):

@@ -32,7 +32,7 @@ UNITS = {
         for layer in ("share", "torch", "heap", "driver", "pinned", "window")
     },
 }
-CUDA_ONLY = ("cuda_*", "stock_relay.*")
+CUDA_ONLY = ("cuda_*", "stock_relay.*", "pinned/*")
 
 
 def source_folder() -> Path:
