@@ -3,7 +3,6 @@
 import textwrap
 
 import pytest
-import torch
 from peers import run_python
 
 import torch_ipcrc as ipcrc

@@ -257,6 +257,7 @@ TEST_CASE_FIXTURE(Pinned, "more than the machine has is an error, and changes no
 
 TEST_CASE_FIXTURE(Pinned, "a forked child sees pinned memory, and the parent keeps its pages") {
   const Address block = heap.allocate(512);
+  std::fflush(nullptr);
   const pid_t child = ::fork();
   if (child == 0) ::_exit(static_cast<int>(word_at(block)++));
   ::waitpid(child, nullptr, 0);
