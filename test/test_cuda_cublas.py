@@ -85,7 +85,7 @@ def test_threads_that_go_round_many_streams_need_few(run, lagging):
         [thread.join() for thread in threads]
         assert len(workspaces()) == 1
         torch.cuda.synchronize()
-        assert torch.cuda.max_memory_reserved() < start + 128 * MIB + (96 if lagging else 48) * size
+        assert torch.cuda.max_memory_reserved() < start + 128 * MIB + 28 * size
         assert len(products) == 768 and all(close(product, expected) for product in products)
         products.clear()
         torch.cuda.empty_cache()

@@ -93,12 +93,14 @@ def test_every_way_of_pinning_is_ours_and_is_counted(run):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("source", ["block", "block[1:]", "torch.from_dlpack(block[1:])"])
-def test_a_slow_copy_holds_up_its_own_block_and_no_other(run, source):
+@pytest.mark.parametrize(
+    "view", ["block", "block[1:]", "torch.from_dlpack(torch.to_dlpack(block[1:]))"]
+)
+def test_a_slow_copy_holds_up_its_own_block_and_no_other(run, view):
     run(
         """
         slow, block = torch.cuda.Stream(), pin(7)
-        source = eval(source)
+        source = eval(view)
         with torch.cuda.stream(slow):
             busy(1)
             target[: len(source)].copy_(source, non_blocking=True)
@@ -113,7 +115,7 @@ def test_a_slow_copy_holds_up_its_own_block_and_no_other(run, source):
         eventually(lambda: count("pending") == 0)
         assert slow.query() and holds(target[:-1], 7)
         """,
-        source=source,
+        view=view,
     )
 
 
@@ -173,6 +175,23 @@ def test_it_pins_what_was_asked_and_gives_back_what_is_idle_above_the_limit(run)
         del tensors
         eventually(lambda: count("reserved") == 68 * MIB)
         assert resident() - before < 80 * MIB
+        """
+    )
+
+
+@pytest.mark.gpu
+def test_giving_back_behind_a_long_kernel_holds_up_no_launch(run):
+    run(
+        """
+        slow, block = torch.cuda.Stream(), pin(1)
+        pinned.set_idle_limit(0)
+        with torch.cuda.stream(slow):
+            busy(3)
+        del block
+        time.sleep(0.6)
+        target.fill_(1)
+        assert not slow.query()
+        eventually(lambda: count("reserved") == 0)
         """
     )
 

@@ -54,10 +54,11 @@ def time_of_a_product(stream_count: int) -> Figures:
         return (time.perf_counter() - began) / count * 1e6
 
     multiply(128)
-    return {f"us for a 64 x 64 product, {stream_count} stream(s) in turn": multiply(1024)}
+    return {f"us for a 64 x 64 product, {stream_count} stream(s) in turn": multiply(512)}
 
 
 if __name__ == "__main__":
     jobs = [(partial(memory_of_threads, rounds), 1) for rounds in (1, 8)]
-    jobs += [(partial(time_of_a_product, streams), 21) for streams in (1, 4, 32)]
-    compare({"native": "", "ipcrc": ""}, jobs)
+    jobs += [(partial(time_of_a_product, streams), 31) for streams in (1, 4, 32)]
+    # The second stock process shows how far two processes differ by chance.
+    compare({"native": "", "native again": "", "ipcrc": ""}, jobs)

@@ -39,6 +39,7 @@ namespace ipcrc {
   X(cuStreamGetId)                  \
   X(cuStreamIsCapturing)            \
   X(cuStreamQuery)                  \
+  X(cuStreamWaitEvent)              \
   X(cuStreamWaitValue64)            \
   X(cuStreamWriteValue64)           \
   X(cuThreadExchangeStreamCaptureMode)

@@ -233,6 +233,12 @@ class CudaDriver final : public Driver, private Streams {
     return true;
   }
 
+  void wait_event(StreamHandle stream, Event event) override {
+    const Scope scope(*this);
+    api_.check(api_.cuStreamWaitEvent(native(stream), static_cast<CUevent>(event), 0),
+               "queue a wait");
+  }
+
   void discard_event(Event event) noexcept override {
     const Scope scope(*this, std::nothrow);
     api_.cuEventDestroy(static_cast<CUevent>(event));

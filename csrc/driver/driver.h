@@ -34,7 +34,7 @@ class Streams {
 
   // Lets the device's streams reach host memory. Returns the address that they know it by.
   virtual Address attach(void* memory, size_t size) = 0;
-  // Waits for every running kernel.
+  // Waits for every running kernel, and holds up other threads' launches meanwhile.
   virtual void detach(void* memory) noexcept = 0;
   // Queues a store to an attached 64-bit word.
   virtual void write_word(StreamHandle stream, Address word, uint64_t value) = 0;
@@ -44,6 +44,8 @@ class Streams {
   virtual Event record_event(StreamHandle stream) = 0;
   // Destroys the event and returns true, if its stream has passed it.
   virtual bool finish_event(Event event) = 0;
+  // Holds `stream` back until the event is passed. The event may be discarded at once.
+  virtual void wait_event(StreamHandle stream, Event event) = 0;
   virtual void discard_event(Event event) noexcept = 0;
 
   // Waits for every stream. No stream may be capturing.

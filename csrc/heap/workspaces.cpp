@@ -6,14 +6,13 @@ namespace ipcrc {
 
 Workspaces::View Workspaces::take(const Miss& miss) {
   const PoolId graph = miss.heap.private_pools().graph_of(miss.stream);
-  if (const auto view = reuse(miss, graph)) return *view;
   if (graph == kDefaultPool) {
     give_up_own(miss.thread, [&](const Workspace& one) {
       return one.heap == &miss.heap && one.stream.handle != miss.stream && !one.kept;
     });
-    if (const auto view = reuse(miss, graph)) return *view;
   }
-  return allocate(miss, graph);
+  const std::optional<View> reused = reuse(miss, graph);
+  return reused ? *reused : allocate(miss, graph);
 }
 
 std::optional<Workspaces::View> Workspaces::reuse(const Miss& miss, PoolId graph) {
@@ -32,10 +31,18 @@ std::optional<Workspaces::View> Workspaces::reuse(const Miss& miss, PoolId graph
   }
   if (graph != kDefaultPool) return std::nullopt;
   check_spares(miss.heap);
+  std::vector<Workspace*> busy;
   for (Workspace& one : all_) {
     if (suits(one) && one.passed) return assign(one, miss);
+    if (suits(one) && one.fence != nullptr) busy.push_back(&one);
   }
-  return std::nullopt;
+  const Stream stream{&miss.heap.driver(), miss.stream};
+  if (busy.size() < kMostBusySpares || is_capturing(stream)) return std::nullopt;
+  // The oldest may lie behind a very long kernel, and the newest would put the streams in one line.
+  std::ranges::sort(busy, {}, &Workspace::entry);
+  Workspace& middle = *busy[busy.size() / 2];
+  stream.driver->streams()->wait_event(stream.handle, middle.fence);
+  return assign(middle, miss);
 }
 
 Workspaces::View Workspaces::allocate(const Miss& miss, PoolId graph) {
@@ -74,8 +81,9 @@ bool Workspaces::earns_keeping(const Workspace& workspace) {
   const std::deque<Stream>& left = habits_[workspace.thread].left;
   if (workspace.in_graph() || std::ranges::find(left, workspace.stream) == left.end()) return false;
   size_t kept = workspace.range.size;
-  for (const Workspace& one : all_)
-    kept += one.kept && one.heap == workspace.heap ? one.range.size : 0;
+  for (const Workspace& one : all_) {
+    if (one.kept && one.heap == workspace.heap) kept += one.range.size;
+  }
   return kept <= kMostKept;
 }
 

@@ -6,7 +6,7 @@
 // that it is not between a look-up and a launch, and nothing is taken from a thread by another.
 //
 // Outside graphs a workspace is a block of kNoStream. Once given up it is a spare, which serves its
-// last stream at once and any other when that one has passed. No stream ever waits for another.
+// last stream at once and any other when that one has passed.
 #pragma once
 
 #include <list>
@@ -57,6 +57,9 @@ class Workspaces {
   // when it goes on to others, while all that is kept so is within `kMostKept`.
   static constexpr size_t kRecent = 16;
   static constexpr size_t kMostKept = 512 * kMiB;
+  // With this many spares whose streams lag, a stream waits for one of them, and the heap does not
+  // grow. CUDA has 8 hardware queues by default, so that many streams wait for each other anyway.
+  static constexpr size_t kMostBusySpares = 16;
 
   explicit Workspaces(Client& client) : client_(client) {}
 

@@ -1,11 +1,16 @@
 #include "pinned/pinned_driver.h"
 
+#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cerrno>
+#include <system_error>
 
 #include "pinned/memory_left.h"
+#include "share/background_thread.h"
 
 namespace ipcrc {
 namespace {
@@ -14,19 +19,61 @@ namespace {
 constexpr int kPopulate = 23;
 constexpr int kCollapse = 25;
 
+constexpr size_t kLeastForAThread = 8 * kMiB;
+constexpr size_t kMostFillingThreads = 6;
+
 void touch_pages(Range range, size_t step) {
   for (Address page = range.start; page < range.end(); page += step) {
     *static_cast<volatile char*>(pointer_at(page)) = 0;
   }
 }
 
-// Most machines give shared memory no huge pages on a fault, and do on request. That needs one
-// small page in each. Whatever stays small only takes longer.
-void ask_for_huge_pages(Range range) {
-  range.size -= range.size % kHugePage;
-  ::madvise(pointer_at(range.start), range.size, MADV_HUGEPAGE);
-  touch_pages(range, kHugePage);
-  ::madvise(pointer_at(range.start), range.size, kCollapse);
+// Returns errno, or 0.
+int fill(Range range) {
+  // Most machines give shared memory no huge pages on a fault, and do on request. That needs one
+  // small page in each. Whatever stays small only takes longer.
+  const Range huge{range.start, range.size - range.size % kHugePage};
+  touch_pages(huge, kHugePage);
+  ::madvise(pointer_at(huge.start), huge.size, kCollapse);
+  if (::madvise(pointer_at(range.start), range.size, kPopulate) == 0) return 0;
+  if (errno != EINVAL) return errno;
+  touch_pages(range, static_cast<size_t>(::getpagesize()));
+  return 0;
+}
+
+size_t usable_cores() {
+  cpu_set_t cores;
+  return ::sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+// Zeroing the pages is most of the cost of pinning, and one core can't keep memory busy.
+void fill_in_parallel(Range range) {
+  const size_t threads = std::clamp<size_t>(range.size / kLeastForAThread, 1,
+                                            std::min(usable_cores(), kMostFillingThreads));
+  // One for each, since every request for huge pages disturbs all the cores.
+  const size_t piece = round_up(range.size / threads + 1, kHugePage);
+  // Relaxed: the joins order everything.
+  std::atomic<size_t> next = 0;
+  std::atomic<int> error = 0;
+  const auto fill_pieces = [&] {
+    for (size_t at; (at = next.fetch_add(piece, std::memory_order_relaxed)) < range.size;) {
+      const int result = fill({range.start + at, std::min(piece, range.size - at)});
+      if (result != 0) error.store(result, std::memory_order_relaxed);
+    }
+  };
+  std::vector<std::thread> helpers;
+  helpers.reserve(threads);
+  try {
+    while (helpers.size() + 1 < threads) {
+      helpers.push_back(start_background_thread("ipcrc-fill", fill_pieces));
+    }
+  } catch (const std::system_error&) {
+    // Fewer will do.
+  }
+  fill_pieces();
+  for (std::thread& helper : helpers) helper.join();
+  errno = error.load(std::memory_order_relaxed);
+  if (errno != 0) throw_errno("fill host memory");
 }
 
 }  // namespace
@@ -55,12 +102,9 @@ void PinnedDriver::map(Range range, Handle) {
                -1, 0) == MAP_FAILED) {
       throw_errno("map host memory");
     }
-    ask_for_huge_pages(range);
-    // Otherwise the faults would come inside the driver, under a lock that other threads need.
-    if (::madvise(start, range.size, kPopulate) != 0) {
-      if (errno != EINVAL) throw_errno("fill host memory");
-      touch_pages(range, granularity());
-    }
+    ::madvise(start, range.size, MADV_HUGEPAGE);
+    // Otherwise the faults would come inside the driver, one at a time.
+    fill_in_parallel(range);
     gpu_.attach(start, range.size);
   } catch (...) {
     HostDriver::unmap(range);

@@ -19,7 +19,7 @@ class PinnedDriver final : public HostDriver {
   void release(Handle) noexcept override {}
   // The range starts on a huge page.
   void map(Range range, Handle handle) override;
-  // Unlike other drivers', this waits for every running kernel.
+  // Unlike other drivers', this waits: see Streams::detach().
   void unmap(Range range) noexcept override;
 
  private:

@@ -6,7 +6,7 @@ namespace ipcrc {
 namespace {
 
 // Frees and misses retire blocks too, so the thread only has to see to the last ones.
-constexpr Duration kRetireStep = std::chrono::milliseconds(2);
+constexpr Duration kRetireStep = std::chrono::milliseconds(5);
 // Part of an extent can't be released, so a block is not cut from one that is this much larger.
 constexpr size_t kMostPinnedByOneBlock = 64;
 
@@ -25,8 +25,11 @@ PinnedHeap::PinnedHeap(Driver& gpu, size_t idle_limit)
     : driver_(*gpu.streams()),
       waiting_(marks_),
       pools_{Pool(nullptr, {}, SizeClass::kSmall), Pool(nullptr, {}, SizeClass::kLarge)},
+      devices_{&gpu},
       watch_(idle_limit),
-      alarm_("ipcrc-pinned", [this] { return background_turn(); }) {}
+      trimmer_("ipcrc-unpin", [this] { return trim_excess(); }),
+      retirer_("ipcrc-pinned",
+               [this] { return retire_passed() ? Clock::now() + kRetireStep : kNever; }) {}
 
 Address PinnedHeap::allocate(size_t bytes, StreamHandle stream) {
   if (bytes > FreeLists::kLargestSize) {
@@ -70,10 +73,10 @@ Address PinnedHeap::allocate_slowly(size_t size, PoolId graph) {
   if (const Address address = take(size, graph, Fit::kAny)) return address;
 
   if (size <= driver_.capacity().total) {
-    if (const std::unique_lock not_capturing = graphs_.keep_from_capturing()) wait_for_devices();
+    if (const std::unique_lock not_capturing = keep_from_capturing()) wait_for_devices();
     retire_passed();
     if (const Address address = take(size, graph, Fit::kAny)) return address;
-    trim(SIZE_MAX);
+    trim(kAll);
     if (const Address address = grow(size, graph, obstacle)) return address;
   }
   const PinnedStats now = stats();
@@ -169,7 +172,7 @@ void PinnedHeap::free(Address address) {
     std::lock_guard waiting(waiting_mutex_);
     waiting_.add(block, std::move(fence));
   }
-  if (retire_passed()) alarm_.ring_by(Clock::now() + kRetireStep);
+  if (retire_passed()) retirer_.ring_by(Clock::now() + kRetireStep);
 }
 
 bool PinnedHeap::retire_passed() {
@@ -201,10 +204,15 @@ void PinnedHeap::begin_capture(PoolId graph, PrivatePools::Filter filter, Stream
   end_failed_captures();
   graphs_.begin_route(graph, std::move(filter), current);
   std::lock_guard lock(mutex_);
+  between_routes_ = false;
   devices_.insert(current.driver);
 }
 
-bool PinnedHeap::end_capture(PoolId graph) {
+bool PinnedHeap::end_capture(PoolId graph, Stream current) {
+  if (is_capturing(current)) {
+    std::lock_guard lock(mutex_);
+    between_routes_ = true;
+  }
   const bool ended = graphs_.end_route(graph);
   follow_graphs();
   return ended;
@@ -213,6 +221,13 @@ bool PinnedHeap::end_capture(PoolId graph) {
 void PinnedHeap::release_graph(PoolId graph) {
   graphs_.release(graph);
   follow_graphs();
+}
+
+std::unique_lock<std::mutex> PinnedHeap::keep_from_capturing() {
+  std::unique_lock not_capturing = graphs_.keep_from_capturing();
+  std::lock_guard lock(mutex_);
+  if (between_routes_) return {};
+  return not_capturing;
 }
 
 void PinnedHeap::end_failed_captures() {
@@ -230,7 +245,7 @@ void PinnedHeap::follow_graphs() {
   }
   std::lock_guard waiting(waiting_mutex_);
   waiting_.resume_after_capture();
-  if (waiting_.needs_polling()) alarm_.ring_by(Clock::now() + kRetireStep);
+  if (waiting_.needs_polling()) retirer_.ring_by(Clock::now() + kRetireStep);
 }
 
 // No capture may be under way.
@@ -245,27 +260,32 @@ void PinnedHeap::wait_for_devices() {
 }
 
 void PinnedHeap::note_idle() {
-  if (watch_.note(stats_.idle_bytes(), Clock::now)) alarm_.ring_by(watch_.due());
+  if (watch_.note(stats_.idle_bytes(), Clock::now)) trimmer_.ring_by(watch_.due());
+}
+
+std::optional<Pool::FreeExtent> PinnedHeap::largest_free_extent() {
+  std::vector<Pool::FreeExtent> free;
+  for (Pool& pool : pools_) pool.list_free_extents(free);
+  if (free.empty()) return std::nullopt;
+  return std::ranges::max(free, {}, [](const auto& one) { return one.extent->range().size; });
 }
 
 std::optional<size_t> PinnedHeap::trim(size_t bytes) {
-  const std::unique_lock not_capturing = graphs_.keep_from_capturing();
+  const std::unique_lock not_capturing = keep_from_capturing();
   if (!not_capturing) return std::nullopt;
   std::unique_lock lock(mutex_);
-  if (!orphans_.empty()) {
-    lock.unlock();
-    wait_for_devices();
-    lock.lock();
-  }
+  if (orphans_.empty() && !largest_free_extent()) return 0;
+  lock.unlock();
+  // Unpinning would wait too, but it holds up every launch while it does.
+  wait_for_devices();
+  retire_passed();
+  lock.lock();
 
-  // One at a time, since the first may wait for long, and the program may want the others by then.
   size_t released = 0;
-  while (released < bytes) {
-    std::vector<Pool::FreeExtent> free;
-    for (Pool& pool : pools_) pool.list_free_extents(free);
-    if (free.empty()) break;
-    const auto largest = std::ranges::max_element(
-        free, {}, [](const Pool::FreeExtent& one) { return one.extent->range().size; });
+  // The program may have a use for some by now.
+  while (released < bytes && stats_.idle_bytes() > (bytes == kAll ? 0 : watch_.limit())) {
+    const std::optional<Pool::FreeExtent> largest = largest_free_extent();
+    if (!largest) break;
     Pool::Departure departure = largest->block->pool->start_departure(*largest);
     const size_t size = departure.block->size;
     lock.unlock();
@@ -279,15 +299,14 @@ std::optional<size_t> PinnedHeap::trim(size_t bytes) {
     stats_.extents.lower(1);
     stats_.reserved_bytes.lower(size);
     stats_.unpinning.add(ended - began);
-    if (bytes != SIZE_MAX) watch_.trimmed(size, ended);
+    if (bytes != kAll) watch_.trimmed(size, ended);
     note_idle();
     released += size;
   }
   return released;
 }
 
-Time PinnedHeap::background_turn() {
-  retire_passed();
+Time PinnedHeap::trim_excess() {
   std::unique_lock lock(mutex_);
   const size_t idle = stats_.idle_bytes();
   if (const size_t excess = watch_.take_excess(Clock::now())) {
@@ -298,16 +317,13 @@ Time PinnedHeap::background_turn() {
     // What is left lies beside live blocks, and only a free can change that.
     if (!all || released != 0) note_idle();
   }
-  const Time due = watch_.due();
-  lock.unlock();
-  std::lock_guard waiting(waiting_mutex_);
-  return waiting_.needs_polling() ? std::min(due, Clock::now() + kRetireStep) : due;
+  return watch_.due();
 }
 
 void PinnedHeap::empty_cache() {
   end_failed_captures();
   retire_passed();
-  trim(SIZE_MAX);
+  trim(kAll);
 }
 
 void PinnedHeap::set_idle_limit(size_t bytes) {
@@ -331,9 +347,9 @@ void PinnedHeap::reset_accumulated() {
   stats_.reset_accumulated();
 }
 
-void PinnedHeap::stop_thread() {
-  // It may be unpinning behind a kernel that never ends.
-  alarm_.stop(std::chrono::seconds(5));
+void PinnedHeap::stop_threads() {
+  // The trimmer may be waiting for a kernel that never ends.
+  for (Alarm* thread : {&retirer_, &trimmer_}) thread->stop(std::chrono::seconds(5));
 }
 
 void PinnedHeap::validate() {

@@ -23,7 +23,7 @@ class OutOfPinnedMemory : public std::runtime_error {
 
 class PinnedHeap {
  public:
-  // Starts no thread: the first free that has to wait does.
+  // Its threads start at first need.
   PinnedHeap(Driver& gpu, size_t idle_limit);
 
   // `bytes` is not 0. `stream` is the caller's, and may be kNoStream unless routing().
@@ -37,7 +37,7 @@ class PinnedHeap {
   bool routing() const { return graphs_.routing(); }
   void begin_capture(PoolId graph, PrivatePools::Filter filter, Stream current);
   // Returns false if none had begun.
-  bool end_capture(PoolId graph);
+  bool end_capture(PoolId graph, Stream current);
   void release_graph(PoolId graph);
 
   // Gives back every wholly idle extent, which waits for running kernels. During a capture it does
@@ -49,25 +49,31 @@ class PinnedHeap {
   void reset_peaks();
   void reset_accumulated();
   // For the end of the process, when no thread of ours may call a driver.
-  void stop_thread();
+  void stop_threads();
 
   // Throws std::logic_error if the records contradict each other.
   void validate();
 
  private:
+  // A sparing fit leaves a free block alone if it is far too large.
   enum class Fit { kSparing, kAny };
+  static constexpr size_t kAll = SIZE_MAX;
 
   Address take(size_t size, PoolId graph, Fit fit);
   Address allocate_slowly(size_t size, PoolId graph);
   Address grow(size_t size, PoolId graph, std::string& obstacle);
+  // See PrivatePools::keep_from_capturing().
+  std::unique_lock<std::mutex> keep_from_capturing();
   void end_failed_captures();
   void follow_graphs();
   // Returns whether more may follow.
   bool retire_passed();
   void wait_for_devices();
-  // Releases about `bytes`. Returns how much that was, or nothing during a capture.
+  // Releases `kAll`, or about `bytes` of what is idle above the limit. Returns how much that was,
+  // or nothing during a capture.
   std::optional<size_t> trim(size_t bytes);
-  Time background_turn();
+  // Returns when to call it again.
+  Time trim_excess();
 
   // These need `mutex_`.
   Pool& pool_for(size_t size) { return pools_[static_cast<size_t>(size_class_of(size))]; }
@@ -75,6 +81,7 @@ class PinnedHeap {
   Address hand_out(Block& block, PoolId graph);
   void retire(Block& block);
   void note_idle();
+  std::optional<Pool::FreeExtent> largest_free_extent();
 
   PinnedDriver driver_;
   PrivatePools graphs_;
@@ -93,11 +100,14 @@ class PinnedHeap {
   // Idle blocks whose graphs have gone. A last replay may still be running, on any stream.
   std::vector<Block*> orphans_;
   std::set<Driver*> devices_;
+  // At a conditional node a capture ends its route and begins another, and goes on meanwhile.
+  bool between_routes_ = false;
   IdleWatch watch_;
   PinnedStats stats_;
 
-  // Last, so that its thread ends first.
-  Alarm alarm_;
+  // Last, so that their threads end first. They are two because trimming waits for the devices.
+  Alarm trimmer_;
+  Alarm retirer_;
 };
 
 }  // namespace ipcrc

@@ -70,7 +70,7 @@ void bind_workspaces(py::module_& module) {
 
 void bind_pinned(py::module_& module) {
   // Runs after all of Python's exit handlers, and before the CUDA driver's.
-  Py_AtExit(&stop_pinned_thread);
+  Py_AtExit(&stop_pinned_threads);
   module.def("is_pinned_installed", &is_pinned_installed);
   module.def("set_pinned_idle_limit", &set_pinned_idle_limit, WithoutGil());
   module.def("empty_pinned_cache", &empty_pinned_cache, WithoutGil());

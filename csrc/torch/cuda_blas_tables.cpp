@@ -1,6 +1,7 @@
 #include "torch/cuda_blas_tables.h"
 
 #include <c10/util/env.h>
+#include <dlfcn.h>
 #include <unwind.h>
 
 #include <map>
@@ -67,6 +68,14 @@ _Unwind_Reason_Code visit_frame(_Unwind_Context* frame, void* state) {
   return walk.found || --walk.frames_left == 0 ? _URC_END_OF_STACK : _URC_NO_REASON;
 }
 
+// An allocator that wraps ours calls it from one place, for workspaces and tensors alike.
+bool is_in_torch_cuda(const void* code) {
+  Dl_info here, there;
+  return ::dladdr(code, &here) != 0 &&
+         ::dladdr(reinterpret_cast<void*>(&at::cuda::clearCublasWorkspaces), &there) != 0 &&
+         here.dli_fbase == there.dli_fbase;
+}
+
 // `aside` is guarded by the table's lock.
 void move_entries_of(BlasTable& table, BlasEntries& aside, c10::DeleterFnPtr deleter,
                      const std::function<Workspaces::Place(Workspaces::Entry)>& place) {
@@ -95,17 +104,20 @@ void move_entries_of(BlasTable& table, BlasEntries& aside, c10::DeleterFnPtr del
 }  // namespace
 
 bool BlasLookup::inspect(const void* caller) {
+  static std::atomic<const void*> lookups[1 << kSlotBits];
   // Two busy places with one slot would otherwise push each other out for ever.
   size_t slot = slot_of(caller);
   for (size_t tries = 0; tries < 4; ++tries, slot = (slot + 1) % std::size(others_)) {
-    const void* known = others_[slot].load(std::memory_order_relaxed);
-    if (known == caller) return false;
-    if (known == nullptr) break;
+    const void* other = others_[slot].load(std::memory_order_relaxed);
+    const void* lookup = lookups[slot].load(std::memory_order_relaxed);
+    if (other == caller || lookup == caller) return lookup == caller;
+    if (other == nullptr && lookup == nullptr) break;
   }
   StackWalk walk{address_of(caller)};
   _Unwind_Backtrace(&visit_frame, &walk);
-  if (!walk.found) others_[slot].store(caller, std::memory_order_relaxed);
-  return walk.found;
+  const bool found = walk.found && is_in_torch_cuda(caller);
+  (found ? lookups : others_)[slot].store(caller, std::memory_order_relaxed);
+  return found;
 }
 
 bool BlasLookup::needs_entry_to_stay() {

@@ -134,7 +134,7 @@ class PinnedAllocator final : public at::HostAllocator {
         stream_of(current));
   }
   void end_allocate_to_pool(c10::MempoolId_t pool) override {
-    TORCH_CHECK(pinned_heap().end_capture(pool),
+    TORCH_CHECK(pinned_heap().end_capture(pool, stream_of(c10::cuda::getCurrentCUDAStream())),
                 "pinned allocations are not going to this pool. Begin before ending.");
   }
   void release_pool(c10::MempoolId_t pool) override {
@@ -201,8 +201,8 @@ void set_pinned_idle_limit(size_t bytes) {
   if (PinnedHeap* heap = pinned_heap_if_made()) heap->set_idle_limit(bytes);
 }
 
-void stop_pinned_thread() {
-  if (PinnedHeap* heap = pinned_heap_if_made()) heap->stop_thread();
+void stop_pinned_threads() {
+  if (PinnedHeap* heap = pinned_heap_if_made()) heap->stop_threads();
 }
 
 }  // namespace ipcrc

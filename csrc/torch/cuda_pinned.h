@@ -16,6 +16,6 @@ PinnedStats pinned_stats();
 void set_pinned_idle_limit(size_t bytes);
 
 // For the end of the process.
-void stop_pinned_thread();
+void stop_pinned_threads();
 
 }  // namespace ipcrc

@@ -19,9 +19,8 @@ c10::DataPtr take_workspace(c10::DeviceIndex device, size_t size);
 // Call this when a capture's route has begun.
 void set_workspaces_aside(Heap& heap, StreamHandle stream);
 
-// Before Python 3.13 a join() returns while its thread's destructors are yet to run. So `arrange`
-// is called on each thread that takes a workspace, to have end_threads_workspaces() called before
-// that.
+// Before Python 3.13 a join() returns while its thread's destructors are yet to run. So each thread
+// that takes a workspace calls `arrange`, to have end_threads_workspaces() called sooner.
 void set_thread_end_hook(void (*arrange)());
 void end_threads_workspaces() noexcept;
 

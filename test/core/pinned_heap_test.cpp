@@ -1,6 +1,7 @@
 // The pinned heap, on real host memory and streams that lag.
 #include "pinned/pinned_heap.h"
 
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -44,7 +45,7 @@ struct Pinned {
   }
   void end(PoolId graph) {
     gpu.set_capturing(kSide, false);
-    REQUIRE(heap.end_capture(graph));
+    REQUIRE(heap.end_capture(graph, {&gpu, kSide}));
   }
   size_t active() { return heap.stats().active_bytes.current; }
   size_t reserved() { return heap.stats().reserved_bytes.current; }
@@ -136,7 +137,7 @@ TEST_CASE_FIXTURE(Pinned, "a block waits for every stream that used any part of 
 }
 
 TEST_CASE_FIXTURE(Pinned, "an allocation that has a free block at hand queries no event") {
-  heap.stop_thread();
+  heap.stop_threads();
   for (uint64_t i = 0; i < 2 * Marks::kMostQueuedStores; ++i) stage(512, kMain);
   REQUIRE(gpu.live_events() > 0);
   const size_t queries = gpu.event_queries();
@@ -167,18 +168,18 @@ TEST_CASE_FIXTURE(Pinned, "idle memory above the limit goes back by itself, and 
   CHECK(gpu.attached_bytes() == 4 * kMiB);
 }
 
-TEST_CASE_FIXTURE(Pinned, "while unpinning waits for a kernel, other threads go on") {
+TEST_CASE_FIXTURE(Pinned, "trimming waits for the device before it unpins, and holds up nothing") {
+  std::atomic<uint64_t> gate = 0;
+  gpu.streams()->wait_word(kSide, address_of(&gate), 1);
   heap.free(heap.allocate(8 * kMiB));
-  heap.free(heap.allocate(512));
-  gpu.launch(kSide);
-  std::jthread emptying([&] { heap.empty_cache(); });
-  CHECK(never([&] { return reserved() < 10 * kMiB; }));
-  for (int i = 0; i < 10; ++i) {
-    stage(16 * kMiB, kMain);
-    gpu.run(kMain);
-  }
-  CHECK(reserved() == 26 * kMiB);
-  gpu.run(kSide);
+  heap.set_idle_limit(4 * kMiB);
+  CHECK_FALSE(eventually([&] { return reserved() == 0; }, 2 * IdleWatch::kLeastPatience));
+  stage(4 * kMiB, kMain);
+  CHECK(eventually([&] { return active() == 0; }));
+  CHECK(reserved() == 8 * kMiB);
+  gate = 1;
+  CHECK(eventually([&] { return reserved() == 0; }));
+  CHECK(gpu.detaches_beside_work() == 0);
 }
 
 TEST_CASE_FIXTURE(Pinned, "a block that a graph made or used lasts as long as the graph") {
@@ -232,6 +233,25 @@ TEST_CASE_FIXTURE(Pinned, "trimming waits for the end of a capture, or for its f
   gpu.set_capturing(kSide, false);
   heap.free(heap.allocate(512));
   CHECK(eventually([&] { return reserved() == 0; }));
+}
+
+TEST_CASE_FIXTURE(Pinned, "nothing is trimmed at a capture's conditional node") {
+  heap.free(heap.allocate(512));
+  begin(kGraph);
+  heap.end_capture(kGraph, {&gpu, kSide});
+  heap.empty_cache();
+  CHECK(reserved() == 2 * kMiB);
+  begin(kGraph);
+  end(kGraph);
+  heap.empty_cache();
+  CHECK(reserved() == 0);
+}
+
+TEST_CASE_FIXTURE(Pinned, "every page of a large extent is there before it is used") {
+  const Range block{heap.allocate(41 * kMiB + 4096), 41 * kMiB + 4096};
+  std::vector<unsigned char> present(block.size / ::getpagesize());
+  REQUIRE(::mincore(pointer_at(block.start), block.size, present.data()) == 0);
+  CHECK(std::ranges::count(present, 0) == 0);
 }
 
 TEST_CASE_FIXTURE(Pinned, "a pinning that fails is tried again with all that can be given up") {

@@ -89,6 +89,11 @@ size_t TestDriver::attached_bytes() {
   return bytes;
 }
 
+size_t TestDriver::detaches_beside_work() {
+  std::lock_guard lock(mutex_);
+  return detaches_beside_work_;
+}
+
 size_t TestDriver::live_events() {
   std::lock_guard lock(mutex_);
   return live_events_;
@@ -187,15 +192,11 @@ Address TestDriver::attach(void* memory, size_t size) {
   return address_of(memory);
 }
 
-// Like the real one it waits for running work, which here means until a test runs it.
 void TestDriver::detach(void* memory) noexcept {
-  for (;; std::this_thread::sleep_for(std::chrono::microseconds(100))) {
-    std::lock_guard lock(mutex_);
-    if (std::ranges::all_of(queues_, [](const auto& entry) { return entry.second.empty(); })) {
-      attached_.erase(attached_.lower_bound({address_of(memory), 0}));
-      return;
-    }
-  }
+  std::lock_guard lock(mutex_);
+  detaches_beside_work_ +=
+      std::ranges::any_of(queues_, [](auto& one) { return !one.second.empty(); });
+  attached_.erase(attached_.lower_bound({address_of(memory), 0}));
 }
 
 void TestDriver::write_word(StreamHandle stream, Address word, uint64_t value) {
@@ -220,6 +221,10 @@ bool TestDriver::finish_event(Event event) {
   ++event_queries_;
   live_events_ -= passed;
   return passed;
+}
+
+void TestDriver::wait_event(StreamHandle stream, Event event) {
+  enqueue(stream, {[event] { return *static_cast<bool*>(event); }});
 }
 
 void TestDriver::discard_event(Event) noexcept {

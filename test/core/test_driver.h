@@ -41,6 +41,8 @@ class TestDriver final : public HostDriver, private Streams {
   // Whether `range` lies in one attached range, as a copy needs.
   bool is_attached(Range range);
   size_t attached_bytes();
+  // On a GPU each of these would hold up every launch until that work is done.
+  size_t detaches_beside_work();
   size_t live_events();
   size_t event_queries();
   bool can_access(Address address);
@@ -78,6 +80,7 @@ class TestDriver final : public HostDriver, private Streams {
   void wait_word(StreamHandle stream, Address word, uint64_t value) override;
   Event record_event(StreamHandle stream) override;
   bool finish_event(Event event) override;
+  void wait_event(StreamHandle stream, Event event) override;
   void discard_event(Event event) noexcept override;
   void synchronize() override;
 
@@ -89,7 +92,7 @@ class TestDriver final : public HostDriver, private Streams {
   std::deque<bool> events_;
   std::map<Handle, size_t> created_;
   std::set<Range> mapped_, accessible_, attached_;
-  size_t reservations_ = 0, live_events_ = 0, event_queries_ = 0;
+  size_t reservations_ = 0, detaches_beside_work_ = 0, live_events_ = 0, event_queries_ = 0;
 };
 
 }  // namespace ipcrc

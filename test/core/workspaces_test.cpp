@@ -121,13 +121,31 @@ TEST_CASE_FIXTURE(Blas, "a workspace passes to another stream only once its last
   CHECK(driver.live_events() == 0);
 }
 
-TEST_CASE_FIXTURE(Blas,
-                  "streams that lag need one workspace each, however often they are visited") {
-  for (uintptr_t number = 0; number < 320; ++number) multiply(kMe, stream_number(number % 32));
-  CHECK(reserved() <= 33 * kBytes);
+TEST_CASE_FIXTURE(Blas, "threads that go in step over streams that lag need few workspaces") {
+  std::map<Address, uint64_t> last_product;
+  for (uintptr_t number = 0; number < 64; ++number) {
+    for (Thread thread = 1; thread <= 8; ++thread) {
+      const StreamHandle stream = stream_number(number % 32);
+      const Address workspace = look_up(thread, stream);
+      const uint64_t before = std::exchange(last_product[workspace], ++products);
+      driver.launch(stream, [=, after = products] {
+        CHECK_MESSAGE(std::exchange(word_at(workspace), after) == before,
+                      "its uses are out of order");
+      });
+    }
+  }
+  CHECK(last_product.size() <= 8 + Workspaces::kMostBusySpares);
+  for (uintptr_t number = 32; number-- > 0;) driver.run(stream_number(number));
+  for (Thread thread = 2; thread <= 8; ++thread) workspaces.thread_ended(thread);
   empty_cache(kMe);
   CHECK(driver.created_bytes() == 0);
   CHECK(driver.live_events() == 0);
+}
+
+TEST_CASE_FIXTURE(Blas, "a thread does not hoard the spares that it finds") {
+  for (uintptr_t number = 0; number < 8; ++number) multiply(kOther, stream_number(number));
+  for (uintptr_t number = 0; number < 8; ++number) multiply(kMe, stream_number(number));
+  CHECK(allocated() == 2 * kBytes);
 }
 
 TEST_CASE_FIXTURE(Blas, "a thread that keeps coming back to a few streams stops missing") {
