@@ -30,6 +30,7 @@ namespace ipcrc {
   X(cuMemGetInfo)                   \
   X(cuMemHostGetDevicePointer)      \
   X(cuMemHostRegister)              \
+  X(cuMemHostUnregister)            \
   X(cuMemImportFromShareableHandle) \
   X(cuMemMap)                       \
   X(cuMemRelease)                   \
@@ -38,6 +39,7 @@ namespace ipcrc {
   X(cuStreamGetId)                  \
   X(cuStreamIsCapturing)            \
   X(cuStreamQuery)                  \
+  X(cuStreamWaitEvent)              \
   X(cuStreamWaitValue64)            \
   X(cuStreamWriteValue64)           \
   X(cuThreadExchangeStreamCaptureMode)

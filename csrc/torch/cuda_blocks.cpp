@@ -32,9 +32,9 @@ void tell_watchers(Heap& heap, void* block, int64_t change) {
     if (change < 0) (*python)->trace_gpu_memory_deallocation(c10::kCUDA, address_of(block));
   }
   if (!c10::memoryProfilingEnabled()) return;
-  const Readings readings = heap.statistics().read();
-  c10::reportMemoryUsageToProfiler(block, change, readings(Gauge::kAllocatedBytes).current,
-                                   readings(Gauge::kReservedBytes).current,
+  Statistics& statistics = heap.statistics();
+  c10::reportMemoryUsageToProfiler(block, change, statistics.current(Gauge::kAllocatedBytes),
+                                   statistics.current(Gauge::kReservedBytes),
                                    device_of(heap.driver()));
 }
 
@@ -120,7 +120,7 @@ void* allocate_cuda_at(c10::DeviceIndex device, void* address, size_t size, cuda
   Heap& heap = cuda_heap(device);
   // Nothing would order it after another stream's use, or keep it from a graph's replay.
   const Arena* arena = Arena::containing(address_of(address));
-  TORCH_CHECK(arena && arena->pool().parent().stream().handle == stream &&
+  TORCH_CHECK(Heap::of(address_of(address)) && arena->pool().parent().stream().handle == stream &&
                   arena->pool().id() == heap.private_pools().route(stream).id,
               address,
               " is not in the pool that this stream allocates from now. Use the stream and "

@@ -77,6 +77,33 @@ size_t TestDriver::reservations() {
   return reservations_;
 }
 
+bool TestDriver::is_attached(Range range) {
+  std::lock_guard lock(mutex_);
+  return std::ranges::any_of(attached_, [&](Range attached) { return attached.contains(range); });
+}
+
+size_t TestDriver::attached_bytes() {
+  std::lock_guard lock(mutex_);
+  size_t bytes = 0;
+  for (const Range range : attached_) bytes += range.size;
+  return bytes;
+}
+
+size_t TestDriver::detaches_beside_work() {
+  std::lock_guard lock(mutex_);
+  return detaches_beside_work_;
+}
+
+size_t TestDriver::live_events() {
+  std::lock_guard lock(mutex_);
+  return live_events_;
+}
+
+size_t TestDriver::event_queries() {
+  std::lock_guard lock(mutex_);
+  return event_queries_;
+}
+
 bool TestDriver::can_access(Address address) {
   std::lock_guard lock(mutex_);
   return std::ranges::any_of(accessible_,
@@ -158,6 +185,20 @@ Streams::State TestDriver::state(StreamHandle stream) {
   return queues_[stream].empty() ? State::kIdle : State::kBusy;
 }
 
+Address TestDriver::attach(void* memory, size_t size) {
+  std::lock_guard lock(mutex_);
+  throw_if_failing(Call::kAttach);
+  attached_.insert({address_of(memory), size});
+  return address_of(memory);
+}
+
+void TestDriver::detach(void* memory) noexcept {
+  std::lock_guard lock(mutex_);
+  detaches_beside_work_ +=
+      std::ranges::any_of(queues_, [](auto& one) { return !one.second.empty(); });
+  attached_.erase(attached_.lower_bound({address_of(memory), 0}));
+}
+
 void TestDriver::write_word(StreamHandle stream, Address word, uint64_t value) {
   launch(stream, [=] { reinterpret_cast<Word*>(word)->store(value); });
 }
@@ -170,12 +211,25 @@ Streams::Event TestDriver::record_event(StreamHandle stream) {
   std::lock_guard lock(mutex_);
   bool* passed = &events_.emplace_back(false);
   enqueue(stream, {[passed] { return *passed = true; }, true});
+  ++live_events_;
   return passed;
 }
 
 bool TestDriver::finish_event(Event event) {
   std::lock_guard lock(mutex_);
-  return *static_cast<bool*>(event);
+  const bool passed = *static_cast<bool*>(event);
+  ++event_queries_;
+  live_events_ -= passed;
+  return passed;
+}
+
+void TestDriver::wait_event(StreamHandle stream, Event event) {
+  enqueue(stream, {[event] { return *static_cast<bool*>(event); }});
+}
+
+void TestDriver::discard_event(Event) noexcept {
+  std::lock_guard lock(mutex_);
+  --live_events_;
 }
 
 void TestDriver::synchronize() {
