@@ -1,0 +1,220 @@
+"""Compares KVTensor with one flat file that is read and written by pread and pwrite.
+
+Rows have 512 bytes. The two sides of a ratio take turns for several rounds, so that a slow spell of
+the machine hits both alike, and each time is the median of its rounds. Files are read from the page
+cache. Choose the cores with taskset.
+"""
+
+import argparse
+import contextlib
+import os
+import re
+import shutil
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from torch_ipcrc.kv import KVTensor
+from torch_ipcrc.kv._staging import bytes_of
+
+WIDTH, ROW_BYTES = 128, 512
+ROWS_PER_MIB = 2**20 // ROW_BYTES
+
+
+class FlatFile:
+    """The baseline. It has no lock and no transaction, so a kill can tear its rows."""
+
+    def __init__(self, path: str, shape: tuple[int, int]) -> None:
+        os.makedirs(path)
+        self.descriptor = os.open(f"{path}/rows", os.O_RDWR | os.O_CREAT)
+        os.ftruncate(self.descriptor, shape[0] * ROW_BYTES)
+
+    def set_range(self, dim: int, start: int, length: int, values: torch.Tensor) -> None:
+        written = os.pwrite(self.descriptor, bytes_of(values), start * ROW_BYTES)
+        assert written == values.nbytes
+
+    def narrow(self, dim: int, start: int, length: int) -> torch.Tensor:
+        out = torch.empty(length, WIDTH)
+        os.preadv(self.descriptor, [bytes_of(out)], start * ROW_BYTES)
+        return out
+
+    def set_weights_and_ids(self, values: torch.Tensor, ids: torch.Tensor) -> None:
+        data, descriptor = bytes_of(values), self.descriptor
+        for at, row in zip(range(0, len(data), ROW_BYTES), ids.tolist(), strict=True):
+            os.pwrite(descriptor, data[at : at + ROW_BYTES], row * ROW_BYTES)
+
+    def get_weights_by_ids(self, ids: torch.Tensor) -> torch.Tensor:
+        out = torch.empty(len(ids), WIDTH)
+        data, descriptor = bytes_of(out), self.descriptor
+        for at, row in zip(range(0, len(data), ROW_BYTES), ids.tolist(), strict=True):
+            data[at : at + ROW_BYTES] = os.pread(descriptor, ROW_BYTES, row * ROW_BYTES)
+        return out
+
+    def flush(self) -> None:
+        os.fsync(self.descriptor)
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+
+Table = KVTensor | FlatFile
+
+
+@contextlib.contextmanager
+def new_table(kind: type[Table], folder: str, rows: int) -> Iterator[Table]:
+    path = tempfile.mkdtemp(dir=folder)
+    table = kind(f"{path}/table", (rows, WIDTH))
+    try:
+        yield table
+    finally:
+        # In this order, so that closing has nothing to flush.
+        shutil.rmtree(path)
+        table.close()
+
+
+def seconds(work: Callable[..., object], *args: object) -> float:
+    began = time.perf_counter()
+    work(*args)
+    return time.perf_counter() - began
+
+
+def load(table: Table, rows: int, values: torch.Tensor, threads: int = 1) -> None:
+    def write(start: int) -> None:
+        length = min(len(values), rows - start)
+        table.set_range(0, start, length, values[:length])
+
+    starts = range(0, rows, len(values))
+    if threads == 1:
+        for start in starts:
+            write(start)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(write, starts))
+
+
+def read(table: Table, rows: int, step: int) -> None:
+    for start in range(0, rows, step):
+        table.narrow(0, start, min(step, rows - start))
+
+
+def measure(kind: type[Table], folder: str, rows: int, values: torch.Tensor) -> dict[str, float]:
+    ids = torch.randint(rows, (2**16,), generator=torch.Generator().manual_seed(0))
+
+    def gather(batch: int) -> None:
+        for some in ids.split(batch):
+            table.get_weights_by_ids(some)
+
+    with new_table(kind, folder, rows) as table:
+        times = {"range write": seconds(load, table, rows, values)}
+        times["range write and flush"] = times["range write"] + seconds(table.flush)
+        times["range read, first"] = seconds(read, table, rows, len(values))
+        times["range read, again"] = seconds(read, table, rows, len(values))
+        times["gather, 65,536 ids a call"] = seconds(gather, 2**16)
+        times["gather, 1,024 ids a call"] = seconds(gather, 2**10)
+        assert torch.equal(table.get_weights_by_ids(ids), values[ids % len(values)])
+        times["range overwrite"] = seconds(load, table, rows, values)
+        some = ids[: min(2**11, len(values))]
+        times["scatter, 2,048 ids"] = seconds(table.set_weights_and_ids, values[: len(some)], some)
+    return times
+
+
+def time_load(folder: str, rows: int, values: torch.Tensor, threads: int) -> float:
+    with new_table(KVTensor, folder, rows) as table:
+        return seconds(load, table, rows, values, threads)
+
+
+def own_mib() -> float:
+    """Memory that is not the page cache."""
+    text = Path("/proc/self/smaps").read_text()
+    return sum(map(int, re.findall(r"^Anonymous: +(\d+)", text, re.MULTILINE))) / 1024
+
+
+def load_and_read(folder: str, rows: int, step: int, rounds: int) -> tuple[float, float]:
+    """Runs in a new process. Returns the seconds, and the peak of its own memory."""
+    values, peaks, finished = torch.rand(step, WIDTH), [], threading.Event()
+
+    def once() -> float:
+        with new_table(KVTensor, folder, rows) as table:
+            taken = seconds(load, table, rows, values) + seconds(read, table, rows, step)
+            peaks.append(own_mib())
+            return taken
+
+    def watch() -> None:
+        while not finished.wait(0.02):
+            peaks.append(own_mib())
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(watch)
+        try:
+            once()
+        finally:
+            finished.set()
+    return statistics.median(once() for _ in range(rounds)), max(peaks)
+
+
+def report(name: str, ours: float, base: float, target: float | None, unit: str = "s") -> None:
+    goal = "" if target is None else f"  target {target}"
+    print(f"{name:32} {ours:8.3f} {unit:3} {base:8.3f} {unit:3} {ours / base:6.2f}{goal}")
+
+
+def against_flat_file(options: argparse.Namespace, rows: int, values: torch.Tensor) -> None:
+    rounds = [
+        [measure(kind, options.folder, rows, values) for kind in (KVTensor, FlatFile)]
+        for _ in range(options.rounds)
+    ]
+    targets = {"range write": 1, "range overwrite": 1, "range read": 1.5, "gather": 2}
+    print("KVTensor, the flat file, and their ratio")
+    for name in rounds[0][0]:
+        ours, flat = (statistics.median(times[side][name] for times in rounds) for side in (0, 1))
+        report(name, ours, flat, next((t for n, t in targets.items() if name.startswith(n)), None))
+
+
+def with_threads(options: argparse.Namespace, rows: int, values: torch.Tensor) -> None:
+    rounds = [
+        [time_load(options.folder, rows, values, threads) for threads in (32, 1)]
+        for _ in range(options.rounds)
+    ]
+    many, one = map(statistics.median, zip(*rounds, strict=True))
+    print("32 threads, one thread, and their ratio")
+    report("load", many, one, 0.5 if len(os.sched_getaffinity(0)) >= 16 else 1.1)
+
+
+def with_size(options: argparse.Namespace, rows: int, values: torch.Tensor) -> None:
+    results = []
+    for size in rows // 4 * 10, rows // 4:
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            job = process.submit(load_and_read, options.folder, size, len(values), options.rounds)
+            results.append(job.result())
+    print(f"{options.mib // 4 * 10} MiB, {options.mib // 4} MiB, and their ratio")
+    report("load and read", results[0][0], results[1][0], 12)
+    report("peak of own memory", results[0][1], results[1][1], 1, "MiB")
+
+
+def main() -> None:
+    parts = {"flat": against_flat_file, "threads": with_threads, "size": with_size}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", default=tempfile.gettempdir(), help="where the files go")
+    parser.add_argument("--mib", type=int, default=1024, help="the size of the table")
+    parser.add_argument("--call-mib", type=int, default=8, help="the size of a range")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    options = parser.parse_args()
+
+    cores = len(os.sched_getaffinity(0))
+    print(f"{options.mib} MiB in ranges of {options.call_mib} MiB, on {cores} cores")
+    values = torch.rand(options.call_mib * ROWS_PER_MIB, WIDTH)
+    for name in options.only:
+        parts[name](options, options.mib * ROWS_PER_MIB, values)
+
+
+if __name__ == "__main__":
+    main()

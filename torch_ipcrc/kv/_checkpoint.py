@@ -1,0 +1,195 @@
+"""How ``torch.distributed.checkpoint`` saves and loads a table, with its stock planners.
+
+It asks a tensor for its chunks, and then for each chunk as a tensor: to save it, or to narrow it
+and copy into it. Such a chunk must be a view, or a load would fill a copy and leave the table be.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from ._handle import Handle
+from ._layout import Layout, cut
+from ._progress import Progress, Report
+from ._stand_in import StandIn
+from ._store import Store
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint import ChunkStorageMetadata, WriteItem
+    from torch.distributed.checkpoint.metadata import MetadataIndex
+
+# A chunk is in memory whole while it is saved or loaded.
+CHUNK_BYTES = 2**24
+# Unwritten rows get a chunk of their own from here on. Fewer cost less as zeros in another.
+GAP_BYTES = 2**20
+
+
+class Checkpointed(StandIn):
+    """Has the table's shape, and saves and loads only the rows that this rank owns."""
+
+    _handle: Handle
+    _owned: range
+    _report: Report | bool | None
+    # Of the save or load that was planned last. The chunks are by key and first row; loads use None.
+    _chunks: dict[str | None, dict[int, range]]
+    _progress: Progress
+
+    @classmethod
+    def _over(cls, handle: Handle, owned: range, report: Report | bool | None) -> Any:
+        self = cls._of((handle.layout.rows, handle.layout.width), handle.layout.dtype)
+        self._handle, self._owned, self._report, self._chunks = handle, owned, report, {}
+        self._progress = Progress(report, handle.path, len(owned))
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<rows {self._owned.start} to {self._owned.stop} of {self._handle.path}>"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        raise TypeError("pickle the table, and call for_checkpoint() where it arrives.")
+
+    def __create_write_items__(self, fqn: str, _: object) -> list[WriteItem]:
+        from torch.distributed.checkpoint import metadata, planner
+
+        with self._handle.call() as store:
+            chunks = list(_plan(store.layout, self._owned, store.stored_ranges(self._owned)))
+        # An empty chunk could displace another rank's, which starts at the same row. But a table
+        # without any chunk would be missing from the checkpoint.
+        if len(self) == 0:
+            chunks = [range(0)]
+        self._chunks[fqn] = {rows.start: rows for rows in chunks}
+        self._progress = Progress(self._report, self._handle.path, len(self._owned))
+        properties = metadata.TensorProperties(dtype=self.dtype)
+        return [
+            planner.WriteItem(
+                index=metadata.MetadataIndex(fqn, (rows.start, 0)),
+                type=planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(self._describe(rows), properties, self.shape),
+            )
+            for rows in chunks
+        ]
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        # One chunk, since a saved chunk is read again for each of ours that it overlaps.
+        self._chunks = {None: {self._owned.start: self._owned}}
+        self._progress = Progress(self._report, self._handle.path, len(self._owned))
+        return [self._describe(self._owned)] if self._owned else []
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
+        assert index.offset is not None
+        chunks = self._chunks[index.fqn if index.fqn in self._chunks else None]
+        rows, columns = chunks[index.offset[0]], range(self.shape[1])
+        return Chunk._over(self._handle, rows, columns, self._progress)
+
+    def _describe(self, rows: range) -> ChunkStorageMetadata:
+        from torch.distributed.checkpoint import ChunkStorageMetadata
+
+        return ChunkStorageMetadata(
+            offsets=torch.Size([rows.start, 0]), sizes=torch.Size([len(rows), self.shape[1]])
+        )
+
+
+class Chunk(StandIn):
+    """A view of a table. It is read when it is pickled, and pickles as an ordinary tensor."""
+
+    _handle: Handle
+    _rows: range
+    _columns: range
+    _progress: Progress
+
+    @classmethod
+    def _over(cls, handle: Handle, rows: range, columns: range, progress: Progress) -> Chunk:
+        self = cls._of((len(rows), len(columns)), handle.layout.dtype)
+        self._handle, self._rows, self._columns, self._progress = handle, rows, columns, progress
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<chunk of rows {self._rows.start} to {self._rows.stop} of {self._handle.path}>"
+
+    def narrow(self, dim: int, start: int, length: int) -> Chunk:  # type: ignore[override]
+        spans = [self._rows, self._columns]
+        spans[dim] = spans[dim][start : start + length]
+        return Chunk._over(self._handle, spans[0], spans[1], self._progress)
+
+    def cpu(self, *args: Any, **kwargs: Any) -> Chunk:
+        return self
+
+    def clone(self, **kwargs: Any) -> Chunk:
+        """The writer clones a chunk before it saves it, which would give a gap its full size."""
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        with self._handle.call() as store:
+            if not store.stored_ranges(self._rows):
+                rows = torch.zeros((), dtype=self.dtype, device="cpu").expand(self.shape)
+            elif len(self._rows) <= store.layout.rows_in(CHUNK_BYTES):
+                rows = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+                store.read_range(self._rows.start, rows)
+            else:
+                raise RuntimeError(
+                    f"rows between {self._rows.start} and {self._rows.stop} of the table in "
+                    f"{self._handle.path} got their first values while it was being saved. Save "
+                    "again, once every rank and thread has finished writing."
+                )
+        self._progress.advance(len(self._rows))
+        return rows.__reduce_ex__(protocol)
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Chunk:
+        source, start, width = other.detach(), self._rows.start, self._handle.layout.width
+        with self._handle.call() as store, store.writing(self._rows):
+            if len(self._columns) == width and _is_gap(source):
+                store.erase(self._rows)
+                self._progress.advance(len(self._rows), width, width)
+                return self
+            for part in cut(range(len(self._rows)), store.layout.rows_in(CHUNK_BYTES)):
+                values = source[part.start : part.stop].to("cpu", self.dtype)
+                if len(self._columns) < width:
+                    rows = values.new_empty((len(part), width))
+                    store.read_range(start + part.start, rows)
+                    rows[:, self._columns.start : self._columns.stop] = values
+                    values = rows
+                _restore(store, start + part.start, values)
+                self._progress.advance(len(part), len(self._columns), width)
+        return self
+
+
+def _plan(layout: Layout, owned: range, stored: list[range]) -> Iterator[range]:
+    """Chunks that tile the owned rows. Each is small, or has no stored row."""
+    gap_rows, chunk_rows = layout.rows_in(GAP_BYTES), layout.rows_in(CHUNK_BYTES)
+    start = stop = owned.start
+    for rows in [*stored, range(owned.stop, owned.stop)]:
+        if rows.start - stop >= gap_rows:
+            yield from cut(range(start, stop), chunk_rows)
+            yield range(stop, rows.start)
+            start = rows.start
+        stop = rows.stop
+    yield from cut(range(start, stop), chunk_rows)
+
+
+def _restore(store: Store, start: int, values: Tensor) -> None:
+    """Rows that were never written were saved as zeros, and should take no disk here either."""
+    sample = _is_nonzero(values[:: len(values) // 64 | 1])
+    if 2 * int(sample.sum()) > len(sample):
+        store.write_range(start, values)
+        return
+    kept = _is_nonzero(values).nonzero().flatten()
+    store.erase(range(start, start + len(values)))
+    store.write_rows(kept + start, _bytes(values)[kept].view(values.dtype))
+
+
+def _is_gap(source: Tensor) -> bool:
+    return source.stride(0) == 0 and not _is_nonzero(source[:1]).any()
+
+
+def _is_nonzero(rows: Tensor) -> Tensor:
+    """By bits, since -0.0 must come back as it was."""
+    return _bytes(rows).amax(dim=1) != 0
+
+
+def _bytes(rows: Tensor) -> Tensor:
+    if rows.stride(1) != 1:
+        rows = rows.new_empty(rows.shape).copy_(rows)
+    return rows.view(torch.uint8)

@@ -1,0 +1,70 @@
+"""Where each row of a table is stored: rows make blocks, and stripes of blocks go round the shards."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+DTYPES = {
+    name: getattr(torch, name)
+    for name in (
+        *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
+        *("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8", "bool"),
+    )
+}
+DEFAULT_SHARDS = 32
+MAX_SHARDS = 4096
+MAX_ROWS = 2**62
+# A row's slot in its block is stored in 16 bits.
+MAX_BLOCK_ROWS = 2**16
+
+# A range pays for each block, and a lone row for the whole of its block. With LMDB's header of 16
+# bytes, a block of this size fills its pages.
+BLOCK_BYTES = 2**16 - 16
+# A stripe is one transaction, which LMDB holds in memory until it commits.
+STRIPE_BYTES = 2**20
+
+
+class Layout(NamedTuple):
+    """All of it is stored with the table, so the sizes above bind only new tables."""
+
+    rows: int
+    width: int
+    dtype: torch.dtype
+    shards: int
+    block_rows: int
+    stripe_blocks: int
+
+    @classmethod
+    def choose(cls, rows: int, width: int, dtype: torch.dtype, shards: int) -> "Layout":
+        row_bytes = width * dtype.itemsize
+        block_rows = max(BLOCK_BYTES // row_bytes, 1)
+        stripe_blocks = max(STRIPE_BYTES // (block_rows * row_bytes), 1)
+        return cls(rows, width, dtype, shards, block_rows, stripe_blocks)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    @property
+    def block_bytes(self) -> int:
+        return self.block_rows * self.row_bytes
+
+    @property
+    def stripe_rows(self) -> int:
+        return self.block_rows * self.stripe_blocks
+
+    def shard_of(self, row: int) -> int:
+        return row // self.stripe_rows % self.shards
+
+    def rows_in(self, nbytes: int) -> int:
+        return max(nbytes // self.row_bytes, 1)
+
+
+def cut(rows: range, step: int) -> Iterator[range]:
+    """Cuts a range at every multiple of ``step``."""
+    start = rows.start
+    while start < rows.stop:
+        stop = min(start - start % step + step, rows.stop)
+        yield range(start, stop)
+        start = stop

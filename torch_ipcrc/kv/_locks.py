@@ -1,0 +1,81 @@
+"""Locks on shards and on ranges of rows, among threads and processes.
+
+Between processes they are locks on bytes of one file, which the kernel releases when their process
+dies. All threads share one descriptor, so they must first exclude each other.
+"""
+
+import contextlib
+import fcntl
+import os
+import struct
+import threading
+from collections.abc import Iterator
+
+from ._folder import Folder
+from ._layout import MAX_SHARDS
+
+# F_OFD_SETLKW, which not every build of Python names. Unlike with lockf(), the kernel reports no
+# false deadlock between threaded processes, and closing another descriptor releases nothing.
+_SET_AND_WAIT = 38
+_flock = struct.Struct("hhqqi4x").pack
+
+SHARED, EXCLUSIVE, _UNLOCKED = fcntl.F_RDLCK, fcntl.F_WRLCK, fcntl.F_UNLCK
+
+
+class Locks:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._descriptor: int | None = None
+        self._mutex = threading.Lock()
+        # The ranges that threads have or wait for, oldest first. Each lock is held until its end.
+        self._claims: list[tuple[range, threading.Lock]] = []
+
+    def __del__(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def lock_shard(self, shard: int, kind: int) -> None:
+        """The caller has the shard's mutex."""
+        self._set(kind, shard, 1)
+
+    def unlock_shard(self, shard: int) -> None:
+        self._set(_UNLOCKED, shard, 1)
+
+    @contextlib.contextmanager
+    def writing(self, rows: range) -> Iterator[None]:
+        """Keeps other writers off these rows, of which there is at least one."""
+        done = threading.Lock()
+        claim = rows, done
+        with done:
+            try:
+                with self._mutex:
+                    earlier = [lock for other, lock in self._claims if _overlap(rows, other)]
+                    self._claims.append(claim)
+                for lock in earlier:
+                    with lock:
+                        pass
+                try:
+                    self._set(EXCLUSIVE, MAX_SHARDS + rows.start, len(rows))
+                    yield
+                finally:
+                    self._set(_UNLOCKED, MAX_SHARDS + rows.start, len(rows))
+            finally:
+                with self._mutex:
+                    self._claims = [other for other in self._claims if other is not claim]
+
+    def _set(self, kind: int, start: int, length: int) -> None:
+        if self._descriptor is None:
+            if kind == _UNLOCKED:
+                return
+            with self._mutex:
+                if self._descriptor is None:
+                    self._descriptor = self._folder.open_lock_file()
+        fcntl.fcntl(self._descriptor, _SET_AND_WAIT, _flock(kind, os.SEEK_SET, start, length, 0))
+
+
+def _overlap(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop
