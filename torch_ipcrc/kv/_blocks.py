@@ -1,8 +1,8 @@
-"""Rows as the keys and values of one shard. Each function works inside its caller's transaction.
+"""Rows as the records of one shard. Each function works inside its caller's transaction.
 
-A block's key is its number. A *dense* value is all of the block's rows. Any shorter value is
-*sparse*: the rows that were written, in order, and then the slot of each. A dense value has no
-header, so that it goes to LMDB straight from a tensor's memory.
+A block has up to two records. The *dense* one is all of its rows, with no header, so that it goes
+to LMDB straight from a tensor's memory. The *sparse* one is some of its rows, and overrides the
+dense one. So an unwritten row takes no disk, and writing a few rows does not rewrite their block.
 """
 
 from __future__ import annotations
@@ -21,138 +21,154 @@ if TYPE_CHECKING:
 
     Transaction = lmdb.Transaction[memoryview]
 
-# Big-endian, so that LMDB's order of keys is the order of rows.
-_key = struct.Struct(">Q").pack
-_SLOT_BYTES = 2
+# A record's kind and its block's number. Big-endian, so that keys sort as rows do.
+_KEY = struct.Struct(">cQ")
+_key = _KEY.pack
+DENSE, SPARSE = b"d", b"s"
 
-# Neighbouring rows of one block: the slot of the first, and the bytes of all.
-Run = tuple[int, memoryview]
+_SLOT_BYTES = 2
+# A sparse record is folded into its dense one when it has more than this share of the rows.
+_FOLD_SHARE = 1 / 8
+_NO_ROWS = memoryview(b"")
 
 
 def read_range(txn: Transaction, layout: Layout, rows: range, out: memoryview) -> None:
     size, block_bytes = layout.row_bytes, layout.block_bytes
-    at = 0
-    for part in cut(rows, layout.block_rows):
-        block, slot = divmod(part.start, layout.block_rows)
-        value, nbytes = txn.get(_key(block)), len(part) * size
-        if value is None or len(value) != block_bytes:
-            value = memoryview(_to_dense(layout, *_parse_sparse(layout, value)))
-        out[at : at + nbytes] = value[slot * size : slot * size + nbytes]
-        at += nbytes
+    blocks, sparse = layout.blocks_of(rows), set(stored(txn, layout, SPARSE, rows))
+    # All look-ups come first: each copy pushes their code and data out of the cache.
+    values = [txn.get(_key(DENSE, block)) for block in blocks]
+    at, skipped, end = 0, rows.start % layout.block_rows * size, len(out)
+    for block, value in zip(blocks, values, strict=True):
+        if value is None or block in sparse:
+            value = memoryview(_merged(layout, value, *_sparse(txn, layout, block)))
+        stop = min(at + block_bytes - skipped, end)
+        out[at:stop] = value[skipped : skipped + stop - at]
+        at, skipped = stop, 0
 
 
 def write_range(txn: Transaction, layout: Layout, rows: range, data: memoryview) -> None:
-    size, block_rows = layout.row_bytes, layout.block_rows
-    at = 0
+    size, block_rows, whole = layout.row_bytes, layout.block_rows, []
+    sparse = set(stored(txn, layout, SPARSE, rows))
     for part in cut(rows, block_rows):
         block, slot = divmod(part.start, block_rows)
-        piece = data[at : at + len(part) * size]
-        if len(part) == block_rows:
-            txn.put(_key(block), piece)
-        else:
+        piece = data[(part.start - rows.start) * size : (part.stop - rows.start) * size]
+        if len(part) < block_rows:
             _update(txn, layout, block, [(slot, piece)])
-        at += len(piece)
+            continue
+        whole.append((_key(DENSE, block), piece))
+        if block in sparse:
+            txn.delete(_key(SPARSE, block))
+    # One call holds the GIL only for moments, so other writers seldom have to sleep for it.
+    txn.cursor().putmulti(whole)
 
 
 def read_rows(
     txn: Transaction, layout: Layout, ids: Sequence[int], places: Iterable[int], out: memoryview
 ) -> None:
     """Copies row ``ids[p]`` to row ``p`` of ``out``, for each place. Best in the order of ids."""
-    size, block_rows, block_bytes = layout.row_bytes, layout.block_rows, layout.block_bytes
-    get, zeros = txn.get, memoryview(bytes(size))
-    first = stop = 0
+    size, block_rows, get = layout.row_bytes, layout.block_rows, txn.get
+    any_sparse, zeros = txn.cursor().set_range(SPARSE), bytes(size)
+    block, dense, data, slots = -1, None, _NO_ROWS, _NO_ROWS
     for place in places:
         row, at = ids[place], place * size
-        if not first <= row < stop:
+        if row // block_rows != block:
             block = row // block_rows
-            first, value = block * block_rows, get(_key(block))
-            stop = first + block_rows
-            if value is not None and len(value) == block_bytes:
-                data, slots = value, None
-            else:
-                data, slots = _parse_sparse(layout, value)
-        index = row - first
-        if slots is not None:
-            index = bisect_left(slots, index)
-            if index == len(slots) or slots[index] != row - first:
-                out[at : at + size] = zeros
-                continue
-        index *= size
-        out[at : at + size] = data[index : index + size]
+            dense = get(_key(DENSE, block))
+            if any_sparse:
+                data, slots = _sparse(txn, layout, block)
+        slot = row % block_rows
+        if slots and (index := bisect_left(slots, slot)) < len(slots) and slots[index] == slot:
+            out[at : at + size] = data[index * size : (index + 1) * size]
+        elif dense is not None:
+            out[at : at + size] = dense[slot * size : (slot + 1) * size]
+        else:
+            out[at : at + size] = zeros
 
 
 def write_rows(txn: Transaction, layout: Layout, ids: Sequence[int], data: memoryview) -> None:
     """Stores row ``p`` of ``data`` as row ``ids[p]``. The ids rise."""
     size, block_rows = layout.row_bytes, layout.block_rows
-    for block, places in itertools.groupby(range(len(ids)), lambda p: ids[p] // block_rows):
-        runs = [(ids[p] % block_rows, data[p * size : (p + 1) * size]) for p in places]
+    start = 0
+    while start < len(ids):
+        block = ids[start] // block_rows
+        stop = bisect_left(ids, (block + 1) * block_rows, start)
+        neighbours = ids[stop - 1] - ids[start] == stop - 1 - start
+        step = stop - start if neighbours else 1
+        runs = [
+            (ids[p] % block_rows, data[p * size : (p + step) * size])
+            for p in range(start, stop, step)
+        ]
         _update(txn, layout, block, runs)
+        start = stop
 
 
-def erase(txn: Transaction, layout: Layout, blocks: Iterable[int], rows: range) -> None:
-    """Makes those rows of these stored blocks that lie in ``rows`` read as zeros."""
-    size, block_rows = layout.row_bytes, layout.block_rows
-    for block in blocks:
-        first = block * block_rows
-        start, stop = max(rows.start - first, 0), min(rows.stop - first, block_rows)
-        value = txn.get(_key(block)) if stop - start < block_rows else None
-        if value is not None and len(value) == layout.block_bytes:
-            _update(txn, layout, block, [(start, memoryview(bytes((stop - start) * size)))])
-            continue
-        data, slots = _parse_sparse(layout, value)
+def erase(txn: Transaction, layout: Layout, kind: bytes, block: int, rows: range) -> None:
+    """Takes these rows out of a stored record, or zeroes them if it is dense and has others."""
+    size, first = layout.row_bytes, block * layout.block_rows
+    start, stop = max(rows.start - first, 0), min(rows.stop - first, layout.block_rows)
+    kept: list[bytes | memoryview] = []
+    if kind == SPARSE:
+        data, slots = _sparse(txn, layout, block)
         i, j = bisect_left(slots, start), bisect_left(slots, stop)
-        if kept := b"".join([data[: i * size], data[j * size :], slots[:i], slots[j:]]):
-            txn.put(_key(block), kept)
-        else:
-            txn.delete(_key(block))
-
-
-def stored(txn: Transaction, layout: Layout, rows: range) -> Iterator[int]:
-    """The stored blocks that these rows touch, in order. It reads only keys."""
-    cursor = txn.cursor()
-    if rows and cursor.set_range(_key(rows.start // layout.block_rows)):
-        last = (rows.stop - 1) // layout.block_rows
-        blocks = (int.from_bytes(key, "big") for key in cursor.iternext(values=False))
-        yield from itertools.takewhile(lambda block: block <= last, blocks)
-
-
-def _update(txn: Transaction, layout: Layout, block: int, runs: Iterable[Run]) -> None:
-    size, old = layout.row_bytes, txn.get(_key(block))
-    if old is not None and len(old) == layout.block_bytes:
-        value = bytearray(old)
-        for slot, piece in runs:
-            value[slot * size : slot * size + len(piece)] = piece
+        kept = [data[: i * size], data[j * size :], slots[:i], slots[j:]]
+    elif stop - start < layout.block_rows:
+        dense = txn.get(_key(DENSE, block), _NO_ROWS)
+        kept = [dense[: start * size], bytes((stop - start) * size), dense[stop * size :]]
+    if value := b"".join(kept):
+        txn.put(_key(kind, block), value)
     else:
-        data, old_slots = _parse_sparse(layout, old)
-        value, slots = bytearray(data), array("H", old_slots.tobytes())
-        for slot, piece in runs:
-            stop = slot + len(piece) // size
-            i, j = bisect_left(slots, slot), bisect_left(slots, stop)
-            value[i * size : j * size] = piece
-            slots[i:j] = array("H", range(slot, stop))
-        # A value's length tells its kind, so a sparse one must be the shorter.
-        if len(slots) * (size + _SLOT_BYTES) < layout.block_bytes:
-            value += slots.tobytes()
-        else:
-            value = _to_dense(layout, memoryview(value), memoryview(slots))
-    txn.put(_key(block), value)
+        txn.delete(_key(kind, block))
 
 
-_NO_ROWS = memoryview(b""), memoryview(b"").cast("H")
+def stored(txn: Transaction, layout: Layout, kind: bytes, rows: range) -> Iterator[int]:
+    """The blocks that these rows touch and that have such a record, in order. It reads only keys."""
+    blocks, cursor = layout.blocks_of(rows), txn.cursor()
+    if not cursor.set_range(_key(kind, blocks.start)):
+        return iter(())
+    keys, end = map(_KEY.unpack, cursor.iternext(values=False)), (kind, blocks.stop)
+    return (block for _, block in itertools.takewhile(end.__gt__, keys))
 
 
-def _parse_sparse(layout: Layout, value: memoryview | None) -> tuple[memoryview, memoryview]:
+def _update(
+    txn: Transaction, layout: Layout, block: int, runs: Iterable[tuple[int, memoryview]]
+) -> None:
+    """Writes runs of neighbouring rows, each given by its first slot and its bytes."""
+    size, (old_data, old_slots) = layout.row_bytes, _sparse(txn, layout, block)
+    data, slots = bytearray(old_data), array("H", old_slots.tobytes())
+    for slot, piece in runs:
+        stop = slot + len(piece) // size
+        i, j = bisect_left(slots, slot), bisect_left(slots, stop)
+        data[i * size : j * size] = piece
+        slots[i:j] = array("H", range(slot, stop))
+    if len(slots) < layout.block_rows:
+        is_large = len(slots) > layout.block_rows * _FOLD_SHARE
+        if not is_large or (dense := txn.get(_key(DENSE, block))) is None:
+            data += slots.tobytes()
+            txn.put(_key(SPARSE, block), data)
+            return
+        data = _merged(layout, dense, memoryview(data), memoryview(slots))
+    txn.put(_key(DENSE, block), data)
+    txn.delete(_key(SPARSE, block))
+
+
+def _sparse(txn: Transaction, layout: Layout, block: int) -> tuple[memoryview, memoryview]:
+    """The rows of a block's sparse record, and the slot in the block of each. The slots rise."""
+    value = txn.get(_key(SPARSE, block))
     if value is None:
-        return _NO_ROWS
-    end = len(value) // (layout.row_bytes + _SLOT_BYTES) * layout.row_bytes
+        return _NO_ROWS, _NO_ROWS
+    size = layout.row_bytes
+    end = len(value) // (size + _SLOT_BYTES) * size
     return value[:end], value[end:].cast("H")
 
 
-def _to_dense(layout: Layout, data: memoryview, slots: memoryview) -> bytearray:
-    size, dense = layout.row_bytes, bytearray(layout.block_bytes)
+def _merged(
+    layout: Layout, dense: memoryview | None, data: memoryview, slots: memoryview
+) -> bytearray:
+    size, rows = layout.row_bytes, bytearray(layout.block_bytes if dense is None else dense)
+    into = memoryview(rows)
     if slots and slots[-1] - slots[0] + 1 == len(slots):
-        dense[slots[0] * size : slots[0] * size + len(data)] = data
+        into[slots[0] * size : slots[0] * size + len(data)] = data
     else:
         for index, slot in enumerate(slots):
-            dense[slot * size : (slot + 1) * size] = data[index * size : (index + 1) * size]
-    return dense
+            into[slot * size : (slot + 1) * size] = data[index * size : (index + 1) * size]
+    return rows

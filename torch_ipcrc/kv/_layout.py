@@ -18,11 +18,10 @@ MAX_ROWS = 2**62
 # A row's slot in its block is stored in 16 bits.
 MAX_BLOCK_ROWS = 2**16
 
-# A range pays for each block, and a lone row for the whole of its block. With LMDB's header of 16
-# bytes, a block of this size fills its pages.
-BLOCK_BYTES = 2**16 - 16
+# A range pays for each block that it spans, and a lone row for each page of its block.
+BLOCK_BYTES = 2**17
 # A stripe is one transaction, which LMDB holds in memory until it commits.
-STRIPE_BYTES = 2**20
+STRIPE_BYTES = 2**21
 
 
 class Layout(NamedTuple):
@@ -38,8 +37,9 @@ class Layout(NamedTuple):
     @classmethod
     def choose(cls, rows: int, width: int, dtype: torch.dtype, shards: int) -> "Layout":
         row_bytes = width * dtype.itemsize
-        block_rows = max(BLOCK_BYTES // row_bytes, 1)
-        stripe_blocks = max(STRIPE_BYTES // (block_rows * row_bytes), 1)
+        # A power of two, as most callers' ranges are: they then write whole blocks.
+        block_rows = min(1 << (max(BLOCK_BYTES // row_bytes, 1).bit_length() - 1), MAX_BLOCK_ROWS)
+        stripe_blocks = STRIPE_BYTES // BLOCK_BYTES if row_bytes <= BLOCK_BYTES else 1
         return cls(rows, width, dtype, shards, block_rows, stripe_blocks)
 
     @property
@@ -55,7 +55,13 @@ class Layout(NamedTuple):
         return self.block_rows * self.stripe_blocks
 
     def shard_of(self, row: int) -> int:
-        return row // self.stripe_rows % self.shards
+        # Each round of the shards starts one further on. Or threads that take equal parts of a
+        # table would often all start at one shard.
+        stripe = row // self.stripe_rows
+        return (stripe + stripe // self.shards) % self.shards
+
+    def blocks_of(self, rows: range) -> range:
+        return range(rows.start // self.block_rows, -(-rows.stop // self.block_rows))
 
     def rows_in(self, nbytes: int) -> int:
         return max(nbytes // self.row_bytes, 1)

@@ -1,14 +1,19 @@
 """Reads and writes across a table's shards. The arguments have been checked."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import errno
+import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from . import _blocks
+from ._blocks import DENSE, SPARSE
 from ._folder import Folder
 from ._layout import Layout, cut
 from ._locks import Locks
@@ -16,10 +21,13 @@ from ._shard import Shard
 from ._staging import Staged
 from ._threads import for_each
 
+if TYPE_CHECKING:
+    from ._blocks import Transaction
+
 # Ids are turned into Python's numbers this many at a time, and at most these bytes of their rows.
 _BATCH_IDS, _BATCH_BYTES = 2**16, 2**25
-# Blocks that one transaction erases.
-_ERASED_AT_ONCE = 1024
+# Blocks that one transaction changes a few rows of, or erases.
+_BLOCKS_AT_ONCE = 64
 
 
 class Store:
@@ -44,76 +52,67 @@ class Store:
 
     def read_range(self, start: int, out: Tensor) -> None:
         staged = Staged(out)
-
-        def read(part: range) -> None:
+        for part in cut(range(start, start + len(out)), self.layout.stripe_rows):
             with staged.filling(part.start - start, len(part)) as data:
                 self._shard_of(part.start).read(_blocks.read_range, part, data)
 
-        for_each(read, *self._stripes(start, len(out)))
-
     def write_range(self, start: int, values: Tensor) -> None:
-        staged = Staged(values)
+        """Alone among these it spends its time without the GIL, so only it gains from threads."""
+        staged, step = Staged(values), self.layout.stripe_rows
 
         def write(part: range) -> None:
             data = staged.read(part.start - start, len(part))
             self._shard_of(part.start).write(_blocks.write_range, part, data)
 
-        for_each(write, *self._stripes(start, len(values)))
+        rows = range(start, start + len(values))
+        for_each(write, cut(rows, step), threads=min(len(rows) // step, len(self.shards)))
 
     def read_rows(self, ids: Tensor, out: Tensor) -> None:
-        # On this thread alone: nearly all of the work needs the GIL.
         staged = Staged(out)
-        for part in cut(range(len(ids)), min(_BATCH_IDS, self.layout.rows_in(_BATCH_BYTES))):
+        for part in self._batches(ids):
             batch = ids[part.start : part.stop].tolist()
             with staged.filling(part.start, len(part)) as data:
                 for shard, places in self._by_shard(batch):
-                    places.sort(key=batch.__getitem__)
                     shard.read(_blocks.read_rows, batch, places, data)
 
     def write_rows(self, ids: Tensor, values: Tensor) -> None:
-        staged, layout = Staged(values), self.layout
+        # Only the last of repeated ids is written, so that no reader or kill can find another.
         ids, sources = ids.sort(stable=True)
-        last = ids != ids.roll(-1)
-        last[-1:] = True
-        ids, sources = ids[last], sources[last]
-
-        def transactions() -> Iterator[tuple[Shard, list[int], list[int]]]:
-            for part in cut(range(len(ids)), _BATCH_IDS):
-                batch = ids[part.start : part.stop].tolist()
-                rows = sources[part.start : part.stop].tolist()
-                groups = [self._transactions(*group, batch) for group in self._by_shard(batch)]
-                # Round the shards, so that the threads don't queue for one.
-                for turn in itertools.zip_longest(*groups):
-                    for shard, places in filter(None, turn):
-                        yield shard, [batch[p] for p in places], [rows[p] for p in places]
-
-        def write(transaction: tuple[Shard, list[int], list[int]]) -> None:
-            shard, rows, places = transaction
-            shard.write(_blocks.write_rows, rows, staged.select(places))
-
-        for_each(write, transactions(), min(len(ids) // layout.stripe_blocks, 2))
+        is_last = ids != ids.roll(-1)
+        is_last[-1:] = True
+        ids, sources, staged = ids[is_last], sources[is_last], Staged(values)
+        for part in self._batches(ids):
+            batch = ids[part.start : part.stop].tolist()
+            batch_sources = sources[part.start : part.stop].tolist()
+            for shard, places in self._by_shard(batch):
+                for some in self._transactions(batch, places):
+                    data = staged.select([batch_sources[p] for p in some])
+                    shard.write(_blocks.write_rows, [batch[p] for p in some], data)
 
     def erase(self, rows: range) -> None:
         """Takes time for the blocks that are stored, however long the range is."""
 
-        def erase_some(txn: "_blocks.Transaction", layout: Layout, start: int) -> int:
-            found = _blocks.stored(txn, layout, range(start, rows.stop))
-            blocks = list(itertools.islice(found, _ERASED_AT_ONCE))
-            _blocks.erase(txn, layout, blocks, rows)
+        def erase_some(txn: Transaction, layout: Layout, kind: bytes, start: int) -> int:
+            found = _blocks.stored(txn, layout, kind, range(start, rows.stop))
+            blocks = list(itertools.islice(found, _BLOCKS_AT_ONCE))
+            for block in blocks:
+                _blocks.erase(txn, layout, kind, block, rows)
             return (blocks[-1] + 1) * layout.block_rows if blocks else rows.stop
 
-        for shard in self._shards_of(rows):
+        # Dense records first, or an older row would show from under a sparse one.
+        for shard, kind in itertools.product(self._shards_of(rows), (DENSE, SPARSE)):
             start = rows.start
             while start < rows.stop:
-                start = shard.write(erase_some, start)
+                start = shard.write(erase_some, kind, start)
 
     def stored_ranges(self, rows: range) -> list[range]:
-        """Ranges, in order and apart, outside which none of these rows has been written."""
+        """Ranges, in order of their starts, outside which none of these rows has been written."""
 
-        def runs(txn: "_blocks.Transaction", layout: Layout) -> list[tuple[int, int]]:
+        def runs(txn: Transaction, layout: Layout) -> list[tuple[int, int]]:
             found: list[tuple[int, int]] = []
-            for block in _blocks.stored(txn, layout, rows):
-                first = found.pop()[0] if found and found[-1][1] == block else block
+            kinds = (_blocks.stored(txn, layout, kind, rows) for kind in (DENSE, SPARSE))
+            for block in heapq.merge(*kinds):
+                first = found.pop()[0] if found and found[-1][1] >= block else block
                 found.append((first, block + 1))
             return found
 
@@ -123,32 +122,33 @@ class Store:
 
     def flush(self) -> None:
         if self.folder.writable:
-            for_each(self.folder.sync_shard, range(len(self.shards)), len(self.shards))
-
-    def _stripes(self, start: int, length: int) -> tuple[Iterator[range], int]:
-        """The parts of a range that lie in one stripe each, and the threads that they are worth."""
-        step = self.layout.stripe_rows
-        return cut(range(start, start + length), step), min(length // step, len(self.shards))
+            for number in range(len(self.shards)):
+                self.folder.sync_shard(number)
 
     def _shard_of(self, row: int) -> Shard:
         return self.shards[self.layout.shard_of(row)]
 
-    def _shards_of(self, rows: range) -> list[Shard]:
-        stripes = itertools.islice(cut(rows, self.layout.stripe_rows), len(self.shards))
-        return [self._shard_of(stripe.start) for stripe in stripes]
+    def _shards_of(self, rows: range) -> Iterable[Shard]:
+        # So many stripes include a whole round of the shards.
+        stripes = itertools.islice(cut(rows, self.layout.stripe_rows), 2 * len(self.shards))
+        return dict.fromkeys(self._shard_of(stripe.start) for stripe in stripes)
 
-    def _by_shard(self, ids: list[int]) -> list[tuple[Shard, list[int]]]:
+    def _batches(self, ids: Tensor) -> Iterator[range]:
+        return cut(range(len(ids)), min(_BATCH_IDS, self.layout.rows_in(_BATCH_BYTES)))
+
+    def _by_shard(self, ids: list[int]) -> Iterator[tuple[Shard, list[int]]]:
+        """For each shard, the places in ``ids`` of its rows, in the order of the rows."""
         step, count = self.layout.stripe_rows, len(self.shards)
-        places = collections.defaultdict(list)
+        groups = collections.defaultdict(list)
         for place, row in enumerate(ids):
-            places[row // step % count].append(place)
-        return [(self.shards[number], group) for number, group in places.items()]
+            # Layout.shard_of, without the cost of a call for each id.
+            stripe = row // step
+            groups[(stripe + stripe // count) % count].append(place)
+        for number, places in groups.items():
+            yield self.shards[number], sorted(places, key=ids.__getitem__)
 
-    def _transactions(
-        self, shard: Shard, places: list[int], ids: list[int]
-    ) -> Iterator[tuple[Shard, list[int]]]:
-        """Cuts one shard's places, whose ids rise, so that each part rewrites a stripe's worth."""
+    def _transactions(self, ids: list[int], places: list[int]) -> Iterator[list[int]]:
         step = self.layout.block_rows
         blocks = (list(group) for _, group in itertools.groupby(places, lambda p: ids[p] // step))
-        while some := list(itertools.islice(blocks, self.layout.stripe_blocks)):
-            yield shard, list(itertools.chain.from_iterable(some))
+        while some := list(itertools.islice(blocks, _BLOCKS_AT_ONCE)):
+            yield list(itertools.chain.from_iterable(some))

@@ -1,71 +1,65 @@
-"""Spreads one call's work over the cores that other calls leave idle."""
+"""The threads that write large ranges: one for each core, shared by all callers and tables.
 
+So more callers only lengthen a queue. They add no buffers, and no threads to compete for the cores.
+"""
+
+import collections
 import concurrent.futures
 import functools
+import itertools
 import os
-import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
 
+# The rest of the cores stay free for other callers, and for whatever makes the rows.
 MAX_THREADS_PER_CALL = 4
-
-# One entry for each thread that is at work, in any table.
-_working: set[object] = set()
+# A call then goes to the back of the queue, so that a long one does not hold up the others.
+_ITEMS_PER_TURN = 64
 
 
 def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
-    """Calls ``work`` on every item, on the calling thread and at most ``threads - 1`` others.
+    """Calls ``work`` on every item, on at most so many threads. With none, on the caller's.
 
     The first error stops the rest. No work goes on once this has returned or raised.
     """
-    pending, mutex = iter(items), threading.Lock()
-    stopped = False
-
-    def drain(token: object) -> None:
-        nonlocal stopped
+    pending = iter(items)
+    while turn := collections.deque(itertools.islice(pending, _ITEMS_PER_TURN)):
+        helpers = []
         try:
-            while not stopped:
-                with mutex:
-                    try:
-                        item = next(pending)
-                    except StopIteration:
-                        return
-                work(item)
-        finally:
-            stopped = True
-            _working.discard(token)
-
-    tokens, helpers = [object()], []
-    try:
-        _working.add(tokens[0])
-        while len(tokens) < min(threads, MAX_THREADS_PER_CALL) and len(_working) < _cores():
-            tokens.append(object())
-            _working.add(tokens[-1])
             try:
-                helpers.append(_pool().submit(drain, tokens[-1]))
+                for _ in range(min(threads, MAX_THREADS_PER_CALL, len(turn))):
+                    helpers.append(_pool().submit(_drain, work, turn))
             except RuntimeError:
                 # The interpreter is exiting, or can start no more threads.
-                break
-        drain(tokens[0])
+                pass
+            if not helpers:
+                _drain(work, turn)
+            concurrent.futures.wait(helpers)
+        except BaseException:
+            turn.clear()
+            concurrent.futures.wait([helper for helper in helpers if not helper.cancel()])
+            raise
+        for helper in helpers:
+            helper.result()
+
+
+def _drain(work: Callable[[T], object], turn: collections.deque[T]) -> None:
+    try:
+        while True:
+            try:
+                item = turn.popleft()
+            except IndexError:
+                return
+            work(item)
     finally:
-        stopped = True
-        helpers = [helper for helper in helpers if not helper.cancel()]
-        concurrent.futures.wait(helpers)
-        _working.difference_update(tokens)
-    for helper in helpers:
-        helper.result()
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0))
+        turn.clear()
 
 
 @functools.cache
 def _pool() -> concurrent.futures.Executor:
-    return concurrent.futures.ThreadPoolExecutor(_cores(), "ipcrc-kv")
+    return concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)), "ipcrc-kv")
 
 
 os.register_at_fork(after_in_child=_pool.cache_clear)
-os.register_at_fork(after_in_child=_working.clear)
