@@ -121,12 +121,25 @@ def erase(txn: Transaction, layout: Layout, kind: bytes, block: int, rows: range
 
 
 def stored(txn: Transaction, layout: Layout, kind: bytes, rows: range) -> Iterator[int]:
-    """The blocks that these rows touch and that have such a record, in order. It reads only keys."""
+    """The blocks that these rows touch and that have such a record, in order. Reads only keys."""
     blocks, cursor = layout.blocks_of(rows), txn.cursor()
     if not cursor.set_range(_key(kind, blocks.start)):
         return iter(())
     keys, end = map(_KEY.unpack, cursor.iternext(values=False)), (kind, blocks.stop)
     return (block for _, block in itertools.takewhile(end.__gt__, keys))
+
+
+def spans(txn: Transaction, layout: Layout, rows: range) -> list[tuple[int, int]]:
+    """The start and stop of what is stored in the blocks that these rows touch."""
+    found: list[tuple[int, int]] = []
+    for block in stored(txn, layout, DENSE, rows):
+        first = block * layout.block_rows
+        start = found.pop()[0] if found and found[-1][1] == first else first
+        found.append((start, first + layout.block_rows))
+    for block in stored(txn, layout, SPARSE, rows):
+        first, (_, slots) = block * layout.block_rows, _sparse(txn, layout, block)
+        found.append((first + slots[0], first + slots[-1] + 1))
+    return found
 
 
 def _update(

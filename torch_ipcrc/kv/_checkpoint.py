@@ -19,8 +19,8 @@ from ._stand_in import StandIn
 from ._store import Store
 
 if TYPE_CHECKING:
-    from torch.distributed.checkpoint import ChunkStorageMetadata, WriteItem
-    from torch.distributed.checkpoint.metadata import MetadataIndex
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+    from torch.distributed.checkpoint.planner import WriteItem
 
 # A chunk is in memory whole while it is saved or loaded.
 CHUNK_BYTES = 2**24
@@ -34,7 +34,7 @@ class Checkpointed(StandIn):
     _handle: Handle
     _owned: range
     _report: Report | bool | None
-    # Of the save or load that was planned last. The chunks are by key and first row; loads use None.
+    # Of the save or load that was planned last: by key, or None for a load, and by first row.
     _chunks: dict[str | None, dict[int, range]]
     _progress: Progress
 
@@ -42,7 +42,7 @@ class Checkpointed(StandIn):
     def _over(cls, handle: Handle, owned: range, report: Report | bool | None) -> Any:
         self = cls._of((handle.layout.rows, handle.layout.width), handle.layout.dtype)
         self._handle, self._owned, self._report, self._chunks = handle, owned, report, {}
-        self._progress = Progress(report, handle.path, len(owned))
+        self._restart_progress()
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -61,7 +61,7 @@ class Checkpointed(StandIn):
         if len(self) == 0:
             chunks = [range(0)]
         self._chunks[fqn] = {rows.start: rows for rows in chunks}
-        self._progress = Progress(self._report, self._handle.path, len(self._owned))
+        self._restart_progress()
         properties = metadata.TensorProperties(dtype=self.dtype)
         return [
             planner.WriteItem(
@@ -75,7 +75,7 @@ class Checkpointed(StandIn):
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
         # One chunk, since a saved chunk is read again for each of ours that it overlaps.
         self._chunks = {None: {self._owned.start: self._owned}}
-        self._progress = Progress(self._report, self._handle.path, len(self._owned))
+        self._restart_progress()
         return [self._describe(self._owned)] if self._owned else []
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
@@ -84,8 +84,11 @@ class Checkpointed(StandIn):
         rows, columns = chunks[index.offset[0]], range(self.shape[1])
         return Chunk._over(self._handle, rows, columns, self._progress)
 
+    def _restart_progress(self) -> None:
+        self._progress = Progress(self._report, self._handle.path, len(self._owned), self.shape[1])
+
     def _describe(self, rows: range) -> ChunkStorageMetadata:
-        from torch.distributed.checkpoint import ChunkStorageMetadata
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         return ChunkStorageMetadata(
             offsets=torch.Size([rows.start, 0]), sizes=torch.Size([len(rows), self.shape[1]])
@@ -93,7 +96,7 @@ class Checkpointed(StandIn):
 
 
 class Chunk(StandIn):
-    """A view of a table. It is read when it is pickled, and pickles as an ordinary tensor."""
+    """A view of a table, with the methods that a checkpoint's reader and writer call."""
 
     _handle: Handle
     _rows: range
@@ -114,27 +117,20 @@ class Chunk(StandIn):
         spans[dim] = spans[dim][start : start + length]
         return Chunk._over(self._handle, spans[0], spans[1], self._progress)
 
-    def cpu(self, *args: Any, **kwargs: Any) -> Chunk:
-        return self
+    def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.clone()
 
-    def clone(self, **kwargs: Any) -> Chunk:
-        """The writer clones a chunk before it saves it, which would give a gap its full size."""
-        return self
+    def clone(self, **kwargs: Any) -> Tensor:
+        # A gap stays a stand-in until it is pickled. The writer clones any tensor that is larger
+        # than its storage, which would give a gap its full size.
+        rows = self._read()
+        return self if rows is None else rows
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        with self._handle.call() as store:
-            if not store.stored_ranges(self._rows):
-                rows = torch.zeros((), dtype=self.dtype, device="cpu").expand(self.shape)
-            elif len(self._rows) <= store.layout.rows_in(CHUNK_BYTES):
-                rows = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-                store.read_range(self._rows.start, rows)
-            else:
-                raise RuntimeError(
-                    f"rows between {self._rows.start} and {self._rows.stop} of the table in "
-                    f"{self._handle.path} got their first values while it was being saved. Save "
-                    "again, once every rank and thread has finished writing."
-                )
-        self._progress.advance(len(self._rows))
+        """Pickles as an ordinary tensor, so that a checkpoint loads without this package."""
+        if (rows := self._read()) is None:
+            rows = torch.zeros((), dtype=self.dtype, device="cpu").expand(self.shape)
+            self._progress.advance(rows.numel())
         return rows.__reduce_ex__(protocol)
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Chunk:
@@ -142,18 +138,32 @@ class Chunk(StandIn):
         with self._handle.call() as store, store.writing(self._rows):
             if len(self._columns) == width and _is_gap(source):
                 store.erase(self._rows)
-                self._progress.advance(len(self._rows), width, width)
+                self._progress.advance(source.numel())
                 return self
             for part in cut(range(len(self._rows)), store.layout.rows_in(CHUNK_BYTES)):
                 values = source[part.start : part.stop].to("cpu", self.dtype)
                 if len(self._columns) < width:
-                    rows = values.new_empty((len(part), width))
-                    store.read_range(start + part.start, rows)
+                    rows = _read(store, start + part.start, len(part))
                     rows[:, self._columns.start : self._columns.stop] = values
                     values = rows
                 _restore(store, start + part.start, values)
-                self._progress.advance(len(part), len(self._columns), width)
+                self._progress.advance(len(part) * len(self._columns))
         return self
+
+    def _read(self) -> Tensor | None:
+        """None for a gap: rows that were never written."""
+        with self._handle.call() as store:
+            if not store.stored_ranges(self._rows):
+                return None
+            if len(self._rows) > store.layout.rows_in(CHUNK_BYTES):
+                raise RuntimeError(
+                    f"rows between {self._rows.start} and {self._rows.stop} of the table in "
+                    f"{self._handle.path} got their first values while it was being saved. Save "
+                    "again, once every rank and thread has finished writing."
+                )
+            rows = _read(store, self._rows.start, len(self._rows))
+        self._progress.advance(self.numel())
+        return rows[:, self._columns.start : self._columns.stop]
 
 
 def _plan(layout: Layout, owned: range, stored: list[range]) -> Iterator[range]:
@@ -165,8 +175,14 @@ def _plan(layout: Layout, owned: range, stored: list[range]) -> Iterator[range]:
             yield from cut(range(start, stop), chunk_rows)
             yield range(stop, rows.start)
             start = rows.start
-        stop = rows.stop
+        stop = max(stop, rows.stop)
     yield from cut(range(start, stop), chunk_rows)
+
+
+def _read(store: Store, start: int, length: int) -> Tensor:
+    rows = torch.empty((length, store.layout.width), dtype=store.layout.dtype, device="cpu")
+    store.read_range(start, rows)
+    return rows
 
 
 def _restore(store: Store, start: int, values: Tensor) -> None:
@@ -174,10 +190,10 @@ def _restore(store: Store, start: int, values: Tensor) -> None:
     sample = _is_nonzero(values[:: len(values) // 64 | 1])
     if 2 * int(sample.sum()) > len(sample):
         store.write_range(start, values)
-        return
-    kept = _is_nonzero(values).nonzero().flatten()
-    store.erase(range(start, start + len(values)))
-    store.write_rows(kept + start, _bytes(values)[kept].view(values.dtype))
+    else:
+        needed = _is_nonzero(values) | _is_nonzero(_read(store, start, len(values)))
+        places = needed.nonzero().flatten()
+        store.write_rows(places + start, _bytes(values)[places].view(values.dtype))
 
 
 def _is_gap(source: Tensor) -> bool:

@@ -32,8 +32,9 @@ class Folder:
         if not os.path.exists(self._file(_MANIFEST)):
             self._create_if_absent(new)
         self.layout = _read_manifest(self._file(_MANIFEST))
+        self.writable = self._may_write()
+        # After an open for writing, which gives a file a new number on some overlay file systems.
         self.identity = _identity(self._stat(_LOCK))
-        self.writable = os.access(self._file(_LOCK), os.W_OK, effective_ids=True)
         self._check_lengths()
 
     def shard_file(self, shard: int) -> str:
@@ -62,6 +63,15 @@ class Folder:
             return _identity(os.stat(self._file(_LOCK))) == self.identity
         except (FileNotFoundError, NotADirectoryError):
             return False
+
+    def _may_write(self) -> bool:
+        try:
+            with _opened(self._file(_LOCK), os.O_RDWR):
+                return True
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT):
+                return False
+            raise
 
     def _check_in_place(self) -> None:
         if not self.is_in_place():

@@ -45,7 +45,7 @@ class Handle:
 
     @contextlib.contextmanager
     def call(self) -> Iterator[Store]:
-        with (running := threading.RLock()) :
+        with (running := threading.RLock()):
             # Before looking at the store, so that close() either sees this call or stops it.
             self._calls.add(running)
             try:

@@ -1,4 +1,4 @@
-"""Where each row of a table is stored: rows make blocks, and stripes of blocks go round the shards."""
+"""Where each row is stored: rows make blocks, and stripes of blocks go round the shards."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

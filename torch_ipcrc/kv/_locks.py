@@ -33,6 +33,12 @@ class Locks:
     def __del__(self) -> None:
         self.close()
 
+    def open(self) -> int:
+        with self._mutex:
+            if self._descriptor is None:
+                self._descriptor = self._folder.open_lock_file()
+            return self._descriptor
+
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
@@ -68,13 +74,12 @@ class Locks:
                     self._claims = [other for other in self._claims if other is not claim]
 
     def _set(self, kind: int, start: int, length: int) -> None:
-        if self._descriptor is None:
+        descriptor = self._descriptor
+        if descriptor is None:
             if kind == _UNLOCKED:
                 return
-            with self._mutex:
-                if self._descriptor is None:
-                    self._descriptor = self._folder.open_lock_file()
-        fcntl.fcntl(self._descriptor, _SET_AND_WAIT, _flock(kind, os.SEEK_SET, start, length, 0))
+            descriptor = self.open()
+        fcntl.fcntl(descriptor, _SET_AND_WAIT, _flock(kind, os.SEEK_SET, start, length, 0))
 
 
 def _overlap(a: range, b: range) -> bool:

@@ -9,23 +9,23 @@ Report = Callable[[int, int], object]
 
 
 class Progress:
-    def __init__(self, report: Report | bool | None, path: str, total: int) -> None:
+    def __init__(self, report: Report | bool | None, path: str, rows: int, width: int) -> None:
         if not (report is None or isinstance(report, bool) or callable(report)):
             raise TypeError(
                 f"progress must be True or a function of (done, total), and is {report!r}."
             )
         self._report = self._print if report is True else report
-        self._path, self._total = path, total
+        self._path, self._rows, self._width = path, rows, width
+        self._elements = 0
         self._printed_at = time.monotonic()
         self._mutex = threading.Lock()
-        self._elements = 0
 
-    def advance(self, rows: int, columns: int = 1, width: int = 1) -> None:
-        """Counts some columns of some rows: a checkpoint may be cut either way."""
+    def advance(self, elements: int) -> None:
+        """It counts elements, and reports rows, since a checkpoint may be cut by columns too."""
         if self._report:
             with self._mutex:
-                self._elements += rows * columns
-                self._report(self._elements // width, self._total)
+                self._elements += elements
+                self._report(self._elements // self._width, self._rows)
 
     def _print(self, done: int, total: int) -> None:
         if done == total or time.monotonic() - self._printed_at >= 1:

@@ -2,11 +2,19 @@
 
 import contextlib
 import ctypes
+import mmap
 import sys
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# malloc maps new pages for any block of this size.
+_FRESH_BYTES = 2**25
+_MADV_POPULATE_WRITE = 23
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class _Memory(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
@@ -55,6 +63,10 @@ class Staged:
     @contextlib.contextmanager
     def filling(self, start: int, count: int) -> Iterator[memoryview]:
         if self._bytes is not None:
+            if self._tensor.nbytes >= _FRESH_BYTES:
+                _populate(
+                    self._tensor.data_ptr() + start * self._row_bytes, count * self._row_bytes
+                )
             yield self.read(start, count)
             return
         with self._on_stream(), torch.inference_mode(self._tensor.is_inference()):
@@ -70,4 +82,7 @@ class Staged:
         return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+def _populate(address: int, nbytes: int) -> None:
+    """Spares a fault for each page, taken with the GIL held. Before Linux 5.14 it does nothing."""
+    skew = address % mmap.PAGESIZE
+    _madvise(address - skew, nbytes + skew, _MADV_POPULATE_WRITE)

@@ -16,13 +16,13 @@ class StandIn(Tensor):
     and seem to have worked.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def _of(cls: type[S], shape: Sequence[int], dtype: torch.dtype) -> S:
         # With strides of zero, no count of bytes can overflow.
         made: S = Tensor._make_wrapper_subclass(
-            cls, shape, strides=[0] * len(shape), dtype=dtype, device="cpu"
+            cls, shape, strides=[0] * len(shape), dtype=dtype, device=torch.device("cpu")
         )
         return made
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import errno
-import heapq
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -36,10 +35,12 @@ class Store:
     def __init__(self, folder: Folder) -> None:
         self.folder, self.layout = folder, folder.layout
         self.start_afresh()
+        # While it is open, no other file can get the number by which the folder is known.
+        self.locks.open()
 
     def start_afresh(self) -> None:
         self.locks = Locks(self.folder)
-        self.shards = [Shard(self.folder, self.locks, n) for n in range(self.layout.shards)]
+        self.shards = [Shard(self, self.folder, self.locks, n) for n in range(self.layout.shards)]
         self.has_written = False
 
     def writing(self, rows: range) -> contextlib.AbstractContextManager[None]:
@@ -107,18 +108,10 @@ class Store:
 
     def stored_ranges(self, rows: range) -> list[range]:
         """Ranges, in order of their starts, outside which none of these rows has been written."""
-
-        def runs(txn: Transaction, layout: Layout) -> list[tuple[int, int]]:
-            found: list[tuple[int, int]] = []
-            kinds = (_blocks.stored(txn, layout, kind, rows) for kind in (DENSE, SPARSE))
-            for block in heapq.merge(*kinds):
-                first = found.pop()[0] if found and found[-1][1] >= block else block
-                found.append((first, block + 1))
-            return found
-
-        step = self.layout.block_rows
-        blocks = sorted(run for shard in self._shards_of(rows) for run in shard.read(runs))
-        return [range(max(a * step, rows.start), min(b * step, rows.stop)) for a, b in blocks]
+        shards = self._shards_of(rows)
+        spans = sorted(span for shard in shards for span in shard.read(_blocks.spans, rows))
+        clipped = (range(max(start, rows.start), min(stop, rows.stop)) for start, stop in spans)
+        return [span for span in clipped if span]
 
     def flush(self) -> None:
         if self.folder.writable:

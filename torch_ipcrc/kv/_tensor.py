@@ -73,14 +73,14 @@ class KVTensor(Checkpointed):
         with self._handle.call() as store:
             rows = _arguments.checked_range(store.layout, dim, start, length)
             _arguments.check_values(store.layout, values, len(rows))
-            counter = Progress(progress, self.path, len(rows))
+            counter = Progress(progress, self.path, *values.shape)
             with store.writing(rows):
                 if not progress:
                     store.write_range(rows.start, values)
                     return
                 for part in cut(range(len(rows)), store.layout.rows_in(_STEP_BYTES)):
                     store.write_range(rows[part.start], values[part.start : part.stop])
-                    counter.advance(len(part))
+                    counter.advance(len(part) * store.layout.width)
 
     def narrow(  # type: ignore[override]
         self, dim: int, start: int, length: int, *, device: Device = "cpu"

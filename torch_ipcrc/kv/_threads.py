@@ -3,12 +3,16 @@
 So more callers only lengthen a queue. They add no buffers, and no threads to compete for the cores.
 """
 
+from __future__ import annotations
+
 import collections
 import concurrent.futures
+import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -26,35 +30,47 @@ def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> N
     """
     pending = iter(items)
     while turn := collections.deque(itertools.islice(pending, _ITEMS_PER_TURN)):
-        helpers = []
-        try:
+        _take_turn(work, turn, min(threads, MAX_THREADS_PER_CALL, len(turn)))
+
+
+def _take_turn(work: Callable[[T], object], turn: collections.deque[T], threads: int) -> None:
+    errors: list[BaseException] = []
+
+    def drain(at_work: threading.Lock) -> None:
+        with at_work:
             try:
-                for _ in range(min(threads, MAX_THREADS_PER_CALL, len(turn))):
-                    helpers.append(_pool().submit(_drain, work, turn))
-            except RuntimeError:
-                # The interpreter is exiting, or can start no more threads.
-                pass
-            if not helpers:
-                _drain(work, turn)
-            concurrent.futures.wait(helpers)
-        except BaseException:
-            turn.clear()
-            concurrent.futures.wait([helper for helper in helpers if not helper.cancel()])
-            raise
-        for helper in helpers:
-            helper.result()
+                for item in _taken(turn):
+                    work(item)
+            except BaseException as error:
+                turn.clear()
+                errors.append(error)
 
-
-def _drain(work: Callable[[T], object], turn: collections.deque[T]) -> None:
+    # The futures can't say that all work is over: a submit() that raises may have queued its job.
+    locks, helpers = [threading.Lock() for _ in range(threads)], []
     try:
-        while True:
-            try:
-                item = turn.popleft()
-            except IndexError:
-                return
+        # It raises if the interpreter is exiting, or can start no more threads.
+        with contextlib.suppress(RuntimeError):
+            for lock in locks:
+                helpers.append(_pool().submit(drain, lock))
+        # One that ends has found the turn empty, so those still in the queue are not needed.
+        concurrent.futures.wait(helpers, return_when=concurrent.futures.FIRST_COMPLETED)
+        for item in _taken(turn):
             work(item)
     finally:
         turn.clear()
+        for lock in locks:
+            with lock:
+                pass
+        for helper in helpers:
+            helper.cancel()
+    if errors:
+        raise errors[0]
+
+
+def _taken(turn: collections.deque[T]) -> Iterator[T]:
+    with contextlib.suppress(IndexError):
+        while True:
+            yield turn.popleft()
 
 
 @functools.cache
