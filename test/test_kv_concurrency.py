@@ -1,11 +1,13 @@
 """A KVTensor under many threads and processes."""
 
 import contextlib
+import fcntl
 import gc
 import multiprocessing
 import os
 import pickle
 import shutil
+import struct
 import threading
 import time
 from concurrent import futures
@@ -124,6 +126,27 @@ def test_readers_never_see_half_a_row(table, pool, spawn):
 
     assert all(job.result() > 0 for job in [pool.submit(read) for _ in range(2)])
     writing.result()
+
+
+def test_a_new_reader_does_not_overtake_a_waiting_writer(table, pool, spawn):
+    writer, reader = spawn(), spawn()
+    for peer in writer, reader:
+        peer.run(f"{IMPORT}; table.narrow(0, 0, 1)", table=table)
+
+    def gate_is_shut():
+        asked = struct.pack("hhqqi4x", fcntl.F_RDLCK, 0, 0, 1, 0)
+        with open(f"{table.path}/table.lock") as file:
+            return fcntl.fcntl(file, fcntl.F_GETLK, asked)[:2] != struct.pack("h", fcntl.F_UNLCK)
+
+    def while_reading(*_):
+        writing = pool.submit(writer.run, "table.set_range(0, 0, 1, stamped(6, 1, 16))")
+        eventually(gate_is_shut)
+        reading = pool.submit(reader.get, "int(stamps(table.narrow(0, 0, 1)))")
+        assert not futures.wait([writing, reading], timeout=0.2).done
+        return reading
+
+    with table._handle.call() as store:
+        assert store.shards[0].read(while_reading).result() == 6
 
 
 def test_processes_that_create_one_table_at_once_all_get_it(tmp_path, pool, spawn):

@@ -20,6 +20,8 @@ _SET_AND_WAIT = 38
 _flock = struct.Struct("hhqqi4x").pack
 
 SHARED, EXCLUSIVE, _UNLOCKED = fcntl.F_RDLCK, fcntl.F_WRLCK, fcntl.F_UNLCK
+# Each shard has two bytes, and then each row has one.
+_FIRST_ROW = 2 * MAX_SHARDS
 
 
 class Locks:
@@ -46,10 +48,18 @@ class Locks:
 
     def lock_shard(self, shard: int, kind: int) -> None:
         """The caller has the shard's mutex."""
-        self._set(kind, shard, 1)
+        # The kernel lets new readers overtake a waiting writer, for ever if they are many. So they
+        # pass a gate, which a writer shuts before it waits.
+        gate = 2 * shard
+        if kind == SHARED:
+            self._set(SHARED, gate, 2)
+            self._set(_UNLOCKED, gate, 1)
+        else:
+            self._set(EXCLUSIVE, gate, 1)
+            self._set(EXCLUSIVE, gate + 1, 1)
 
     def unlock_shard(self, shard: int) -> None:
-        self._set(_UNLOCKED, shard, 1)
+        self._set(_UNLOCKED, 2 * shard, 2)
 
     @contextlib.contextmanager
     def writing(self, rows: range) -> Iterator[None]:
@@ -65,10 +75,10 @@ class Locks:
                     with lock:
                         pass
                 try:
-                    self._set(EXCLUSIVE, MAX_SHARDS + rows.start, len(rows))
+                    self._set(EXCLUSIVE, _FIRST_ROW + rows.start, len(rows))
                     yield
                 finally:
-                    self._set(_UNLOCKED, MAX_SHARDS + rows.start, len(rows))
+                    self._set(_UNLOCKED, _FIRST_ROW + rows.start, len(rows))
             finally:
                 with self._mutex:
                     self._claims = [other for other in self._claims if other is not claim]
