@@ -79,7 +79,8 @@ def test_the_files_are_as_the_docs_say(folder):
             for index, slot in enumerate(slots):
                 rows[16 * block + slot] = list(struct.unpack_from("<16h", value, 32 * index))
             kinds.add((block, kind))
-    assert rows == EXPECTED and {(1, b"d"), (1, b"s")} <= kinds
+    assert {row: values for row, values in rows.items() if any(values)} == EXPECTED
+    assert {(1, b"d"), (1, b"s")} <= kinds
 
 
 def test_the_files_are_of_lmdb_0_9_whatever_its_default(tmp_path):

@@ -159,6 +159,16 @@ def test_rewriting_rows_reuses_the_disk(tmp_path):
     assert sizes[-1] < 1.1 * sizes[5] and sizes[-1] < 2.5 * values.nbytes
 
 
+def test_filling_a_table_by_random_ids_leaves_few_free_pages(tmp_path):
+    values = torch.rand(32768, 128)
+    with KVTensor(tmp_path, values.shape, shards=8) as table:
+        order = torch.randperm(len(values), generator=torch.Generator().manual_seed(0))
+        for ids in order.split(1024):
+            table.set_weights_and_ids(values[ids], ids)
+        assert torch.equal(table.narrow(0, 0, len(values)), values)
+    assert disk_bytes(tmp_path) < 2.7 * values.nbytes
+
+
 def test_rows_may_be_larger_than_a_stripe(tmp_path):
     values = torch.rand(3, 600_000)
     with KVTensor(tmp_path, (5, 600_000), shards=2) as table:

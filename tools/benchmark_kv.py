@@ -74,7 +74,7 @@ def new_table(kind: type[Table], folder: str, rows: int) -> Iterator[Table]:
     # A virtual machine hands memory that has lain free back to its host, and the first to write to
     # it again is several times slower. So both sides get memory that was in use a moment ago.
     with tempfile.TemporaryFile(dir=folder) as scratch:
-        scratch.writelines([bytes(2**20)] * (rows // ROWS_PER_MIB * 5 // 4))
+        scratch.writelines([bytes(2**23)] * (rows * ROW_BYTES * 3 // 2 // 2**23))
     path = tempfile.mkdtemp(dir=folder)
     table = kind(f"{path}/table", (rows, WIDTH))
     try:

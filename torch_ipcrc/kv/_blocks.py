@@ -27,8 +27,9 @@ _key = _KEY.pack
 DENSE, SPARSE = b"d", b"s"
 
 _SLOT_BYTES = 2
-# A sparse record is folded into its dense one when it has more than this share of the rows.
-_FOLD_SHARE = 1 / 8
+# A sparse record is rewritten whole, so it must stay small. With more than the first share of the
+# rows it is folded into the dense record, and with more than the second it becomes one.
+_FOLD_SHARE, _DENSE_SHARE = 1 / 8, 1 / 2
 _NO_ROWS = memoryview(b"")
 
 
@@ -63,26 +64,27 @@ def write_range(txn: Transaction, layout: Layout, rows: range, data: memoryview)
 
 
 def read_rows(
-    txn: Transaction, layout: Layout, ids: Sequence[int], places: Iterable[int], out: memoryview
+    txn: Transaction,
+    layout: Layout,
+    blocks: Sequence[int],
+    offsets: Sequence[int],
+    targets: Sequence[int],
+    out: memoryview,
 ) -> None:
-    """Copies row ``ids[p]`` to row ``p`` of ``out``, for each place. Best in the order of ids."""
-    size, block_rows, get = layout.row_bytes, layout.block_rows, txn.get
-    any_sparse, zeros = txn.cursor().set_range(SPARSE), bytes(size)
-    block, dense, data, slots = -1, None, _NO_ROWS, _NO_ROWS
-    for place in places:
-        row, at = ids[place], place * size
-        if row // block_rows != block:
-            block = row // block_rows
-            dense = get(_key(DENSE, block))
+    """Copies rows, each given by its block, its offset in that and its offset in ``out``."""
+    size, get, any_sparse = layout.row_bytes, txn.get, txn.cursor().set_range(SPARSE)
+    current, dense, data, slots = -1, None, _NO_ROWS, _NO_ROWS
+    for block, offset, at in zip(blocks, offsets, targets, strict=True):
+        if block != current:
+            current, dense = block, get(_key(DENSE, block))
             if any_sparse:
                 data, slots = _sparse(txn, layout, block)
-        slot = row % block_rows
-        if slots and (index := bisect_left(slots, slot)) < len(slots) and slots[index] == slot:
-            out[at : at + size] = data[index * size : (index + 1) * size]
-        elif dense is not None:
-            out[at : at + size] = dense[slot * size : (slot + 1) * size]
-        else:
-            out[at : at + size] = zeros
+        if slots:
+            index = bisect_left(slots, offset // size)
+            if index < len(slots) and slots[index] * size == offset:
+                out[at : at + size] = data[index * size : (index + 1) * size]
+                continue
+        out[at : at + size] = bytes(size) if dense is None else dense[offset : offset + size]
 
 
 def write_rows(txn: Transaction, layout: Layout, ids: Sequence[int], data: memoryview) -> None:
@@ -153,9 +155,10 @@ def _update(
         i, j = bisect_left(slots, slot), bisect_left(slots, stop)
         data[i * size : j * size] = piece
         slots[i:j] = array("H", range(slot, stop))
-    if len(slots) < layout.block_rows:
-        is_large = len(slots) > layout.block_rows * _FOLD_SHARE
-        if not is_large or (dense := txn.get(_key(DENSE, block))) is None:
+    share = len(slots) / layout.block_rows
+    if share < 1:
+        dense = txn.get(_key(DENSE, block)) if share > _FOLD_SHARE else None
+        if dense is None and share <= _DENSE_SHARE:
             data += slots.tobytes()
             txn.put(_key(SPARSE, block), data)
             return

@@ -123,7 +123,7 @@ class Chunk(StandIn):
     def clone(self, **kwargs: Any) -> Tensor:
         # A gap stays a stand-in until it is pickled. The writer clones any tensor that is larger
         # than its storage, which would give a gap its full size.
-        rows = self._read()
+        rows = self._read() if self._fits_in_memory() else None
         return self if rows is None else rows
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -150,12 +150,15 @@ class Chunk(StandIn):
                 self._progress.advance(len(part) * len(self._columns))
         return self
 
+    def _fits_in_memory(self) -> bool:
+        return len(self._rows) <= self._handle.layout.rows_in(CHUNK_BYTES)
+
     def _read(self) -> Tensor | None:
         """None for a gap: rows that were never written."""
         with self._handle.call() as store:
             if not store.stored_ranges(self._rows):
                 return None
-            if len(self._rows) > store.layout.rows_in(CHUNK_BYTES):
+            if not self._fits_in_memory():
                 raise RuntimeError(
                     f"rows between {self._rows.start} and {self._rows.stop} of the table in "
                     f"{self._handle.path} got their first values while it was being saved. Save "

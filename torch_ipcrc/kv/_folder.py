@@ -1,6 +1,7 @@
 """A table's folder: its files, how they are created, and what must hold when they are opened."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import json
@@ -23,6 +24,7 @@ _LOCK = "table.lock"
 _LENGTHS = "table.lengths"
 _LENGTH = struct.Struct("<Q")
 _OUR_FILES = re.compile(r"table\.(json\.new|lock|lengths)|shard-\d{4}\.mdb")
+_libc = ctypes.CDLL(None)
 
 
 class Folder:
@@ -49,14 +51,18 @@ class Folder:
         self._check_in_place()
         return os.open(self._file(_LOCK), os.O_RDWR if self.writable else os.O_RDONLY)
 
-    def sync_shard(self, shard: int) -> None:
-        length = self.shard_length(shard)
+    def sync(self) -> None:
+        shards = range(self.layout.shards)
+        lengths = b"".join(_LENGTH.pack(self.shard_length(shard)) for shard in shards)
         try:
-            _sync(self.shard_file(shard))
-            with _opened(self._file(_LENGTHS), os.O_WRONLY) as lengths:
-                os.pwrite(lengths, _LENGTH.pack(length), shard * _LENGTH.size)
+            # The disk works on all files while this waits for each.
+            for step in _start_writeback, _sync:
+                for shard in shards:
+                    step(self.shard_file(shard))
+            with _opened(self._file(_LENGTHS), os.O_WRONLY) as descriptor:
+                os.pwrite(descriptor, lengths, 0)
         except OSError as error:
-            raise explain(error, self.shard_file(shard)) from error
+            raise explain(error, self.path) from error
 
     def is_in_place(self) -> bool:
         try:
@@ -209,6 +215,13 @@ def _shard_name(shard: int) -> str:
 
 def _identity(stat: os.stat_result) -> tuple[int, int]:
     return stat.st_dev, stat.st_ino
+
+
+def _start_writeback(path: str) -> None:
+    """Only a hint, so an error is left for fsync to report."""
+    with _opened(path, os.O_RDONLY) as descriptor:
+        whole, write = ctypes.c_int64(0), 2
+        _libc.sync_file_range(descriptor, whole, whole, write)
 
 
 def _sync(path: str) -> None:

@@ -1,9 +1,11 @@
 """Where each row is stored: rows make blocks, and stripes of blocks go round the shards."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
+
+Rows = TypeVar("Rows", int, torch.Tensor)
 
 DTYPES = {
     name: getattr(torch, name)
@@ -54,7 +56,7 @@ class Layout(NamedTuple):
     def stripe_rows(self) -> int:
         return self.block_rows * self.stripe_blocks
 
-    def shard_of(self, row: int) -> int:
+    def shard_of(self, row: Rows) -> Rows:
         # Each round of the shards starts one further on. Or threads that take equal parts of a
         # table would often all start at one shard.
         stripe = row // self.stripe_rows

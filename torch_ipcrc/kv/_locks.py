@@ -5,6 +5,7 @@ dies. All threads share one descriptor, so they must first exclude each other.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import struct
@@ -14,9 +15,11 @@ from collections.abc import Iterator
 from ._folder import Folder
 from ._layout import MAX_SHARDS
 
-# F_OFD_SETLKW, which not every build of Python names. Unlike with lockf(), the kernel reports no
-# false deadlock between threaded processes, and closing another descriptor releases nothing.
-_SET_AND_WAIT = 38
+# F_OFD_SETLK and F_OFD_SETLKW, which not every build of Python names. Unlike with lockf(), threaded
+# processes get no false report of deadlock, and closing another descriptor releases nothing.
+_SET, _SET_AND_WAIT = 37, 38
+# For calls that can't block. Among many threads, getting the GIL back costs more than they do.
+_fcntl_with_gil = ctypes.PyDLL(None).fcntl
 _flock = struct.Struct("hhqqi4x").pack
 
 SHARED, EXCLUSIVE, _UNLOCKED = fcntl.F_RDLCK, fcntl.F_WRLCK, fcntl.F_UNLCK
@@ -89,7 +92,9 @@ class Locks:
             if kind == _UNLOCKED:
                 return
             descriptor = self.open()
-        fcntl.fcntl(descriptor, _SET_AND_WAIT, _flock(kind, os.SEEK_SET, start, length, 0))
+        request = _flock(kind, os.SEEK_SET, start, length, 0)
+        if _fcntl_with_gil(descriptor, _SET, request) != 0:
+            fcntl.fcntl(descriptor, _SET_AND_WAIT, request)
 
 
 def _overlap(a: range, b: range) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import errno
 import itertools
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -23,10 +23,11 @@ from ._threads import for_each
 if TYPE_CHECKING:
     from ._blocks import Transaction
 
-# Ids are turned into Python's numbers this many at a time, and at most these bytes of their rows.
-_BATCH_IDS, _BATCH_BYTES = 2**16, 2**25
+# Ids are taken this many at a time, which is too few for torch to wake its threads, and at most
+# these bytes of their rows.
+_BATCH_IDS, _BATCH_BYTES = 32_000, 2**25
 # Blocks that one transaction changes a few rows of, or erases.
-_BLOCKS_AT_ONCE = 64
+_BLOCKS_AT_ONCE = 32
 
 
 class Store:
@@ -69,12 +70,14 @@ class Store:
         for_each(write, cut(rows, step), threads=min(len(rows) // step, len(self.shards)))
 
     def read_rows(self, ids: Tensor, out: Tensor) -> None:
-        staged = Staged(out)
+        staged, size, block_rows = Staged(out), self.layout.row_bytes, self.layout.block_rows
         for part in self._batches(ids):
-            batch = ids[part.start : part.stop].tolist()
+            rows, places, groups = self._by_shard(*ids[part.start : part.stop].sort())
+            blocks, offsets = (rows // block_rows).tolist(), (rows % block_rows * size).tolist()
+            targets = (places * size).tolist()
             with staged.filling(part.start, len(part)) as data:
-                for shard, places in self._by_shard(batch):
-                    shard.read(_blocks.read_rows, batch, places, data)
+                for shard, its in groups:
+                    shard.read(_blocks.read_rows, blocks[its], offsets[its], targets[its], data)
 
     def write_rows(self, ids: Tensor, values: Tensor) -> None:
         # Only the last of repeated ids is written, so that no reader or kill can find another.
@@ -83,12 +86,12 @@ class Store:
         is_last[-1:] = True
         ids, sources, staged = ids[is_last], sources[is_last], Staged(values)
         for part in self._batches(ids):
-            batch = ids[part.start : part.stop].tolist()
-            batch_sources = sources[part.start : part.stop].tolist()
-            for shard, places in self._by_shard(batch):
-                for some in self._transactions(batch, places):
-                    data = staged.select([batch_sources[p] for p in some])
-                    shard.write(_blocks.write_rows, [batch[p] for p in some], data)
+            batch = slice(part.start, part.stop)
+            rows, places, groups = self._by_shard(ids[batch], sources[batch])
+            for shard, its in groups:
+                its_rows, its_places = rows[its].tolist(), places[its].tolist()
+                for some in self._transactions(its_rows):
+                    shard.write(_blocks.write_rows, its_rows[some], staged.select(its_places[some]))
 
     def erase(self, rows: range) -> None:
         """Takes time for the blocks that are stored, however long the range is."""
@@ -115,8 +118,7 @@ class Store:
 
     def flush(self) -> None:
         if self.folder.writable:
-            for number in range(len(self.shards)):
-                self.folder.sync_shard(number)
+            self.folder.sync()
 
     def _shard_of(self, row: int) -> Shard:
         return self.shards[self.layout.shard_of(row)]
@@ -129,19 +131,23 @@ class Store:
     def _batches(self, ids: Tensor) -> Iterator[range]:
         return cut(range(len(ids)), min(_BATCH_IDS, self.layout.rows_in(_BATCH_BYTES)))
 
-    def _by_shard(self, ids: list[int]) -> Iterator[tuple[Shard, list[int]]]:
-        """For each shard, the places in ``ids`` of its rows, in the order of the rows."""
-        step, count = self.layout.stripe_rows, len(self.shards)
-        groups = collections.defaultdict(list)
-        for place, row in enumerate(ids):
-            # Layout.shard_of, without the cost of a call for each id.
-            stripe = row // step
-            groups[(stripe + stripe // count) % count].append(place)
-        for number, places in groups.items():
-            yield self.shards[number], sorted(places, key=ids.__getitem__)
+    def _by_shard(
+        self, ids: Tensor, places: Tensor
+    ) -> tuple[Tensor, Tensor, list[tuple[Shard, slice]]]:
+        """Puts the ids and their places in the order of their shards, and says which has which."""
+        numbers, order = self.layout.shard_of(ids).sort(stable=True)
+        numbers, counts = numbers.unique_consecutive(return_counts=True)
+        bounds = itertools.pairwise(itertools.accumulate(counts.tolist(), initial=0))
+        shards = (self.shards[number] for number in numbers.tolist())
+        groups = [(shard, slice(*bound)) for shard, bound in zip(shards, bounds, strict=True)]
+        return ids.index_select(0, order), places.index_select(0, order), groups
 
-    def _transactions(self, ids: list[int], places: list[int]) -> Iterator[list[int]]:
-        step = self.layout.block_rows
-        blocks = (list(group) for _, group in itertools.groupby(places, lambda p: ids[p] // step))
-        while some := list(itertools.islice(blocks, _BLOCKS_AT_ONCE)):
-            yield list(itertools.chain.from_iterable(some))
+    def _transactions(self, ids: list[int]) -> Iterator[slice]:
+        """Cuts ids that rise into parts that touch few blocks each."""
+        step, start = self.layout.block_rows, 0
+        while (stop := start) < len(ids):
+            for _ in range(_BLOCKS_AT_ONCE):
+                if stop < len(ids):
+                    stop = bisect_left(ids, (ids[stop] // step + 1) * step, stop)
+            yield slice(start, stop)
+            start = stop

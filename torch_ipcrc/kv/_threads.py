@@ -17,10 +17,14 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+# Each takes the GIL for a moment at every block. More of them only queue for it.
+MAX_THREADS = 8
 # The rest of the cores stay free for other callers, and for whatever makes the rows.
 MAX_THREADS_PER_CALL = 4
 # A call then goes to the back of the queue, so that a long one does not hold up the others.
 _ITEMS_PER_TURN = 64
+
+_calls: set[object] = set()
 
 
 def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
@@ -28,9 +32,14 @@ def for_each(work: Callable[[T], object], items: Iterable[T], threads: int) -> N
 
     The first error stops the rest. No work goes on once this has returned or raised.
     """
-    pending = iter(items)
-    while turn := collections.deque(itertools.islice(pending, _ITEMS_PER_TURN)):
-        _take_turn(work, turn, min(threads, MAX_THREADS_PER_CALL, len(turn)))
+    pending, call = iter(items), object()
+    try:
+        _calls.add(call)
+        while turn := collections.deque(itertools.islice(pending, _ITEMS_PER_TURN)):
+            share = -(-_pool_size() // max(len(_calls), 1))
+            _take_turn(work, turn, min(threads, share, MAX_THREADS_PER_CALL, len(turn)))
+    finally:
+        _calls.discard(call)
 
 
 def _take_turn(work: Callable[[T], object], turn: collections.deque[T], threads: int) -> None:
@@ -74,8 +83,19 @@ def _taken(turn: collections.deque[T]) -> Iterator[T]:
 
 
 @functools.cache
+def _pool_size() -> int:
+    return min(len(os.sched_getaffinity(0)), MAX_THREADS)
+
+
+@functools.cache
 def _pool() -> concurrent.futures.Executor:
-    return concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)), "ipcrc-kv")
+    return concurrent.futures.ThreadPoolExecutor(_pool_size(), "ipcrc-kv")
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)
+def _forget_threads() -> None:
+    _calls.clear()
+    _pool_size.cache_clear()
+    _pool.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_threads)
