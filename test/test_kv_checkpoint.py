@@ -10,7 +10,7 @@ from kv_tables import disk_bytes, noise, same_bits, small_blocks  # noqa: F401
 from peers import MIB
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from torch_ipcrc.kv import KVTensor, _checkpoint
+from torch_ipcrc.kv import KVTensor, _checkpoint, _layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 SHAPE = (1000, 8)
@@ -96,6 +96,18 @@ def test_a_load_replaces_every_row_even_with_unwritten_ones(new, saved):
     for target in new(torch.rand(SHAPE)), torch.rand(SHAPE):
         dcp.load({"table": target}, checkpoint_id=saved)
         assert same_bits(whole(target), whole(source))
+
+
+@pytest.mark.parametrize("dtype", _layout.DTYPES.values(), ids=str)
+def test_zero_rows_of_a_tensor_take_no_disk_in_any_dtype(new, saved, tmp_path, dtype):
+    few, none = (torch.zeros(4000, 64 * dtype.itemsize, dtype=torch.uint8) for _ in range(2))
+    few[::500] = 1
+    tensors = {"few": few.view(dtype), "none": none.view(dtype)}
+    tables = {name: new(shape=(4000, 64), dtype=dtype) for name in tensors}
+    dcp.save(tensors, checkpoint_id=saved)
+    dcp.load(tables, checkpoint_id=saved)
+    assert all(same_bits(whole(tables[name]), tensors[name]) for name in tensors)
+    assert disk_bytes(tmp_path / "table0") - disk_bytes(tmp_path / "table1") < few.nbytes / 4
 
 
 def test_a_table_of_2_to_the_40_rows_stays_small(new, saved, tmp_path):

@@ -14,7 +14,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ._layout import Layout, cut
+from ._layout import Layout
 
 if TYPE_CHECKING:
     import lmdb
@@ -48,17 +48,18 @@ def read_range(txn: Transaction, layout: Layout, rows: range, out: memoryview) -
 
 
 def write_range(txn: Transaction, layout: Layout, rows: range, data: memoryview) -> None:
-    size, block_rows, whole = layout.row_bytes, layout.block_rows, []
+    size, block_bytes, whole = layout.row_bytes, layout.block_bytes, []
     sparse = set(stored(txn, layout, SPARSE, rows))
-    for part in cut(rows, block_rows):
-        block, slot = divmod(part.start, block_rows)
-        piece = data[(part.start - rows.start) * size : (part.stop - rows.start) * size]
-        if len(part) < block_rows:
-            _update(txn, layout, block, [(slot, piece)])
-            continue
-        whole.append((_key(DENSE, block), piece))
-        if block in sparse:
-            txn.delete(_key(SPARSE, block))
+    at, slot, end = 0, rows.start % layout.block_rows, len(data)
+    for block in layout.blocks_of(rows):
+        stop = at + block_bytes - slot * size
+        if slot or stop > end:
+            _update(txn, layout, block, [(slot, data[at:stop])])
+        else:
+            whole.append((_key(DENSE, block), data[at:stop]))
+            if block in sparse:
+                txn.delete(_key(SPARSE, block))
+        at, slot = stop, 0
     # One call holds the GIL only for moments, so other writers seldom have to sleep for it.
     txn.cursor().putmulti(whole)
 

@@ -1,6 +1,7 @@
 """The life of an open table: opening, calls in flight, closing and forking."""
 
 import contextlib
+import importlib
 import os
 import threading
 import weakref
@@ -21,8 +22,9 @@ class Handle:
     """One open of a folder. It is closed apart from any other open of the same folder."""
 
     def __init__(self, path: str, new: Layout | None) -> None:
-        # With the lock, so that no fork copies a half-made environment.
+        # With the lock, so that no fork copies a half-made import or environment.
         with _registry_lock:
+            importlib.import_module("lmdb")
             folder = Folder(path, new)
             store = _stores.get(folder.identity)
             if store is None or store.layout != folder.layout:

@@ -1,4 +1,4 @@
-"""The threads that write large ranges: one for each core, shared by all callers and tables.
+"""The threads that write large ranges. All callers and tables share them.
 
 So more callers only lengthen a queue. They add no buffers, and no threads to compete for the cores.
 """
