@@ -58,7 +58,9 @@ class Worker:
         self.made += 1
         number = self.life << COUNT_BITS | self.made
         size = self.random.choice([1, 64, 64, 500, 500, 8000, 8000, 8000, 300_000])
-        tensor = ipcrc.empty(size, dtype=torch.int64, device=self.device).fill_(number)
+        # On a GPU, ipcrc.empty() would never span extents.
+        empty = torch.empty if self.device == "cuda" else ipcrc.empty
+        tensor = empty(size, dtype=torch.int64, device=self.device).fill_(number)
         self.held.append((tensor, number))
 
     def send(self):

@@ -27,7 +27,9 @@ context.set_forkserver_preload(["torch", "torch_ipcrc"])
 
 
 def filled(value, device, nbytes=4 * MIB):
-    return ipcrc.empty(nbytes // 4, dtype=torch.int32, device=device).fill_(value)
+    """Placed as any CUDA tensor is, if it can be: ipcrc.empty() would never span extents."""
+    empty = torch.empty if device == "cuda" and ipcrc.is_installed() else ipcrc.empty
+    return empty(nbytes // 4, dtype=torch.int32, device=device).fill_(value)
 
 
 def holds(tensor, value):

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 JOIN = """
     import pytest, warnings
     import torch.distributed as dist
-    import torch_ipcrc._window as W; ipcrc.Window = W.Window; hasattr(torch.ops.ipcrc, "window_put") or W.register_ops(ipcrc._ops._define)  # TEMP
     # NCCL lets two ranks share a GPU only if it takes them to be on different hosts.
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", GLOO_SOCKET_IFNAME="lo")
     dist.init_process_group(backend, init_method=f"file://{path}", rank=rank, world_size=size)

@@ -32,7 +32,7 @@ def test_a_captured_window_keeps_no_buffer_and_replays_right(ranks, deregister):
             with pytest.warns(UserWarning, match="answer for the buffer's life"):
                 win.tensor_register(buffer)
             assert win.get_tensor() is None
-            print("NCCL under capture:", win.nccl_reason)
+            assert win.nccl_registered, win.nccl_reason
             result, address = exchange(win, buffer, x), buffer.data_ptr()
             if {deregister}:
                 win.tensor_deregister()
@@ -88,9 +88,15 @@ def test_buffers_that_are_dropped_in_turn_share_their_memory(ranks):
 
 
 def test_the_calls_do_not_block_the_host(ranks):
-    ranks.run("win = ipcrc.Window(); win.tensor_register(buffer := numbers(0)); ones = numbers(1); busy(0); buffer.clone(); finish(device)")
-    ranks[0].run("win.wait_signal(1); seen = buffer.clone(); assert not torch.cuda.current_stream().query()")
-    ranks[1].run("busy(1); win.put(ones, 0); win.signal(0); assert not torch.cuda.current_stream().query()")
+    ranks.run(
+        "win = ipcrc.Window(); win.tensor_register(buffer := numbers(0)); ones = numbers(1); busy(0); buffer.clone(); finish(device)"
+    )
+    ranks[0].run(
+        "win.wait_signal(1); seen = buffer.clone(); assert not torch.cuda.current_stream().query()"
+    )
+    ranks[1].run(
+        "busy(1); win.put(ones, 0); win.signal(0); assert not torch.cuda.current_stream().query()"
+    )
     assert ranks[0].get("holds(seen, 1)")
 
 

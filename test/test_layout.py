@@ -4,7 +4,7 @@ import re
 
 from peers import ROOT
 
-LAYERS = ["driver", "heap", "share", "pinned", "torch"]
+LAYERS = ["driver", "heap", "share", "pinned", "window", "torch"]
 SOURCES = sorted(path for path in (ROOT / "csrc").rglob("*") if path.is_file())
 
 

@@ -25,6 +25,7 @@ def numbers(device):
 
 def test_the_schemas():
     names = "share", "receive", "ref_count", "collect", "clear_cublas_workspaces"
+    names += "window_put", "window_signal", "window_wait_signal"
     schemas = (getattr(ops, name).default._schema for name in names)
     assert_expected_inline(
         "\n".join(map(str, schemas)),
@@ -33,7 +34,10 @@ ipcrc::share(Tensor tensor, int readers=1, float? ttl=None) -> Tensor
 ipcrc::receive(Tensor ticket, SymInt[] size, ScalarType dtype, Device device, SymInt[]? stride=None, float timeout=30.) -> Tensor
 ipcrc::ref_count(Tensor tensor) -> Tensor
 ipcrc::collect() -> ()
-ipcrc::clear_cublas_workspaces() -> ()""",
+ipcrc::clear_cublas_workspaces() -> ()
+ipcrc::window_put(SymInt window, Tensor src, SymInt rank, SymInt offset=0) -> ()
+ipcrc::window_signal(SymInt window, SymInt rank) -> ()
+ipcrc::window_wait_signal(SymInt window, SymInt rank) -> ()""",
     )
 
 

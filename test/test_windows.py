@@ -1,6 +1,5 @@
 """Windows between three gloo ranks on the host, and two NCCL ranks on a GPU."""
 
-import os
 import subprocess
 import sys
 import threading
@@ -161,7 +160,9 @@ def test_a_rank_that_dies_before_it_registers_leaves_nobody_waiting(spawn, tmp_p
     ranks = Ranks(spawn, tmp_path, "cpu", 2)
     ranks.run("win = ipcrc.Window()")
     ranks[1].kill()
-    ranks[0].run("with raises(ipcrc.PeerGoneError, 'rank 1 ended'): win.tensor_register(numbers(0))")
+    ranks[0].run(
+        "with raises(ipcrc.PeerGoneError, 'rank 1 ended'): win.tensor_register(numbers(0))"
+    )
 
 
 def test_windows_come_and_go_for_ever_and_work_in_subgroups(spawn, tmp_path):
@@ -233,6 +234,8 @@ def test_the_benchmark_runs_under_torchrun():
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command += [ROOT / "tools/benchmark_windows.py", "--device=cpu", "--mib=1", "--trips=20"]
-    done = subprocess.run(command, env=python_environment(), capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        command, env=python_environment(), capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == 0, done.stderr
     assert "round trip" in done.stdout

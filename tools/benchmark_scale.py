@@ -42,7 +42,8 @@ def resident() -> int:
 
 
 def blocks(count: int, device: str) -> list[torch.Tensor]:
-    return [ipcrc.empty(128, device=device) for _ in range(count)]
+    empty = torch.empty if device == "cuda" else ipcrc.empty
+    return [empty(128, device=device) for _ in range(count)]
 
 
 def keep(ticket: ipcrc.Ticket) -> None:

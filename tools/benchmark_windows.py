@@ -18,7 +18,6 @@ import torch.distributed as dist
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch_ipcrc as ipcrc
-import torch_ipcrc._window as W; ipcrc.Window = W.Window  # noqa  # TEMP
 
 
 def compare(title: str, repeats: int, **actions: Callable[[], object]) -> None:
@@ -44,7 +43,9 @@ def compare(title: str, repeats: int, **actions: Callable[[], object]) -> None:
 
 
 def large_put(mib: int, rank: int) -> None:
-    source, local, buffer = (ipcrc.empty(mib << 20, dtype=torch.uint8).fill_(rank) for _ in range(3))
+    source, local, buffer = (
+        ipcrc.empty(mib << 20, dtype=torch.uint8).fill_(rank) for _ in range(3)
+    )
     with ipcrc.Window() as window:
         window.tensor_register(buffer)
         compare(
@@ -67,7 +68,9 @@ def round_trip(trips: int, rank: int) -> None:
         compare(
             "round trip of 4 KiB",
             trips,
-            send_and_recv=in_turn(lambda: dist.send(source, other), lambda: dist.recv(buffer, other)),
+            send_and_recv=in_turn(
+                lambda: dist.send(source, other), lambda: dist.recv(buffer, other)
+            ),
             window=in_turn(
                 lambda: (window.put(source, other), window.signal(other)),
                 lambda: window.wait_signal(other),
@@ -91,7 +94,9 @@ def main() -> None:
         where = torch.cuda.get_device_name()
         if torch.cuda.device_count() == 1:
             where = f"one {where}, so NCCL goes through sockets"
-            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+            os.environ.update(
+                NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
+            )
     torch.set_default_device(arguments.device)
     dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
     if rank == 0:

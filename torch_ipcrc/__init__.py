@@ -10,17 +10,21 @@ from ._install import allocator, install, is_installed
 from ._memory import SharedBlock, collect, empty, empty_cache, holders, ref_count, stats
 from ._settings import settings as _settings_now
 from ._sharing import Ticket, drain, receive, revoke_unopened, share
+from ._window import Window
+from .kv import KVTensor
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BadMessageError",
     "IpcError",
+    "KVTensor",
     "PeerGoneError",
     "PeerTimeoutError",
     "SharedBlock",
     "StaleMessageError",
     "Ticket",
+    "Window",
     "allocator",
     "collect",
     "cublas",

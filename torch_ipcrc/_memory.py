@@ -41,7 +41,8 @@ def empty(
 ) -> torch.Tensor:
     """An uninitialised tensor in shareable memory, whether or not the allocator is installed.
 
-    ``device`` is ``"cuda"`` or ``"cpu"``. The defaults are those of ``torch.empty``.
+    ``device`` is ``"cuda"`` or ``"cpu"``. The defaults are those of ``torch.empty``. On a GPU it
+    is placed so that NCCL can register it: at a multiple of 4096 bytes, and in one extent.
     """
     lengths: Any = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
     shape = [operator.index(length) for length in lengths]

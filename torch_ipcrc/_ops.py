@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._library.effects import EffectType
 
-from . import _inductor, _memory, _sharing, _sharing_kernels, cublas
+from . import _inductor, _memory, _sharing, _sharing_kernels, _window, cublas
 
 _library = torch.library.Library("ipcrc", "DEF")
 
@@ -43,3 +43,4 @@ def register() -> None:
     )
     _define("collect() -> ()", _memory.collect, _inductor.prepare)
     _define("clear_cublas_workspaces() -> ()", cublas.clear, _inductor.prepare)
+    _window.register_ops(_define)

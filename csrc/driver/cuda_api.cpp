@@ -22,6 +22,7 @@ const CudaApi* load_cuda_api() {
 #define IPCRC_LOAD(name) \
   api.name = reinterpret_cast<decltype(api.name)>(cuda_symbol(library, IPCRC_QUOTE(name)));
   IPCRC_CUDA_FUNCTIONS(IPCRC_LOAD)
+  IPCRC_LOAD(cuStreamGetCaptureInfo_v2)
 #undef IPCRC_LOAD
 #undef IPCRC_QUOTE
   const CUresult result = api.cuInit(0);

@@ -6,48 +6,57 @@
 namespace ipcrc {
 
 // cuda.h defines some of these names as macros for a versioned one; the table follows it.
-#define IPCRC_CUDA_FUNCTIONS(X)     \
-  X(cuCtxGetCurrent)                \
-  X(cuCtxSetCurrent)                \
-  X(cuCtxSynchronize)               \
-  X(cuDeviceCanAccessPeer)          \
-  X(cuDeviceGet)                    \
-  X(cuDeviceGetAttribute)           \
-  X(cuDeviceGetCount)               \
-  X(cuDeviceGetUuid)                \
-  X(cuDevicePrimaryCtxRetain)       \
-  X(cuEventCreate)                  \
-  X(cuEventDestroy)                 \
-  X(cuEventQuery)                   \
-  X(cuEventRecord)                  \
-  X(cuGetErrorString)               \
-  X(cuInit)                         \
-  X(cuMemAddressFree)               \
-  X(cuMemAddressReserve)            \
-  X(cuMemCreate)                    \
-  X(cuMemExportToShareableHandle)   \
-  X(cuMemGetAllocationGranularity)  \
-  X(cuMemGetInfo)                   \
-  X(cuMemHostGetDevicePointer)      \
-  X(cuMemHostRegister)              \
-  X(cuMemHostUnregister)            \
-  X(cuMemImportFromShareableHandle) \
-  X(cuMemMap)                       \
-  X(cuMemRelease)                   \
-  X(cuMemSetAccess)                 \
-  X(cuMemUnmap)                     \
-  X(cuStreamGetId)                  \
-  X(cuStreamIsCapturing)            \
-  X(cuStreamQuery)                  \
-  X(cuStreamWaitEvent)              \
-  X(cuStreamWaitValue64)            \
-  X(cuStreamWriteValue64)           \
-  X(cuThreadExchangeStreamCaptureMode)
+#define IPCRC_CUDA_FUNCTIONS(X)        \
+  X(cuCtxGetCurrent)                   \
+  X(cuCtxSetCurrent)                   \
+  X(cuCtxSynchronize)                  \
+  X(cuDeviceCanAccessPeer)             \
+  X(cuDeviceGet)                       \
+  X(cuDeviceGetAttribute)              \
+  X(cuDeviceGetCount)                  \
+  X(cuDeviceGetUuid)                   \
+  X(cuDevicePrimaryCtxRetain)          \
+  X(cuEventCreate)                     \
+  X(cuEventDestroy)                    \
+  X(cuEventQuery)                      \
+  X(cuEventRecord)                     \
+  X(cuGetErrorString)                  \
+  X(cuGraphRetainUserObject)           \
+  X(cuInit)                            \
+  X(cuLaunchKernel)                    \
+  X(cuMemAddressFree)                  \
+  X(cuMemAddressReserve)               \
+  X(cuMemCreate)                       \
+  X(cuMemExportToShareableHandle)      \
+  X(cuMemGetAllocationGranularity)     \
+  X(cuMemGetInfo)                      \
+  X(cuMemHostGetDevicePointer)         \
+  X(cuMemHostRegister)                 \
+  X(cuMemHostUnregister)               \
+  X(cuMemImportFromShareableHandle)    \
+  X(cuMemMap)                          \
+  X(cuMemRelease)                      \
+  X(cuMemSetAccess)                    \
+  X(cuMemUnmap)                        \
+  X(cuMemcpyAsync)                     \
+  X(cuModuleGetFunction)               \
+  X(cuModuleLoadData)                  \
+  X(cuStreamGetId)                     \
+  X(cuStreamIsCapturing)               \
+  X(cuStreamQuery)                     \
+  X(cuStreamWaitEvent)                 \
+  X(cuStreamWaitValue64)               \
+  X(cuStreamWriteValue64)              \
+  X(cuThreadExchangeStreamCaptureMode) \
+  X(cuUserObjectCreate)
 
 struct CudaApi {
 #define IPCRC_DECLARE(name) decltype(&::name) name;
   IPCRC_CUDA_FUNCTIONS(IPCRC_DECLARE)
 #undef IPCRC_DECLARE
+  // The one form of this that every supported driver has. CUDA 13's header no longer declares it.
+  CUresult (*cuStreamGetCaptureInfo_v2)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                                        const CUgraphNode**, size_t*);
 
   // Loads and initialises libcuda once. Null where there is no driver or no GPU.
   static const CudaApi* get();

@@ -11,6 +11,10 @@ namespace ipcrc {
 // Every block's address and size are multiples of this, as with the stock allocator.
 inline constexpr size_t kBlockAlignment = 512;
 
+// NCCL registers only a block that starts at a multiple of this, and lies in one extent.
+inline constexpr size_t kRegistrableAlignment = 4096;
+enum class Placement { kAnywhere, kRegistrable };
+
 // The sharing layer's name for a shared block. The heap only stores it.
 using Slot = uint32_t;
 inline constexpr Slot kNoSlot = UINT32_MAX;

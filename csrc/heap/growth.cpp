@@ -27,7 +27,7 @@ Growth::Growth(HeapParts parts, Stream stream, Tally& tally, std::span<Pool* con
 bool Growth::grow(Pool& pool, size_t size, bool may_move, const Stack& stack) {
   Supply& supply = parts_.supply;
   if (size > supply.limit()) return false;
-  if (pool.traits().fixed) return grow_fixed(pool, size, stack);
+  if (pool.traits().fixed) return grow_by_one_extent(pool, size, stack);
 
   std::vector<Pool::FreeExtent> free;
   // A graph's pool would never give an extent back, and a small one would pin it with a few blocks.
@@ -120,12 +120,17 @@ bool Growth::carry_out(Pool& pool, const Plan& plan, size_t size, const Stack& s
   return true;
 }
 
-bool Growth::grow_fixed(Pool& pool, size_t size, const Stack& stack) {
+bool Growth::grow_by_one_extent(Pool& pool, size_t size, const Stack& stack) {
   Supply& supply = parts_.supply;
-  // A hole on either side keeps it from merging with its neighbours.
-  const size_t gap = supply.granularity();
-  for (const size_t wanted : {fixed_segment_size(size), size}) {
-    const size_t extent_size = round_up(wanted, gap);
+  const bool fixed = pool.traits().fixed;
+  // A hole on either side keeps a fixed segment from merging with its neighbours.
+  const size_t gap = fixed ? supply.granularity() : 0;
+  // What is left over must hold whole blocks, or it would be of no use to more such requests.
+  const size_t generous =
+      fixed ? fixed_segment_size(size)
+            : std::max(size, supply.generous_size(pool.reserved(), load_of(pool)) / size * size);
+  for (const size_t wanted : {generous, size}) {
+    const size_t extent_size = round_up(wanted, supply.granularity());
     if (!supply.allows(extent_size)) continue;
     Block* hole = pool.find_hole(supply.driver(), extent_size + 2 * gap);
     const auto extent = hole ? supply.make_exactly({hole->address + gap, extent_size}) : nullptr;

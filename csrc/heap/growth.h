@@ -38,6 +38,8 @@ class Growth {
 
   // Gives `pool` a free block of `size`, or returns false and changes nothing.
   bool grow(Pool& pool, size_t size, bool may_move, const Stack& stack);
+  // The same, with a block that lies in one extent.
+  bool grow_by_one_extent(Pool& pool, size_t size, const Stack& stack);
 
   // These take an extent out of its pool, or put it back, and keep the counts and the journal.
   Pool::Departure take_out(const Pool::FreeExtent& free);
@@ -72,7 +74,6 @@ class Growth {
   std::vector<Pool::FreeExtent> movable() const;
   Plan plan_for(Pool::Site site, std::vector<Pool::FreeExtent> movable) const;
   bool carry_out(Pool& pool, const Plan& plan, size_t size, const Stack& stack);
-  bool grow_fixed(Pool& pool, size_t size, const Stack& stack);
   void count_arrival(const Pool& pool, Range range, const Stack& stack);
   void count_segments(const Pool& pool, int change);
 

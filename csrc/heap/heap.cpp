@@ -21,13 +21,15 @@ StreamPools* find_stream(StreamPools* pools, StreamHandle stream) {
 Heap::Heap(Driver& driver, ExtentPolicy policy, Marks& marks, Journal& journal, Hooks& hooks)
     : marks_(marks), journal_(journal), hooks_(hooks), supply_(driver, policy) {}
 
-Address Heap::allocate(size_t bytes, StreamHandle stream) {
+Address Heap::allocate(size_t bytes, StreamHandle stream, Placement placement) {
   if (bytes > FreeLists::kLargestSize) fail(bytes);
   StreamPools& pools = pools_of(stream);
   const Request request{bytes, private_pools_.route(stream),
-                        journal_.capture_stack(Tracer::Occasion::kAllocate)};
+                        journal_.capture_stack(Tracer::Occasion::kAllocate), placement};
   if (request.pool.traits.foreign) return 0;
-  Address address = pools.allocate(request);
+  Address address = placement == Placement::kAnywhere
+                        ? pools.allocate(request)
+                        : pools.allocate_slowly(request, StreamPools::Effort::kSearch);
   if (address == 0) address = allocate_slowly(pools, request);
   journal_.flush();
   return address;
@@ -39,7 +41,7 @@ Address Heap::allocate_slowly(StreamPools& pools, const Request& request) {
 
   if (request.pool.id == kDefaultPool) {
     for (const PoolSpec& lender : private_pools_.lenders()) {
-      const Request borrowed{request.bytes, lender, request.stack};
+      const Request borrowed{request.bytes, lender, request.stack, request.placement};
       if (const Address address = pools.allocate_slowly(borrowed, StreamPools::Effort::kSearch)) {
         return address;
       }

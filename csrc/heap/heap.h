@@ -19,7 +19,7 @@ class Heap {
 
   // `bytes` is not 0. Throws OutOfMemory once nothing more can be reclaimed. Returns 0 if the
   // request is routed to a pool whose memory is not ours.
-  Address allocate(size_t bytes, StreamHandle stream);
+  Address allocate(size_t bytes, StreamHandle stream, Placement placement = Placement::kAnywhere);
   // Throws unless `range` is free memory of this heap. It stays in the pool that it lies in.
   Address allocate_at(Range range, size_t requested);
 

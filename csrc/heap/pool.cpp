@@ -39,11 +39,35 @@ void Pool::put_back(Block& block) {
   make_free(block);
 }
 
+Block* Pool::take_registrable(size_t size) {
+  if (spec_.traits.no_split) return take_thoroughly(size);
+  Block* found = nullptr;
+  Range range{0, size};
+  const auto consider = [&](Block& free) {
+    if (found != nullptr) return;
+    for_each_overlapping(extents_, free.range(), [&](const auto& extent) {
+      const Address start =
+          round_up(std::max(free.address, extent->range().start), kRegistrableAlignment);
+      if (found == nullptr && start + size <= std::min(free.range().end(), extent->range().end())) {
+        found = &free;
+        range.start = start;
+      }
+    });
+  };
+  if (Block* likely = free_.find(size)) consider(*likely);
+  if (found == nullptr) free_.for_each_from(size, consider);
+  return found != nullptr ? take_from(*found, range) : nullptr;
+}
+
 Block* Pool::take_at(Range range) {
   Block* free = block_around(range.start);
-  if (!is(free, Block::State::kFree) || !free->range().contains(range)) return nullptr;
+  const bool possible = is(free, Block::State::kFree) && free->range().contains(range);
+  return possible ? take_from(*free, range) : nullptr;
+}
+
+Block* Pool::take_from(Block& free, Range range) {
   index_.make_room();
-  Block& block = cut_out(*free, range);
+  Block& block = cut_out(free, range);
   block.state = Block::State::kLive;
   index_.insert(block);
   return &block;

@@ -59,6 +59,7 @@ class Pool {
   // Each returns a live block, or null. It has exactly the size, unless the pool splits nothing.
   Block* take(size_t size) { return carve(free_.find(size), size); }
   Block* take_thoroughly(size_t size) { return carve(free_.find_thoroughly(size), size); }
+  Block* take_registrable(size_t size);
   Block* take_at(Range range);
   // Frees a block and merges it with its free neighbours.
   void put_back(Block& block);
@@ -98,6 +99,7 @@ class Pool {
 
  private:
   Block* carve(Block* free, size_t size);
+  Block* take_from(Block& free, Range range);
   Block* block_around(Address address) const;
   Block& cut_out(Block& free, Range range);
   Block& split(Block& block, size_t size);

@@ -41,14 +41,20 @@ Address StreamPools::allocate(const Request& request) {
 }
 
 Address StreamPools::allocate_slowly(const Request& request, Effort effort) {
-  const size_t size = round_up(request.bytes, kBlockAlignment);
+  const bool registrable = request.placement == Placement::kRegistrable;
+  const size_t size =
+      round_up(request.bytes, registrable ? kRegistrableAlignment : kBlockAlignment);
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
   Pool& pool = pool_for(request.pool, size_class_of(size));
-  Block* block = pool.take_thoroughly(size);
+  const auto take = [&] {
+    return registrable ? pool.take_registrable(size) : pool.take_thoroughly(size);
+  };
+  Block* block = take();
   if (block == nullptr && effort != Effort::kSearch &&
-      growth_.grow(pool, size, effort == Effort::kMoveOrGrow, request.stack)) {
-    block = pool.take_thoroughly(size);
+      (registrable ? growth_.grow_by_one_extent(pool, size, request.stack)
+                   : growth_.grow(pool, size, effort == Effort::kMoveOrGrow, request.stack))) {
+    block = take();
   }
   return hand_out(block, request);
 }

@@ -29,6 +29,7 @@ struct Request {
   size_t bytes;
   PoolSpec pool;
   Stack stack;
+  Placement placement = Placement::kAnywhere;
 };
 
 // The size is 0 for no block.
@@ -46,7 +47,7 @@ class alignas(64) StreamPools {
   Heap& heap() const { return heap_; }
   Stream stream() const { return stream_; }
 
-  // These return 0 if they fail. The first makes no driver call.
+  // These return 0 if they fail. The first makes no driver call, and places anywhere.
   Address allocate(const Request& request);
   Address allocate_slowly(const Request& request, Effort effort);
   // `range` lies in `pool`.

@@ -103,11 +103,12 @@ Heap& cuda_heap(c10::DeviceIndex device) {
   return heap ? *heap : make_cuda_heap(device);
 }
 
-void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream) {
+void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream,
+                    Placement placement) {
   if (size == 0) return nullptr;
   Heap& heap = cuda_heap(device);
   try {
-    const Address block = heap.allocate(size, stream);
+    const Address block = heap.allocate(size, stream, placement);
     return block != 0 ? announced(heap, block) : ForeignMemory::get().allocate(size, stream);
   } catch (const OutOfMemory& error) {
     if (void* borrowed = ForeignMemory::get().borrow(heap, size, stream)) return borrowed;

@@ -11,7 +11,8 @@ c10::DeviceIndex allocating_device();
 Heap& cuda_heap(c10::DeviceIndex device);
 
 // Null for 0 bytes. Throws c10::OutOfMemoryError.
-void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream);
+void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream,
+                    Placement placement = Placement::kAnywhere);
 void* allocate_cuda_at(c10::DeviceIndex device, void* address, size_t size, cudaStream_t stream);
 // Throws if `pointer` is not a live block.
 void free_cuda_or_throw(void* pointer);

@@ -51,7 +51,8 @@ c10::Storage new_storage(size_t nbytes, int device_index) {
   if (device.is_cuda()) {
     relay_unless_installed();
     const c10::DeviceGuard guard(device);
-    void* block = allocate_cuda(allocating_device(), nbytes, c10::cuda::getCurrentCUDAStream());
+    void* block = allocate_cuda(allocating_device(), nbytes, c10::cuda::getCurrentCUDAStream(),
+                                Placement::kRegistrable);
     return storage_on(cuda_data(block, device.index()), nbytes, cuda_allocator().get());
   }
 #endif

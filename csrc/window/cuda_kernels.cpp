@@ -1,20 +1,11 @@
 #include "window/cuda_kernels.h"
 
-#include <dlfcn.h>
-
 #include <map>
 
 #include "driver/cuda_api.h"
 
-#define LATE(name) (*reinterpret_cast<decltype(&::name)>(late(#name)))
-
 namespace ipcrc {
 namespace {
-
-void* late(const char* name) {
-  static void* library = ::dlopen("libcuda.so.1", RTLD_NOW);
-  return ::dlsym(library, name);
-}
 
 // The driver compiles these, so that no nvcc is needed. window/channel.h explains them.
 static_assert(offsetof(Channel, sent) == 0 && offsetof(Channel, taken) == 64 &&
@@ -72,15 +63,15 @@ class CudaKernels final : public Kernels {
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     api_.cuThreadExchangeStreamCaptureMode(&mode);
     CUmodule module = nullptr;
-    CUresult result = LATE(cuModuleLoadData)(&module, kSignalKernels);
-    if (!result) result = LATE(cuModuleGetFunction)(&signal_, module, "ipcrc_signal");
-    if (!result) result = LATE(cuModuleGetFunction)(&take_, module, "ipcrc_wait_signal");
+    CUresult result = api_.cuModuleLoadData(&module, kSignalKernels);
+    if (!result) result = api_.cuModuleGetFunction(&signal_, module, "ipcrc_signal");
+    if (!result) result = api_.cuModuleGetFunction(&take_, module, "ipcrc_wait_signal");
     api_.cuThreadExchangeStreamCaptureMode(&mode);
     api_.check(result, "load its signal kernels");
   }
 
   void copy(StreamHandle stream, Address to, Range from) override {
-    api_.check(LATE(cuMemcpyAsync)(to, from.start, from.size, static_cast<CUstream>(stream)),
+    api_.check(api_.cuMemcpyAsync(to, from.start, from.size, static_cast<CUstream>(stream)),
                "queue a put");
   }
   void signal(StreamHandle stream, Address channel) override { launch(signal_, stream, channel); }
@@ -89,10 +80,8 @@ class CudaKernels final : public Kernels {
   void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) override {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     CUgraph graph = nullptr;
-    api_.check(reinterpret_cast<CUresult (*)(CUstream, CUstreamCaptureStatus*, cuuint64_t*,
-                                             CUgraph*, const CUgraphNode**, size_t*)>(
-                   late("cuStreamGetCaptureInfo_v2"))(static_cast<CUstream>(stream), &status,
-                                                      nullptr, &graph, nullptr, nullptr),
+    api_.check(api_.cuStreamGetCaptureInfo_v2(static_cast<CUstream>(stream), &status, nullptr,
+                                              &graph, nullptr, nullptr),
                "find the graph that is being captured");
     // A capture that has failed makes no graph.
     if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
@@ -100,19 +89,19 @@ class CudaKernels final : public Kernels {
     auto kept = std::make_unique<Token>(std::move(token));
     const auto destroy = [](void* dead) { delete static_cast<Token*>(dead); };
     CUuserObject object = nullptr;
-    api_.check(LATE(cuUserObjectCreate)(&object, kept.get(), destroy, 1,
-                                        CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
-               "tie a window to a graph");
+    api_.check(
+        api_.cuUserObjectCreate(&object, kept.get(), destroy, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
+        "tie a window to a graph");
     kept.release();
-    api_.check(LATE(cuGraphRetainUserObject)(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE),
+    api_.check(api_.cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE),
                "tie a window to a graph");
   }
 
  private:
   void launch(CUfunction kernel, StreamHandle stream, Address channel) {
     void* arguments[] = {&channel};
-    api_.check(LATE(cuLaunchKernel)(kernel, 1, 1, 1, 1, 1, 1, 0, static_cast<CUstream>(stream),
-                                    arguments, nullptr),
+    api_.check(api_.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, static_cast<CUstream>(stream),
+                                   arguments, nullptr),
                "queue a signal or a wait");
   }
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from .._errors import IpcError, PeerGoneError, PeerTimeoutError
 from .._sharing import wait_until
@@ -35,7 +36,7 @@ class Meeting:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size = group.rank(), group.size()
-        self._store = dist.PrefixStore("torch_ipcrc", group.get_group_store())
+        self._store: Any = PrefixStore("torch_ipcrc", group.get_group_store())
         self._identity = _identity(os.getpid())
         self._round = 0
         self._own_keys: list[str] = []
