@@ -29,11 +29,11 @@ EVALUATE = """
 class Container:
     """Sees the folder under a path of its own."""
 
-    def __init__(self, folder, own_path):
+    def __init__(self, folder, own_path, options):
         own_path.mkdir()
         mount = ["sh", "-c", 'mount --bind "$0" "$1" && shift && exec "$@"', folder, own_path]
         self.process = subprocess.Popen(
-            [*UNSHARE, *mount, *python_command(EVALUATE)],
+            [*UNSHARE, *options, *mount, *python_command(EVALUATE)],
             env=python_environment(TORCH_IPCRC_DIR=own_path),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -61,7 +61,9 @@ def folder():
 def test_sharing_works_through_the_folder_and_leaves_no_file(device, folder, tmp_path):
     # The first is too long for a socket's address.
     paths = [tmp_path / ("long" * 30), tmp_path / "holder", tmp_path / "third"]
-    containers = [Container(folder, path) for path in paths]
+    # CUDA needs a /proc of its own PID namespace, and we must not.
+    options = ["--mount-proc"] if device == "cuda" else []
+    containers = [Container(folder, path, options) for path in paths]
     owner, holder, third = containers
     try:
         ticket = owner.get(f"bytes(ipcrc.share(filled(7, {device!r})))")

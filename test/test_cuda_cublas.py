@@ -206,6 +206,8 @@ def test_a_graphs_workspace_is_in_its_pool_and_lives_exactly_as_long(run):
             for block in segment["blocks"]
             if block["state"] == "active_allocated"
         ]
+        # A thread can't make its handle during a capture.
+        torch.cuda.current_blas_handle()
         sibling = torch.cuda.CUDAGraph()
         with torch.cuda.graph(sibling, graph.pool(), stream):
             again = a @ b

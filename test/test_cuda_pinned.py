@@ -99,7 +99,7 @@ def test_every_way_of_pinning_is_ours_and_is_counted(run):
 def test_a_slow_copy_holds_up_its_own_block_and_no_other(run, view):
     run(
         """
-        slow, block = torch.cuda.Stream(), pin(7)
+        start, slow, block = count("reserved"), torch.cuda.Stream(), pin(7)
         source = eval(view)
         with torch.cuda.stream(slow):
             busy(1)
@@ -111,7 +111,7 @@ def test_a_slow_copy_holds_up_its_own_block_and_no_other(run, view):
             torch.cuda.current_stream().synchronize()
         eventually(lambda: count("pending") <= 4 * MIB)
         assert count("pending") == 4 * MIB or slow.query()
-        assert count("reserved") == 8 * MIB
+        assert count("reserved") == start + 8 * MIB
         eventually(lambda: count("pending") == 0)
         assert slow.query() and holds(target[:-1], 7)
         """,

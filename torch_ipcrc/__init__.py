@@ -4,11 +4,20 @@ Importing it is the whole installation: stock calls such as ``torch.multiprocess
 go through it. The names here are for programs that want more control.
 """
 
-from . import _exit, _ops, _stock_calls, cublas, pinned
+import sys as _sys
+
+# `python -m torch_ipcrc` runs this file first, and these must work where the rest of it can't.
+if _sys.argv[:2] in (["-m", "doctor"], ["-m", "--help"], ["-m", "-h"]) and (
+    _sys.orig_argv[-len(_sys.argv)].removeprefix("-m") == __name__
+):
+    from ._command_line import main as _main
+
+    _main()
+
+from . import _exit, _install, _ops, _stock_calls, cublas, pinned
 from ._errors import BadMessageError, IpcError, PeerGoneError, PeerTimeoutError, StaleMessageError
 from ._install import allocator, install, is_installed
 from ._memory import SharedBlock, collect, empty, empty_cache, holders, ref_count, stats
-from ._settings import settings as _settings_now
 from ._sharing import Ticket, drain, receive, revoke_unopened, share
 from ._window import Window
 from .kv import KVTensor
@@ -45,5 +54,4 @@ __all__ = [
 _stock_calls.take_over()
 _ops.register()
 _exit.linger_at_exit()
-if _settings_now().auto_install:
-    install()
+_install.at_import()

@@ -49,24 +49,39 @@ def cache_folder() -> Path:
     return Path(root, "torch_ipcrc").absolute()
 
 
+def find(sources: Path) -> Path | None:
+    """The library that an import would load with no compile."""
+    library = _library_for(sources)
+    if os.path.exists(library):
+        return library
+    # An image may have been built with a compiler, and shipped without it or with another.
+    if _toolchain.compiler_identity() is None or not os.access(library.parent, os.W_OK):
+        return min(library.parent.glob("*.so"), default=None)
+    return None
+
+
 def load(sources: Path) -> ModuleType:
     _toolchain.check_supported()
-    folder = cache_folder() / _key(sources)
-    compiler = _toolchain.compiler_identity()
-    if compiler is None:
-        # An image may have been built with a compiler, and shipped without it.
-        for library in sorted(folder.glob("*.so")):
-            return _import(library)
+    if found := find(sources):
+        return import_library(found)
+    if _toolchain.compiler_identity() is None:
         raise ImportError(
             "torch_ipcrc compiles itself at first import, and found no C++ compiler "
             f"`{_toolchain.compiler_command()}`. {_toolchain.GET_A_COMPILER}"
         )
-    library = folder / f"{hashlib.sha256(os.fsencode(compiler)).hexdigest()[:12]}.so"
-    if not os.path.exists(library):
-        with _only_builder(folder) as scratch:
-            if not library.exists():
-                return _compile(sources, scratch, library)
-    return _import(library)
+    library = _library_for(sources)
+    with _only_builder(library.parent) as scratch:
+        return import_library(library) if library.exists() else _compile(sources, scratch, library)
+
+
+def run() -> None:
+    """``python -m torch_ipcrc build``. The package's import has done the work."""
+    print(find(source_folder()))
+
+
+def _library_for(sources: Path) -> Path:
+    compiler = hashlib.sha256(os.fsencode(_toolchain.compiler_identity() or "")).hexdigest()
+    return cache_folder() / _key(sources) / f"{compiler[:12]}.so"
 
 
 def _key(sources: Path) -> str:
@@ -210,7 +225,7 @@ def _also_on_path(folder: str) -> Iterator[None]:
         os.environ["PATH"] = before
 
 
-def _import(library: Path) -> ModuleType:
+def import_library(library: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(MODULE_NAME, library)
     assert spec is not None and spec.loader is not None
     try:

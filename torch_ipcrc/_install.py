@@ -1,11 +1,13 @@
 """Making our heap PyTorch's CUDA allocator."""
 
 import functools
+import sys
 import warnings
 
 import torch
 
 from . import _native
+from ._settings import settings
 
 
 class _Allocator(torch.cuda.memory.CUDAPluggableAllocator):
@@ -42,6 +44,12 @@ def install() -> None:
         _native.install_companions()
     else:
         _warn_too_late()
+
+
+def at_import() -> None:
+    entry = sys.modules.get("_torch_ipcrc_entry")
+    if settings().auto_install and not (entry and entry.met_a_handle):
+        install()
 
 
 @functools.cache

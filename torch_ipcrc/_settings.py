@@ -18,6 +18,7 @@ class Settings(NamedTuple):
     cublas: bool = True
     cxxflags: tuple[str, ...] = ()
     dir: str = ""
+    enable: bool = False
     fixed_segments: bool = False
     linger: float = 5.0
     message_ttl: float | None = None
@@ -67,6 +68,7 @@ _FORMS: dict[str, tuple[Callable[[str], Any], str]] = {
     "CUBLAS": (_flag, "0 or 1"),
     "CXXFLAGS": (lambda text: tuple(shlex.split(text)), "compiler flags, quoted as in a shell"),
     "DIR": (_folder, "a folder that exists"),
+    "ENABLE": (_flag, "0 or 1"),
     "FIXED_SEGMENTS": (_flag, "0 or 1"),
     "LINGER": (_seconds, "a number of seconds, 0 or more"),
     "MESSAGE_TTL": (_positive_seconds, "a number of seconds above 0"),

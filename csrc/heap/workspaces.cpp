@@ -81,10 +81,17 @@ bool Workspaces::earns_keeping(const Workspace& workspace) {
   const std::deque<Stream>& left = habits_[workspace.thread].left;
   if (workspace.in_graph() || std::ranges::find(left, workspace.stream) == left.end()) return false;
   size_t kept = workspace.range.size;
-  for (const Workspace& one : all_) {
-    if (one.kept && one.heap == workspace.heap) kept += one.range.size;
+  Workspace* oldest = nullptr;
+  for (Workspace& one : all_) {
+    if (!one.kept || one.heap != workspace.heap) continue;
+    kept += one.range.size;
+    if (one.thread == workspace.thread && (!oldest || one.entry < oldest->entry)) oldest = &one;
   }
-  return kept <= kMostKept;
+  if (kept <= kMostKept) return true;
+  // A hit is never heard of, so only age can tell that a thread has left a stream for good.
+  if (oldest == nullptr || workspace.entry - oldest->entry < kTenure) return false;
+  oldest->kept = false;
+  return kept - oldest->range.size <= kMostKept;
 }
 
 void Workspaces::erased(Entry entry, Thread by) noexcept {

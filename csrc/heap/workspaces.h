@@ -57,6 +57,8 @@ class Workspaces {
   // when it goes on to others, while all that is kept so is within `kMostKept`.
   static constexpr size_t kRecent = 16;
   static constexpr size_t kMostKept = 512 * kMiB;
+  // Beyond that its oldest makes way, once there have been this many misses since.
+  static constexpr Entry kTenure = 64;
   // With this many spares whose streams lag, a stream waits for one of them, and the heap does not
   // grow. CUDA has 8 hardware queues by default, so that many streams wait for each other anyway.
   static constexpr size_t kMostBusySpares = 16;

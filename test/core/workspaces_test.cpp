@@ -166,6 +166,20 @@ TEST_CASE_FIXTURE(Blas, "what threads keep for streams that they come back to is
   CHECK(allocated() <= Workspaces::kMostKept + 16 * kBytes);
 }
 
+TEST_CASE_FIXTURE(Blas, "the streams that a thread has left make way for those that it uses now") {
+  const auto round = [&](uintptr_t first) {
+    for (uintptr_t number = first; number < first + 4; ++number)
+      look_up(kMe, stream_number(number));
+    return table.rbegin()->second.entry;
+  };
+  for (uintptr_t first = 0; first < 2 * Workspaces::kMostKept / kBytes; first += 4) {
+    round(first);
+    const Workspaces::Entry settled = round(first);
+    CHECK(round(first) == settled);
+    CHECK(allocated() <= Workspaces::kMostKept + kBytes);
+  }
+}
+
 TEST_CASE_FIXTURE(Blas, "before the heap grows a thread gives up its own, for other streams") {
   const Address theirs = look_up(kOther, kSide);
   look_up(kMe, kSide);
