@@ -137,14 +137,15 @@ def python_environment(**changes):
     return {**os.environ, "PYTHONPATH": paths, **{k: str(v) for k, v in changes.items()}}
 
 
-def run_python(source, check=True, **environment):
-    """Runs source text in a new interpreter, for what happens once in a process."""
+def run_command(command, check=True, cwd=None, **environment):
+    changed = python_environment(**environment)
     done = subprocess.run(
-        python_command(source),
-        env=python_environment(**environment),
-        capture_output=True,
-        text=True,
-        timeout=600,
+        command, cwd=cwd, env=changed, capture_output=True, text=True, timeout=600
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def run_python(source, check=True, **environment):
+    """Runs source text in a new interpreter, for what happens once in a process."""
+    return run_command(python_command(source), check, **environment)

@@ -23,12 +23,12 @@ JOIN = """
 
 
 class Ranks:
-    def __init__(self, spawn, folder, device, size):
+    def __init__(self, spawn, folder, device, size, before=""):
         self.peers = [spawn() for _ in range(size)]
         backend = "nccl" if device == "cuda" else "gloo"
         common = {"backend": backend, "device": device, "size": size, "path": folder / "store"}
         for rank, peer in enumerate(self.peers):
-            peer.run("import contextlib", rank=rank, **common)
+            peer.run(f"import contextlib; {before}", rank=rank, **common)
         self.run(JOIN)
 
     def __getitem__(self, rank):

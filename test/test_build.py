@@ -99,6 +99,15 @@ def test_only_a_change_compiles_again_and_a_built_library_needs_no_tools(project
     assert "and it compiles again" in project.load(check=False).stderr
 
 
+def test_a_cache_that_is_read_only_serves_another_compiler_too(project, monkeypatch):
+    project.load()
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(project.cache))
+    assert _build.find(project.sources) is None
+    # Modes would not bind root.
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)
+    assert [_build.find(project.sources)] == list(project.cache.glob("*/*/*.so"))
+
+
 def test_a_compile_that_fails_shows_why_and_keeps_nothing(project):
     project.write('" broken "')
     error = project.load(check=False).stderr

@@ -1,14 +1,11 @@
-import subprocess
 import sys
 
 import torch
-from peers import python_environment
+from peers import run_command
 
 
 def test_the_demo_shows_the_memory_coming_back():
-    command = [sys.executable, "-m", "torch_ipcrc", "demo"]
-    done = subprocess.run(command, env=python_environment(), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    done = run_command([sys.executable, "-m", "torch_ipcrc", "demo"])
     assert ("the GPU" if torch.cuda.is_available() else "the host back end") in done.stdout
     rows = [" ".join(line.split()) for line in done.stdout.splitlines() if "MiB" in line]
     assert rows[3].startswith("A is killed B 0 128 MiB 128 MiB")

@@ -1,11 +1,10 @@
 """The examples in the docs run, and the docs name every setting and call."""
 
 import re
-import subprocess
 import sys
 
 import pytest
-from peers import ROOT, python_environment
+from peers import ROOT, run_command
 
 import torch_ipcrc as ipcrc
 from torch_ipcrc import _settings
@@ -22,14 +21,7 @@ EXAMPLES = {
 def test_the_example_runs(name, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(EXAMPLES[name])
-    done = subprocess.run(
-        [sys.executable, script],
-        env=python_environment(),
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    assert "Traceback" not in run_command([sys.executable, script]).stderr
 
 
 def test_the_docs_list_exactly_the_settings():

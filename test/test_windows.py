@@ -1,11 +1,10 @@
 """Windows between three gloo ranks on the host, and two NCCL ranks on a GPU."""
 
-import subprocess
 import sys
 import threading
 
 import pytest
-from peers import ROOT, python_environment
+from peers import ROOT, run_command
 from ranks import Ranks
 
 import torch_ipcrc as ipcrc
@@ -165,6 +164,40 @@ def test_a_rank_that_dies_before_it_registers_leaves_nobody_waiting(spawn, tmp_p
     )
 
 
+def test_a_wait_for_a_silent_rank_ends(device, spawn, tmp_path):
+    ranks = Ranks(
+        spawn, tmp_path, device, 2, before="ipcrc._native.configure([], None, 0.3, False, b'')"
+    )
+    ranks.run("win = ipcrc.Window(); win.tensor_register(numbers(0))")
+    ranks[0].run(
+        """
+        with raises(ipcrc.PeerTimeoutError, "TORCH_IPCRC_STREAM_TIMEOUT"):
+            win.wait_signal(1)
+            finish(device)
+            win.signal(1)
+        """
+    )
+
+
+def test_a_rank_on_another_host_can_be_used_only_in_collectives(spawn, tmp_path):
+    ranks = Ranks(spawn, tmp_path, "cpu", 2)
+    # Its socket is made in a network of its own, and gloo's connections are there already.
+    ranks.run("dist.barrier()")
+    if ranks[1].get("__import__('ctypes').CDLL(None).unshare(0x40000000)") != 0:
+        pytest.skip("needs the right to make a network namespace")
+    ranks.run(
+        """
+        win = ipcrc.Window()
+        win.tensor_register(buffer := numbers(rank + 1))
+        for call in lambda: win.put(buffer, after), lambda: win.wait_signal(after), lambda: win.map_remote_tensor(after):
+            with raises(ipcrc.IpcError, "on another host"):
+                call()
+        dist.all_reduce(buffer)
+        assert holds(win.get_tensor(), 3)
+        """
+    )
+
+
 def test_windows_come_and_go_for_ever_and_work_in_subgroups(spawn, tmp_path):
     ranks = Ranks(spawn, tmp_path, "cpu", 3)
     ranks.run(
@@ -234,8 +267,4 @@ def test_the_benchmark_runs_under_torchrun():
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command += [ROOT / "tools/benchmark_windows.py", "--device=cpu", "--mib=1", "--trips=20"]
-    done = subprocess.run(
-        command, env=python_environment(), capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
-    assert "round trip" in done.stdout
+    assert "round trip" in run_command(command).stdout

@@ -1,3 +1,5 @@
+#include <random>
+
 #include "heap_fixture.h"
 
 using namespace ipcrc;
@@ -188,4 +190,30 @@ TEST_CASE_FIXTURE(HeapFixture, "a small block is found from any address inside i
   CHECK_FALSE(Heap::view(second + kMiB));
   CHECK(Heap::has_block({second + 1, kMiB - 1}));
   CHECK_FALSE(Heap::has_block({first, 513}));
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "a registrable block is aligned, and lies in one extent") {
+  std::mt19937 random(1);
+  std::vector<Address> live(64);
+  for (int step = 0; step < 2000; ++step) {
+    Address& block = live[random() % live.size()];
+    Heap::free(block);
+    const size_t size = 1 + random() % (size_t{512} << random() % 20);
+    const bool registrable = random() % 2;
+    block =
+        heap.allocate(size, kMain, registrable ? Placement::kRegistrable : Placement::kAnywhere);
+    if (!registrable) continue;
+    CHECK(block % kRegistrableAlignment == 0);
+    CHECK(Heap::export_extents({block, size}).size() == 1);
+  }
+  validate();
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "registrable and ordinary blocks reuse each other's memory") {
+  const Address first = heap.allocate(256 * kMiB, kMain, Placement::kRegistrable);
+  Heap::free(first);
+  CHECK(heap.allocate(256 * kMiB, kMain) == first);
+  Heap::free(first);
+  CHECK(heap.allocate(256 * kMiB, kMain, Placement::kRegistrable) == first);
+  CHECK(reserved() == 256 * kMiB);
 }
