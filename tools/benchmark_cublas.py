@@ -6,7 +6,8 @@ import time
 from functools import partial
 
 import torch
-from side_by_side import Figures, compare
+from report import report
+from side_by_side import Figures, measure, started
 
 MIB = 2**20
 
@@ -16,6 +17,7 @@ def memory_of_threads(rounds: int) -> Figures:
     everyone = threading.Barrier(8)
 
     def work() -> None:
+        torch.cuda.synchronize()
         for stream in streams * rounds:
             with torch.cuda.stream(stream):
                 x @ x
@@ -33,8 +35,8 @@ def memory_of_threads(rounds: int) -> Figures:
     torch.cuda.empty_cache()
     name = f"8 threads, {rounds} x 32 streams"
     return {
-        f"{name}: peak MiB": torch.cuda.max_memory_reserved() / MIB,
-        f"{name}: MiB after empty_cache": torch.cuda.memory_reserved() / MIB,
+        f"peak MiB, {name}": torch.cuda.max_memory_reserved() / MIB,
+        f"MiB after empty_cache, {name}": torch.cuda.memory_reserved() / MIB,
     }
 
 
@@ -57,8 +59,16 @@ def time_of_a_product(stream_count: int) -> Figures:
     return {f"us for a 64 x 64 product, {stream_count} stream(s) in turn": multiply(512)}
 
 
-if __name__ == "__main__":
-    jobs = [(partial(memory_of_threads, rounds), 1) for rounds in (1, 8)]
-    jobs += [(partial(time_of_a_product, streams), 31) for streams in (1, 4, 32)]
+def main() -> None:
     # The second stock process shows how far two processes differ by chance.
-    compare({"native": "", "native again": "", "ipcrc": ""}, jobs)
+    with started({"native": "", "native again": ""}) as processes:
+        for rounds in 1, 8:
+            for name, ours, stock in measure(processes, partial(memory_of_threads, rounds), 1):
+                report(name, ours, stock, 1 / 5 if "peak" in name else None)
+        for streams in 1, 4, 32:
+            for name, ours, stock in measure(processes, partial(time_of_a_product, streams), 31):
+                report(name, ours, stock, 1.02)
+
+
+if __name__ == "__main__":
+    main()

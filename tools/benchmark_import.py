@@ -1,4 +1,4 @@
-"""Times the first compile, and what a later import adds to `import torch`."""
+"""Times the first compile, and what a later import, or the entry point, adds to `import torch`."""
 
 import os
 import statistics
@@ -7,37 +7,45 @@ import sys
 import tempfile
 from pathlib import Path
 
+from report import report
+
 TIMED_IMPORT = """
 import time
 began = time.perf_counter()
 import torch
 middle = time.perf_counter()
+import _torch_ipcrc_entry
+_torch_ipcrc_entry.load()
+loaded = time.perf_counter()
 import torch_ipcrc
-print(middle - began, time.perf_counter() - middle)
+print(middle - began, loaded - middle, time.perf_counter() - loaded)
 """
 
 
-def time_imports(cache: str) -> tuple[float, float]:
+def time_imports(cache: str) -> list[float]:
     # Installed packages have their bytecode, so let both sides cache it.
     environment = os.environ | {
         "TORCH_EXTENSIONS_DIR": cache,
         "PYTHONPYCACHEPREFIX": cache,
         "PYTHONDONTWRITEBYTECODE": "",
+        # So that the entry point runs where it is timed, installed or not.
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+        "TORCH_IPCRC_ENABLE": "0",
     }
     output = subprocess.check_output(
         [sys.executable, "-c", TIMED_IMPORT], env=environment, cwd=Path(__file__).parent.parent
     )
-    torch_s, ours_s = map(float, output.split())
-    return torch_s, ours_s
+    return [float(seconds) for seconds in output.split()]
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
-        _, compile_s = time_imports(cache)
-        runs = [time_imports(cache) for _ in range(9)]
-    torch_s, ours_s = map(statistics.median, zip(*runs, strict=True))
-    print(f"first import: {compile_s:.0f} s on {len(os.sched_getaffinity(0))} cores")
-    print(f"later: {ours_s * 1e3:.0f} ms, {ours_s / torch_s:.1%} of torch's {torch_s * 1e3:.0f} ms")
+        *_, compile_s = time_imports(cache)
+        runs = [time_imports(cache) for _ in range(7)]
+    torch_ms, entry_ms, ours_ms = (1e3 * statistics.median(s) for s in zip(*runs, strict=True))
+    report(f"s for the first import, on {len(os.sched_getaffinity(0))} cores", compile_s, {}, 90)
+    report("ms for a later import", ours_ms, {"import torch": torch_ms}, 0.1)
+    report("ms for the entry point, when it is not enabled", entry_ms, {}, 5)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import torch
+from report import report
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from torch_ipcrc.kv import KVTensor
@@ -165,21 +166,16 @@ def load_and_read(folder: str, rows: int, step: int, rounds: int) -> tuple[float
     return statistics.median(once() for _ in range(rounds)), max(peaks)
 
 
-def report(name: str, ours: float, base: float, target: float | None, unit: str = "s") -> None:
-    goal = "" if target is None else f"  target {target}"
-    print(f"{name:32} {ours:8.3f} {unit:3} {base:8.3f} {unit:3} {ours / base:6.2f}{goal}")
-
-
 def against_flat_file(options: argparse.Namespace, rows: int, values: torch.Tensor) -> None:
     rounds = [
         [measure(kind, options.folder, rows, values) for kind in (KVTensor, FlatFile)]
         for _ in range(options.rounds)
     ]
     targets = {"range write": 1, "range overwrite": 1, "range read": 1.5, "gather": 2}
-    print("KVTensor, the flat file, and their ratio")
     for name in rounds[0][0]:
         ours, flat = (statistics.median(times[side][name] for times in rounds) for side in (0, 1))
-        report(name, ours, flat, next((t for n, t in targets.items() if name.startswith(n)), None))
+        target = next((bound for words, bound in targets.items() if name.startswith(words)), None)
+        report(f"s for a {name}", ours, {"flat file": flat}, target)
 
 
 def with_threads(options: argparse.Namespace, rows: int, values: torch.Tensor) -> None:
@@ -188,8 +184,8 @@ def with_threads(options: argparse.Namespace, rows: int, values: torch.Tensor) -
         for _ in range(options.rounds)
     ]
     many, one = map(statistics.median, zip(*rounds, strict=True))
-    print("32 threads, one thread, and their ratio")
-    report("load", many, one, 0.5 if len(os.sched_getaffinity(0)) >= 16 else 1.1)
+    target = 0.5 if len(os.sched_getaffinity(0)) >= 16 else 1.1
+    report("s for 32 threads to load it", many, {"one thread": one}, target)
 
 
 def with_size(options: argparse.Namespace, rows: int, values: torch.Tensor) -> None:
@@ -198,9 +194,10 @@ def with_size(options: argparse.Namespace, rows: int, values: torch.Tensor) -> N
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             job = process.submit(load_and_read, options.folder, size, len(values), options.rounds)
             results.append(job.result())
-    print(f"{options.mib // 4 * 10} MiB, {options.mib // 4} MiB, and their ratio")
-    report("load and read", results[0][0], results[1][0], 12)
-    report("peak of own memory", results[0][1], results[1][1], 1, "MiB")
+    (large_s, large_mib), (small_s, small_mib) = results
+    large = f"{options.mib // 4 * 10} MiB"
+    report(f"s to load and read {large}", large_s, {"a tenth of it": small_s}, 12)
+    report(f"peak MiB of own memory for {large}", large_mib, {"a tenth of it": small_mib}, 1.01)
 
 
 def main() -> None:

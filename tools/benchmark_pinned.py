@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 
 import torch
-from side_by_side import Figures, compare
+from report import report
+from side_by_side import Figures, measure, started
 
 MIB, GIB = 2**20, 2**30
 TUNED = (
@@ -66,6 +67,14 @@ def copies() -> Figures:
     return figures
 
 
+def main() -> None:
+    targets = {"first pinning": 1.3, "99th": 1, "copies": 0.98}
+    with started({"native": "", "tuned": TUNED}) as processes:
+        for job, rounds in (first_pinning, 3), (staging, 5), (copies, 5):
+            for name, ours, stock in measure(processes, job, rounds):
+                target = next((bound for word, bound in targets.items() if word in name), None)
+                report(name, ours, stock, target, higher_is_better="GiB/s" in name)
+
+
 if __name__ == "__main__":
-    settings = {"native": "", "tuned": TUNED, "ipcrc": ""}
-    compare(settings, [(first_pinning, 3), (staging, 5), (copies, 5)])
+    main()

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from report import report
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch_ipcrc as ipcrc
@@ -114,11 +115,11 @@ def many_blocks(count: int, device: str) -> None:
         ]
         for owner in empty, full:
             owner.submit(as_owner, ProcessPoolExecutor.shutdown).result()
-    print(f"{'us':18}{'none held':>12}{f'{count:,} held':>16}{'ratio':>8}")
     for index, part in enumerate(("send", "open", "sender's drop", "receiver's drop")):
         none, many = (statistics.median(r[side][index] for r in rounds) for side in range(2))
-        print(f"{part:18}{none:12.2f}{many:16.2f}{many / none:8.2f}")
-    print(f"Bytes a block: {owners / count:.0f} in the owner, {holders / count:.0f} in the holder")
+        report(f"us for one {part}, {count:,} held", many, {"none held": none}, 1.5)
+    report("bytes of bookkeeping for a block, in its owner", owners / count, {}, 300)
+    report("bytes of bookkeeping for a block, in its holder", holders / count, {}, 300)
 
 
 def reopen(messages: list[bytes]) -> int:
@@ -134,11 +135,8 @@ def resends(count: int, device: str) -> None:
             messages = [bytes(ForkingPickler.dumps(tensor)) for _ in range(BATCH)]
             sizes.append((receiver.submit(reopen, messages).result(), resident()))
     (holder_then, owner_then), (holder_now, owner_now) = sizes[len(sizes) // 10], sizes[-1]
-    print(
-        f"One tensor sent {count:,} times: after the first tenth, the owner grew by "
-        f"{(owner_now - owner_then) // 1024} KiB and the holder by "
-        f"{(holder_now - holder_then) // 1024} KiB"
-    )
+    grown = holder_now - holder_then + owner_now - owner_then
+    report(f"KiB gained over {count * 9 // 10:,} resends of one tensor", grown / 1024, {})
 
 
 def hold_and_write(ticket: ipcrc.Ticket, ready: Any) -> None:
@@ -186,11 +184,10 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-    print(f"On {arguments.device}, torch {torch.__version__}")
     many_blocks(arguments.blocks, arguments.device)
     resends(arguments.blocks, arguments.device)
     delays = [reclaim_delay(arguments.device) for _ in range(3)]
-    print(f"A killed holder's block is free at most {max(delays) * 1e3:.2f} ms after its exit")
+    report("ms from a killed holder's exit until its block is free", max(delays) * 1e3, {}, 50)
 
 
 if __name__ == "__main__":

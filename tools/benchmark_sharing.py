@@ -1,7 +1,8 @@
 """Compares sending CUDA tensors to another process with stock PyTorch's way.
 
 Each side has a sender and a receiver of its own, and the two sides take turns. A figure is the
-median over the rounds of the time to send, to open, and to drop at both ends.
+median over the rounds of the time to send, to open, and to drop at both ends. Only the model's
+first hand-over starts with nothing mapped.
 """
 
 import argparse
@@ -20,9 +21,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from report import report
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+MODEL_FIRST, MODEL_LATER = (f"ms to hand over an 8B model, {when}" for when in ("first", "later"))
+FEW, MANY = (f"us to hand over 4 KiB, {count:,} held" for count in (500, 20_000))
+TICKET = "us for each of 1,000 in a ticket"
+TARGETS = {MODEL_FIRST: 1 / 2, MODEL_LATER: 1 / 8, FEW: 1 / 3, MANY: 1 / 5, TICKET: 1 / 20}
 PARTS = ("send", "open", "sender's drop", "receiver's drop")
 # The parameters of a decoder of 8 billion: 291 tensors, 15 GiB in bfloat16.
 LAYER = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (4096,)]
@@ -127,30 +133,33 @@ def main() -> None:
                 started.result()
             side.hand_over("small")
         floors = []
-        for turn in range(rounds):
+        for _ in range(rounds):
             for name, side in sides.items():
-                for label in "first", "later":
-                    rows[f"ms, 8B model, {label}", name].append(side.hand_over("model"))
+                for row in MODEL_FIRST, MODEL_LATER:
+                    rows[row, name].append(side.hand_over("model"))
                 for process in side.sender, side.receiver:
                     process.submit(forget_model).result()
-                rows["us, 4 KiB, 500 held", name].append(side.hand_over("small", 500))
-                together = side.hand_over("ticket" if name == "ours" else "small", 1000)
-                rows["us each, 1,000 in a ticket", name].append(together)
-                # Stock takes seconds for each of these.
-                if turn < 2:
-                    rows["us, 4 KiB, 20,000 held", name].append(side.hand_over("small", 20_000))
+        for _ in range(3 * rounds):
+            for name, side in sides.items():
+                rows[FEW, name].append(side.hand_over("small", 500))
+                together = "ticket" if name == "ours" else "small"
+                rows[TICKET, name].append(side.hand_over(together, 1000))
             floors.append(sides["ours"].sender.submit(pickling_alone, 500).result() / 500)
+        # Stock takes seconds for each of these.
+        for name, side in [*sides.items()] * 2:
+            rows[MANY, name].append(side.hand_over("small", 20_000))
         sides["ours"].sender.submit(revoke).result()
 
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    print(f"{'':35}" + "".join(f"{part:>16}" for part in (*PARTS, "total", "ratio")))
-    totals = {key: statistics.median(map(sum, runs)) for key, runs in rows.items()}
-    for (row, name), runs in sorted(rows.items(), key=lambda item: item[0][0]):
+    for row, target in TARGETS.items():
         scale = 1e3 if row.startswith("ms") else 1e6
-        times = [*map(statistics.median, zip(*runs, strict=True)), totals[row, name]]
-        ratio = f"{totals[row, name] / totals[row, 'stock']:16.3f}" if name == "ours" else ""
-        print(f"{row:29}{name:6}" + "".join(f"{each * scale:16.2f}" for each in times) + ratio)
-    print(f"Pickling and unpickling the tuple alone: {statistics.median(floors) * 1e6:.1f} us")
+        stock, ours = (statistics.median(map(sum, rows[row, name])) * scale for name in sides)
+        report(row, ours, {"stock": stock}, target)
+        for name in sides:
+            times = zip(
+                PARTS, map(statistics.median, zip(*rows[row, name], strict=True)), strict=True
+            )
+            print(f"    {name}: " + ", ".join(f"{part} {each * scale:.2f}" for part, each in times))
+    report("us to pickle and unpickle the tuple alone", statistics.median(floors) * 1e6, {})
 
 
 def revoke() -> None:

@@ -15,12 +15,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from report import report
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch_ipcrc as ipcrc
 
 
-def compare(title: str, repeats: int, **actions: Callable[[], object]) -> None:
+def compare(title: str, target: float, repeats: int, **actions: Callable[[], object]) -> None:
     """Prints the median of five rounds, in which the two actions take turns."""
     times: dict[str, list[float]] = {name: [] for name in actions}
     finish = torch.cuda.synchronize if dist.get_backend() == "nccl" else lambda: None
@@ -39,7 +40,7 @@ def compare(title: str, repeats: int, **actions: Callable[[], object]) -> None:
                 barrier.tensor_register(torch.zeros(0))
     (baseline, theirs), (_, ours) = ((name, statistics.median(t)) for name, t in times.items())
     if dist.get_rank() == 0:
-        print(f"{title}: {ours:.1f} us; {baseline} {theirs:.1f} us; ratio {ours / theirs:.3f}")
+        report(title, ours, {baseline.replace("_", " "): theirs}, target)
 
 
 def large_put(mib: int, rank: int) -> None:
@@ -49,7 +50,8 @@ def large_put(mib: int, rank: int) -> None:
     with ipcrc.Window() as window:
         window.tensor_register(buffer)
         compare(
-            f"put of {mib} MiB",
+            f"us for a put of {mib} MiB",
+            1.1,
             20,
             copy=lambda: rank or local.copy_(source),
             put=lambda: rank or window.put(source, 1),
@@ -66,7 +68,8 @@ def round_trip(trips: int, rank: int) -> None:
     with ipcrc.Window() as window:
         window.tensor_register(buffer)
         compare(
-            "round trip of 4 KiB",
+            "us for a round trip of 4 KiB",
+            0.5,
             trips,
             send_and_recv=in_turn(
                 lambda: dist.send(source, other), lambda: dist.recv(buffer, other)
@@ -100,7 +103,7 @@ def main() -> None:
     torch.set_default_device(arguments.device)
     dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
     if rank == 0:
-        print(f"Two ranks on {where}; torch {torch.__version__}")
+        print(f"Two ranks on {where}")
     large_put(arguments.mib, rank)
     round_trip(arguments.trips, rank)
     dist.destroy_process_group()

@@ -7,8 +7,9 @@ all alike.
 import collections
 import contextlib
 import os
+import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -16,40 +17,52 @@ from pathlib import Path
 import torch
 
 Figures = dict[str, float]
+Processes = dict[str, ProcessPoolExecutor]
+OURS = "ipcrc"
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 
 def _start(allocator: str) -> None:
-    if allocator == "ipcrc":
+    if allocator == OURS:
         import torch_ipcrc  # noqa: F401
+    elif allocator == "RMM pool":
+        import rmm.allocators.torch
+
+        rmm.reinitialize(pool_allocator=True, initial_pool_size=0)
+        torch.cuda.memory.change_current_allocator(rmm.allocators.torch.rmm_torch_allocator)
     torch.zeros(1, device="cuda")
 
 
-def compare(settings: dict[str, str], jobs: Sequence[tuple[Callable[[], Figures], int]]) -> None:
-    """Prints the median of each job's rounds, and the last allocator's over each of the others'."""
+@contextlib.contextmanager
+def started(baselines: dict[str, str]) -> Iterator[Processes]:
+    """Ours, and each baseline with its PYTORCH_CUDA_ALLOC_CONF."""
     if not torch.cuda.is_available():
         raise SystemExit("This needs a GPU.")
-    rows: dict[str, dict[str, list[float]]] = collections.defaultdict(
-        lambda: {allocator: [] for allocator in settings}
-    )
     with contextlib.ExitStack() as stack:
         processes, starts = {}, []
-        for allocator, setting in settings.items():
+        for allocator, setting in {**baselines, OURS: ""}.items():
             os.environ["PYTORCH_CUDA_ALLOC_CONF"] = setting
             processes[allocator] = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
             starts.append(processes[allocator].submit(_start, allocator))
-        for started in starts:
-            started.result()
-        for job, rounds in jobs:
-            for _ in range(rounds):
-                for allocator, process in processes.items():
-                    for row, figure in process.submit(job).result().items():
-                        rows[row][allocator].append(figure)
+        for start in starts:
+            start.result()
+        yield processes
 
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    names = [*settings, *(f"/ {name}" for name in list(settings)[:-1])]
-    print(f"{'':52}" + "".join(f"{name:>15}" for name in names))
-    for row, columns in rows.items():
-        *others, ours = (sorted(column)[len(column) // 2] for column in columns.values())
-        ratios = [ours / other if other else float("nan") for other in others]
-        print(f"{row:52}" + "".join(f"{figure:15.3f}" for figure in (*others, ours, *ratios)))
+
+def measure(
+    processes: Processes,
+    job: Callable[[], Figures],
+    rounds: int,
+    summary: Callable[[str, Sequence[float]], float] = lambda _, all: statistics.median(all),
+) -> Iterator[tuple[str, float, Figures]]:
+    """Yields each figure's name, ours, and the baselines'."""
+    rows: dict[str, dict[str, list[float]]] = collections.defaultdict(
+        lambda: {allocator: [] for allocator in processes}
+    )
+    for _ in range(rounds):
+        for allocator, process in processes.items():
+            for name, figure in process.submit(job).result().items():
+                rows[name][allocator].append(figure)
+    for name, columns in rows.items():
+        figures = {allocator: summary(name, column) for allocator, column in columns.items()}
+        yield name, figures.pop(OURS), figures

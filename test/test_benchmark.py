@@ -1,0 +1,33 @@
+"""The benchmark command reports and draws what it is given. Nothing here depends on a time."""
+
+import json
+import sys
+
+import pytest
+from peers import ROOT, run_command
+
+
+def test_figures_are_printed_kept_and_drawn(tmp_path):
+    pytest.importorskip("matplotlib")
+    figures, chart = tmp_path / "figures.jsonl", tmp_path / "chart.svg"
+    small = "--mib=16", "--call-mib=1", "--rounds=1", "--only=flat", f"--folder={tmp_path}"
+    out = run_command(
+        [sys.executable, ROOT / "tools/benchmark_kv.py", *small], BENCHMARK_FIGURES=figures
+    ).stdout
+    kept = {figure["name"]: figure for figure in map(json.loads, figures.read_text().splitlines())}
+    write = kept["s for a range write"]
+    ratio = write["ours"] / write["baselines"]["flat file"]
+    assert f"ratio {ratio:.3f} | target 1: {'met' if ratio <= 1 else 'MISSED'}" in out
+
+    run_command(
+        [
+            sys.executable,
+            ROOT / "tools/benchmark.py",
+            "--figures",
+            figures,
+            "--chart",
+            chart,
+            "--only",
+        ]
+    )
+    assert "KVTensor range write" in chart.read_text() and "Pin new" not in chart.read_text()

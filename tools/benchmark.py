@@ -1,0 +1,56 @@
+"""Runs every benchmark that this machine can, and prints each figure beside its baseline.
+
+With a GPU that takes about five minutes. Each part is also a program, with options of its own.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from report import FILE_VARIABLE, Figure
+
+TOOLS = Path(__file__).resolve().parent
+PARTS = "allocator", "sharing", "scale", "cublas", "pinned", "windows", "kv", "import"
+NEED_A_GPU = "allocator", "sharing", "cublas", "pinned"
+TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+
+
+def run(part: str, figures: Path) -> bool:
+    print(f"\n== {part}", flush=True)
+    if part in NEED_A_GPU and not torch.cuda.is_available():
+        print("This needs a GPU.")
+        return True
+    launcher = (*TORCHRUN, "--nproc-per-node=2") if part == "windows" else ()
+    command = [sys.executable, *launcher, str(TOOLS / f"benchmark_{part}.py")]
+    return subprocess.run(command, env={**os.environ, FILE_VARIABLE: str(figures)}).returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS)
+    parser.add_argument("--figures", type=Path, help="add the figures to this file, as JSON lines")
+    parser.add_argument("--chart", type=Path, help="draw them into this file: docs/chart.svg")
+    options = parser.parse_args()
+
+    where = torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU"
+    machine = f"{where}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"
+    print(f"{machine}. Each line has our figure, and then its baselines.")
+    with tempfile.NamedTemporaryFile() as scratch:
+        path = options.figures or Path(scratch.name)
+        failed = [part for part in options.only if not run(part, path)]
+        if options.chart:
+            from chart import draw
+
+            lines = path.read_text().splitlines()
+            draw([Figure(**json.loads(line)) for line in lines], machine, options.chart)
+    if failed:
+        raise SystemExit(f"These did not finish: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()
