@@ -35,10 +35,15 @@ class BlockIndex {
   }
 
  private:
-  static constexpr unsigned kFirstBits = 6;
+  static constexpr unsigned kFirstBits = 7;
+  static constexpr size_t kStretch = kBlockAlignment << kFirstBits;
 
-  // Fibonacci hashing: addresses differ in their middle bits, and the product's top bits mix them.
-  size_t bucket_of(Address address) const { return (address * 0x9e3779b97f4a7c15) >> (64 - bits_); }
+  // Stretches of addresses are scattered by Fibonacci hashing. Within one, neighbours get
+  // neighbouring buckets: among millions of blocks, each would otherwise miss the cache.
+  size_t bucket_of(Address address) const {
+    const size_t first = (address / kStretch * 0x9e3779b97f4a7c15) >> (64 - bits_);
+    return first ^ (address % kStretch / kBlockAlignment);
+  }
 
   void link(Block& block) { block.push_onto(buckets_[bucket_of(block.address)]); }
 
