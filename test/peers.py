@@ -137,6 +137,12 @@ def python_environment(**changes):
     return {**os.environ, "PYTHONPATH": paths, **{k: str(v) for k, v in changes.items()}}
 
 
+def torchrun(ranks):
+    """Python's arguments for it. It stays on the loopback."""
+    rendezvous = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+
+
 def run_command(command, check=True, cwd=None, **environment):
     changed = python_environment(**environment)
     done = subprocess.run(

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from peers import ROOT, run_command
+from peers import ROOT, run_command, torchrun
 
 import torch_ipcrc as ipcrc
 from torch_ipcrc import _settings
@@ -21,7 +21,9 @@ EXAMPLES = {
 def test_the_example_runs(name, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(EXAMPLES[name])
-    assert "Traceback" not in run_command([sys.executable, script]).stderr
+    launcher = torchrun(2) if EXAMPLES[name].startswith("# torchrun") else []
+    done = run_command([sys.executable, *launcher, script], GLOO_SOCKET_IFNAME="lo")
+    assert "Traceback" not in done.stderr
 
 
 def test_the_docs_list_exactly_the_settings():
@@ -34,3 +36,16 @@ def test_the_docs_list_exactly_the_settings():
 def test_the_docs_name_every_public_call():
     page = (ROOT / "docs/api.md").read_text()
     assert [name for name in ipcrc.__all__ if f"`{name}" not in page] == []
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                anchors = [
+                    re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+                ]
+                assert anchor in anchors, (page.name, file, anchor)

@@ -8,11 +8,12 @@ import sysconfig
 import textwrap
 import venv
 import zipfile
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
 import torch
-from peers import ROOT, filled, run_command
+from peers import ROOT, filled, run_command, torchrun
 
 import torch_ipcrc as ipcrc
 
@@ -114,13 +115,7 @@ def test_the_setting_switches_it_on(installed, first):
 def test_the_setting_reaches_every_rank_of_torchrun(installed):
     script = installed.folder / "train.py"
     script.write_text(textwrap.dedent(STATE))
-    options = (
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    )
-    done = installed.run("-m", "torch.distributed.run", *options, script, TORCH_IPCRC_ENABLE=1)
+    done = installed.run(*torchrun(2), script, TORCH_IPCRC_ENABLE=1)
     assert done.stdout == 2 * ENABLED
 
 
@@ -137,7 +132,7 @@ def test_a_process_that_meets_a_handle_opens_it_and_installs_nothing(installed, 
         f"torch.tensor([], dtype=torch.int32).set_(torch.UntypedStorage._new_shared_cuda(*{items}))"
     )
     if device == "cuda":
-        message = torch.multiprocessing.reductions.ForkingPickler.dumps(tensor)
+        message = ForkingPickler.dumps(tensor)
         opening = f"pickle.loads({bytes(message)})"
     done = installed.run_source(
         f"""

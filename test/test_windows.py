@@ -4,7 +4,7 @@ import sys
 import threading
 
 import pytest
-from peers import ROOT, run_command
+from peers import ROOT, run_command, torchrun
 from ranks import Ranks
 
 import torch_ipcrc as ipcrc
@@ -264,7 +264,6 @@ def test_a_window_needs_a_group():
 
 
 def test_the_benchmark_runs_under_torchrun():
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, *torchrun(2)]
     command += [ROOT / "tools/benchmark_windows.py", "--device=cpu", "--mib=1", "--trips=20"]
     assert "round trip" in run_command(command).stdout

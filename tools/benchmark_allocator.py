@@ -7,6 +7,7 @@ It has no statistics for PyTorch, so it runs no workload.
 import argparse
 import ctypes
 import gc
+import importlib
 import importlib.util
 import subprocess
 import tempfile
@@ -39,8 +40,15 @@ def compile_timer(folder: str) -> str:
     return library
 
 
+def import_models() -> None:
+    """In all processes at once, since it takes longer than the workloads."""
+    for name in "transformers.models.llama.modeling_llama", "torchvision.models":
+        importlib.import_module(name)
+
+
 def time_workload(name: str) -> Figures:
     """From an empty cache, so that growing is part of it."""
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     torch.manual_seed(0)
     began = time.perf_counter()
@@ -72,19 +80,24 @@ def main() -> None:
 
     with started(baselines) as processes, tempfile.TemporaryDirectory() as folder:
         without_rmm = {name: process for name, process in processes.items() if name != RMM}
-        for workload in options.workloads:
-            job = partial(time_workload, workload)
-            for name, ours, stock in measure(without_rmm, job, options.rounds, summary):
-                report(
-                    name, ours, stock, 1 if WASTE in name else 1.02 if "seconds" in name else None
-                )
+        imports = [process.submit(import_models) for process in without_rmm.values()]
         library = compile_timer(folder)
+        for done in imports:
+            done.result()
         for threads, target in (1, 1 / 10), (8, 1 / 30):
             job = partial(time_allocations, library, threads)
             for name, ours, others in measure(processes, job, options.rounds, summary):
                 report(name, ours, {allocator: others[allocator] for allocator in STOCK}, target)
                 if RMM in others:
                     report(f"{name}, beside RMM", ours, {RMM: others[RMM]})
+        # It keeps all that it has ever had.
+        if RMM in processes:
+            processes[RMM].shutdown()
+        for workload in options.workloads:
+            job = partial(time_workload, workload)
+            for name, ours, stock in measure(without_rmm, job, options.rounds, summary):
+                targets = {f"{workload}: {WASTE}": 1, f"{workload}: seconds": 1.02}
+                report(name, ours, stock, targets.get(name))
 
 
 if __name__ == "__main__":

@@ -11,10 +11,23 @@ void Statistics::enroll(Tally& tally) {
 
 void Statistics::settle(Tally& tally) {
   std::lock_guard lock(mutex_);
-  ++kept_.settlements;
+  // Only adding up can show that there is room for all again.
+  const bool may_borrow = ++kept_.settlements % kBorrowsInARow != 0;
   for (size_t cell = 0; cell < kCells; ++cell) {
-    if (tally.cells_[cell].slack() < 0) settle(cell, tally.cells_[cell]);
+    Tally::Cell& own = tally.cells_[cell];
+    if (own.slack() < 0 && !(may_borrow && borrow(cell, own))) settle(cell, own);
   }
+}
+
+// Streams that take turns at the peak hand the last of the room on, and nothing is added up.
+bool Statistics::borrow(size_t cell, Tally::Cell& own) {
+  Tally::Cell*& last = at_peak_[cell];
+  const int64_t missing = -own.slack();
+  if (last == nullptr || last->slack() < missing) return false;
+  Tally::add(last->ceiling, -missing);
+  own.set_slack(0);
+  last = &own;
+  return true;
 }
 
 // Other streams keep their ceilings if they can. So streams in a steady state each end up with what
@@ -23,6 +36,7 @@ void Statistics::settle(size_t cell, Tally::Cell& own) {
   const Reading now = total(cell);
   kept_.cells[cell].peak = now.peak;
   int64_t spare = now.peak - now.current;
+  at_peak_[cell] = spare == 0 ? &own : nullptr;
   for (const Tally* tally : tallies_) spare -= std::max<int64_t>(tally->cells_[cell].slack(), 0);
 
   // Each turn takes all that is missing, or all that one stream has.

@@ -142,11 +142,16 @@ class Statistics {
   void reset_accumulated();
 
  private:
+  static constexpr int64_t kBorrowsInARow = 32;
+
   Reading total(size_t cell) const;
+  bool borrow(size_t cell, Tally::Cell& own);
   void settle(size_t cell, Tally::Cell& own);
 
   std::mutex mutex_;
   std::vector<Tally*> tallies_;
+  // The count that last reached the peak, unless a later settlement found room.
+  std::array<Tally::Cell*, kCells> at_peak_{};
   // Has the peaks and the events, and the accumulated counts as they were at the last reset.
   Readings kept_;
 };
