@@ -1,7 +1,7 @@
 """Compares the allocator with the stock one on a GPU, without and with expandable segments.
 
-A time is the best of the rounds, and a size the worst. If RMM is installed, its pool is timed too.
-It has no statistics for PyTorch, so it runs no workload.
+A time is the best of the rounds, and a size the worst. If RMM is installed, its pool is timed too,
+on one thread: eight take it minutes. It has no statistics for PyTorch, so it runs no workload.
 """
 
 import argparse
@@ -84,9 +84,9 @@ def main() -> None:
         library = compile_timer(folder)
         for done in imports:
             done.result()
-        for threads, target in (1, 1 / 10), (8, 1 / 30):
+        for threads, target, timed in (1, 1 / 10, processes), (8, 1 / 30, without_rmm):
             job = partial(time_allocations, library, threads)
-            for name, ours, others in measure(processes, job, options.rounds, summary):
+            for name, ours, others in measure(timed, job, options.rounds, summary):
                 report(name, ours, {allocator: others[allocator] for allocator in STOCK}, target)
                 if RMM in others:
                     report(f"{name}, beside RMM", ours, {RMM: others[RMM]})

@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage, nn
 from . import _native
 from ._errors import IpcError
 
-HOST_INDEX, META_INDEX = -1, -2
+HOST_INDEX = -1
 
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _ROW_LAYOUTS = {str(layout): layout for layout in (torch.sparse_csr, torch.sparse_bsr)}

@@ -1,4 +1,6 @@
 // Peers that are silent, that never read, or whose messages and packets lie.
+#include <doctest/doctest.h>
+
 #include <sys/mman.h>
 #include <unistd.h>
 

@@ -8,10 +8,6 @@
 
 namespace ipcrc {
 
-inline const StreamHandle kMain = stream_number(0);
-inline const StreamHandle kSide = stream_number(16);
-inline const StreamHandle kThird = stream_number(32);
-
 struct HeapFixture : Hooks {
   explicit HeapFixture(size_t total = 64 * kGiB, ExtentPolicy policy = {})
       : driver(total), heap(driver, policy, marks, journal, *this) {}
@@ -51,9 +47,5 @@ struct HeapFixture : Hooks {
   std::function<void(Urgency)> on_reclaim = [](Urgency) {};
   std::vector<Slot> limbo;
 };
-
-inline uint64_t& word_at(Address address) {
-  return *reinterpret_cast<uint64_t*>(address);
-}
 
 }  // namespace ipcrc

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "eventually.h"
-#include "heap_fixture.h"
 #include "share/node.h"
 #include "share/owner.h"
+#include "test_driver.h"
 
 namespace ipcrc {
 

@@ -1,4 +1,6 @@
 // The life of a shared block, and the mapping cache.
+#include <doctest/doctest.h>
+
 #include <unistd.h>
 
 #include "process_fixture.h"

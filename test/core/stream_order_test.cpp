@@ -1,4 +1,6 @@
 // Sharing, while the streams on both sides lag.
+#include <doctest/doctest.h>
+
 #include "process_fixture.h"
 
 using namespace ipcrc;

@@ -15,6 +15,14 @@ inline StreamHandle stream_number(uintptr_t number) {
   return reinterpret_cast<StreamHandle>(number);
 }
 
+inline const StreamHandle kMain = stream_number(0);
+inline const StreamHandle kSide = stream_number(16);
+inline const StreamHandle kThird = stream_number(32);
+
+inline uint64_t& word_at(Address address) {
+  return *reinterpret_cast<uint64_t*>(address);
+}
+
 class TestDriver final : public HostDriver, private Streams {
  public:
   enum class Call { kReserve, kCreate, kMap, kGrant, kImport, kExport, kAttach, kSynchronize };

@@ -1,6 +1,7 @@
 // Races. These mean most under ThreadSanitizer.
 #include <random>
 
+#include "heap_fixture.h"
 #include "process_fixture.h"
 
 using namespace ipcrc;

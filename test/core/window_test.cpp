@@ -1,4 +1,6 @@
 // Windows between two nodes, on streams that lag and are captured.
+#include <doctest/doctest.h>
+
 #include "process_fixture.h"
 #include "window/windows.h"
 

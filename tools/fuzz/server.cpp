@@ -1,7 +1,6 @@
 // A registered peer sends a packet and writes into its table. The owner's live block stays intact.
 #include <poll.h>
 
-#define DOCTEST_CONFIG_DISABLE
 #include "fuzzing.h"
 #include "process_fixture.h"
 #include "share/link.h"
