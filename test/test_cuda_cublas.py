@@ -45,7 +45,8 @@ def test_a_clear_leaves_none_outside_graphs_with_or_without_a_gpu():
 
 
 @pytest.mark.gpu
-def test_each_thread_has_its_own_on_each_stream_and_a_tensor_is_none(run):
+@pytest.mark.parametrize("empty_cache", ["torch.cuda.empty_cache", "ipcrc.empty_cache"])
+def test_each_thread_has_its_own_on_each_stream_and_a_tensor_is_none(run, empty_cache):
     run(
         """
         a @ b
@@ -58,9 +59,10 @@ def test_each_thread_has_its_own_on_each_stream_and_a_tensor_is_none(run):
         del same_size
         torch.nn.functional.linear(a, b.t().contiguous(), expected[0])
         assert torch.cuda.memory_allocated() == start + sum(w.nbytes for w in workspaces())
-        torch.cuda.empty_cache()
+        eval(empty_cache)()
         assert workspaces() == [] and torch.cuda.memory_allocated() == start
-        """
+        """,
+        empty_cache=empty_cache,
     )
 
 

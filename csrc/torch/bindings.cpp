@@ -95,7 +95,7 @@ void bind_memory(py::module_& module) {
   module.def("empty_cache", [] {
     release_done_windows();
     const py::gil_scoped_release release;
-    node().empty_cache();
+    empty_cache();
   });
 }
 
