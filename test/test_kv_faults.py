@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from kv_tables import IMPORT, contents, small_blocks, stamped, stamps  # noqa: F401
-from peers import MIB, eventually, python_command, python_environment
+from peers import MIB, eventually, python_command, run_command
 
 from torch_ipcrc.kv import KVTensor
 
@@ -171,8 +171,7 @@ def test_a_full_disk_raises_and_loses_nothing(tmp_path):
     make_room = lambda: os.remove(path + "/junk")
     {FILL}"""
     command = [*mount, f"{tmpfs} && {shlex.join(python_command(source))}"]
-    done = subprocess.run(command, env=python_environment(), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_command(command)
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from expecttest import assert_expected_inline
-from peers import MIB, python_command, python_environment
+from peers import MIB, python_command, python_environment, run_command
 
 import torch_ipcrc as ipcrc
 from torch_ipcrc import _ps
@@ -15,7 +15,7 @@ from torch_ipcrc import _ps
 
 def command_line(*arguments):
     command = [sys.executable, "-W", "ignore", "-m", "torch_ipcrc", *map(str, arguments)]
-    return subprocess.run(command, env=python_environment(), capture_output=True, text=True)
+    return run_command(command)
 
 
 def record_of(pid, records=None):

@@ -1,6 +1,5 @@
 #include "pinned/pinned_driver.h"
 
-#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -39,11 +38,6 @@ int fill(Range range) {
   if (errno != EINVAL) return errno;
   touch_pages(range, static_cast<size_t>(::getpagesize()));
   return 0;
-}
-
-size_t usable_cores() {
-  cpu_set_t cores;
-  return ::sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
 // Zeroing the pages is most of the cost of pinning, and one core can't keep memory busy.

@@ -1,12 +1,18 @@
-// Starts a thread that takes none of the program's signals.
+// Starts a thread that takes none of the program's signals, and says how many could run at once.
 #pragma once
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 
 #include <thread>
 
 namespace ipcrc {
+
+inline size_t usable_cores() {
+  cpu_set_t cores;
+  return ::sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
 
 template <class Body>
 std::thread start_background_thread(const char* name, Body body) {

@@ -1,7 +1,6 @@
 #include "share/service.h"
 
 #include <fcntl.h>
-#include <sched.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
@@ -18,11 +17,6 @@ int milliseconds_until(Time due) {
   return static_cast<int>(std::clamp<int64_t>(left, 0, 3'600'000));
 }
 
-bool has_cores_to_spare() {
-  cpu_set_t cores;
-  return ::sched_getaffinity(0, sizeof(cores), &cores) == 0 && CPU_COUNT(&cores) >= 4;
-}
-
 // The kernel doubles a process's table of descriptors as it fills, and in one with threads each
 // doubling waits some 15 ms. A hand-over would meet several, so make one, early and on the side.
 void grow_descriptor_table(int any) {
@@ -34,7 +28,7 @@ void grow_descriptor_table(int any) {
 Service::Service()
     : epoll_(checked(::epoll_create1(EPOLL_CLOEXEC), "create an epoll descriptor")),
       wake_(checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event descriptor")),
-      awake_for_(std::chrono::microseconds(has_cores_to_spare() ? 400 : 0)) {
+      awake_for_(std::chrono::microseconds(usable_cores() >= 4 ? 400 : 0)) {
   watch(wake_.get(), [this] {
     eventfd_t count;
     ::eventfd_read(wake_.get(), &count);

@@ -180,8 +180,7 @@ void Window::put(int64_t index, size_t offset, Range from) {
   }
   if (from.size == 0) return;
   if (spec_.kernels) return spec_.kernels->copy(use_current_stream(), buffer.start + offset, from);
-  std::memmove(reinterpret_cast<void*>(buffer.start + offset), reinterpret_cast<void*>(from.start),
-               from.size);
+  std::memmove(pointer_at(buffer.start + offset), pointer_at(from.start), from.size);
 }
 
 void Window::signal(int64_t index) {

@@ -7,6 +7,15 @@
 #include "driver/words.h"
 
 namespace ipcrc {
+namespace {
+
+size_t bytes_in(const std::set<Range>& ranges) {
+  size_t bytes = 0;
+  for (const Range range : ranges) bytes += range.size;
+  return bytes;
+}
+
+}  // namespace
 
 void TestDriver::fail(Call call, int skip) {
   std::lock_guard lock(mutex_);
@@ -67,9 +76,7 @@ size_t TestDriver::created_bytes() {
 
 size_t TestDriver::mapped_bytes() {
   std::lock_guard lock(mutex_);
-  size_t bytes = 0;
-  for (const Range range : mapped_) bytes += range.size;
-  return bytes;
+  return bytes_in(mapped_);
 }
 
 size_t TestDriver::reservations() {
@@ -84,9 +91,7 @@ bool TestDriver::is_attached(Range range) {
 
 size_t TestDriver::attached_bytes() {
   std::lock_guard lock(mutex_);
-  size_t bytes = 0;
-  for (const Range range : attached_) bytes += range.size;
-  return bytes;
+  return bytes_in(attached_);
 }
 
 size_t TestDriver::detaches_beside_work() {
