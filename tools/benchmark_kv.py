@@ -197,7 +197,7 @@ def with_size(options: argparse.Namespace, rows: int, values: torch.Tensor) -> N
     (large_s, large_mib), (small_s, small_mib) = results
     large = f"{options.mib // 4 * 10} MiB"
     report(f"s to load and read {large}", large_s, {"a tenth of it": small_s}, 12)
-    report(f"peak MiB of own memory for {large}", large_mib, {"a tenth of it": small_mib}, 1.01)
+    report(f"peak MiB of own memory for {large}", large_mib, {"a tenth of it": small_mib}, 1)
 
 
 def main() -> None:
