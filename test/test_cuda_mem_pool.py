@@ -133,3 +133,25 @@ def test_a_pools_tensor_can_be_sent(peer, spawn):
     peer.run("pool = make_pool()\nwith torch.cuda.use_mem_pool(pool): t = megabytes(12)")
     message = peer.get("bytes(__import__('multiprocessing').reduction.ForkingPickler.dumps(t))")
     assert spawn().get("holds(__import__('pickle').loads(m), 1)", m=message)
+
+
+def test_idle_workspaces_go_before_a_pools_own_allocator_fails(spawn):
+    spawn().run(
+        POOLS
+        + """
+x, real_malloc = torch.ones(64, 64, device="cuda"), own_malloc
+with torch.cuda.stream(torch.cuda.Stream()):
+    x @ x
+assert len(ipcrc.cublas.workspaces()) == 1
+
+@CFUNCTYPE(c_void_p, c_size_t, c_int, c_void_p)
+def own_malloc(*request):
+    return None if ipcrc.cublas.workspaces() else real_malloc(*request)
+
+pool = make_pool()
+with torch.cuda.use_mem_pool(pool):
+    tensor = megabytes(12)
+assert torch.cuda.memory_reserved() == 14 * MIB and holds(tensor, 1)
+""",
+        own=True,
+    )

@@ -30,16 +30,20 @@ std::optional<Workspaces::View> Workspaces::reuse(const Miss& miss, PoolId graph
     }
   }
   if (graph != kDefaultPool) return std::nullopt;
-  check_spares(miss.heap);
-  std::vector<Workspace*> busy;
-  for (Workspace& one : all_) {
-    if (suits(one) && one.passed) return assign(one, miss);
-    if (suits(one) && one.fence != nullptr) busy.push_back(&one);
+  std::vector<Workspace*> busy = spares_by_age(miss.heap);
+  std::erase_if(busy, [&](const Workspace* one) { return !suits(*one); });
+  {
+    const std::unique_lock not_capturing = miss.heap.private_pools().try_to_keep_from_capturing();
+    // The oldest has usually passed, and then one question to the driver is all that this takes.
+    for (Workspace* one : busy) {
+      if (not_capturing) check_spare(*one);
+      if (one->passed) return assign(*one, miss);
+    }
   }
+  std::erase_if(busy, [](const Workspace* one) { return one->fence == nullptr; });
   const Stream stream{&miss.heap.driver(), miss.stream};
   if (busy.size() < kMostBusySpares || is_capturing(stream)) return std::nullopt;
   // The oldest may lie behind a very long kernel, and the newest would put the streams in one line.
-  std::ranges::sort(busy, {}, &Workspace::entry);
   Workspace& middle = *busy[busy.size() / 2];
   stream.driver->streams()->wait_event(stream.handle, middle.fence);
   return assign(middle, miss);
@@ -144,25 +148,29 @@ Workspaces::Workspace* Workspaces::find(Entry entry) {
   return found == all_.end() ? nullptr : &*found;
 }
 
-// These are events and not marks, because a mark could block behind a stream that is full.
-void Workspaces::check_spares(Heap& heap) {
-  // Nothing may be queued on a stream that is about to be captured.
-  const std::unique_lock not_capturing = heap.private_pools().try_to_keep_from_capturing();
-  if (!not_capturing) return;
-  Streams& streams = *heap.driver().streams();
+// Those that no thread may be about to use, from the oldest on.
+std::vector<Workspaces::Workspace*> Workspaces::spares_by_age(const Heap& heap) {
+  std::vector<Workspace*> spares;
   for (Workspace& one : all_) {
-    if (one.heap != &heap || !one.is_spare() || one.thread != 0) continue;
-    if (one.passed || !one.stream_lasts) continue;
-    if (one.fence != nullptr) {
-      one.passed = streams.finish_event(one.fence);
-      if (one.passed) one.fence = nullptr;
-    } else if (const auto state = streams.state(one.stream.handle);
-               state == Streams::State::kBusy) {
-      one.fence = streams.record_event(one.stream.handle);
-    } else {
-      one.passed = state == Streams::State::kIdle;
-    }
+    if (one.heap == &heap && one.is_spare() && one.thread == 0) spares.push_back(&one);
   }
+  std::ranges::sort(spares, {}, &Workspace::entry);
+  return spares;
+}
+
+// The caller keeps captures from beginning, since this may queue on the spare's last stream. It is
+// an event and not a mark, because a mark could block behind a stream that is full.
+void Workspaces::check_spare(Workspace& spare) {
+  if (spare.passed || !spare.stream_lasts) return;
+  Streams& streams = *spare.stream.driver->streams();
+  if (spare.fence != nullptr) {
+    spare.passed = streams.finish_event(spare.fence);
+    if (spare.passed) spare.fence = nullptr;
+    return;
+  }
+  const Streams::State state = streams.state(spare.stream.handle);
+  if (state == Streams::State::kBusy) spare.fence = streams.record_event(spare.stream.handle);
+  spare.passed = state == Streams::State::kIdle;
 }
 
 void Workspaces::discard_fence(Workspace& workspace) {
@@ -228,7 +236,9 @@ void Workspaces::make_room(Heap& heap, Thread thread, StreamHandle stream, bool 
   }
   {
     std::lock_guard lock(mutex_);
-    check_spares(heap);
+    if (const std::unique_lock not_capturing = heap.private_pools().try_to_keep_from_capturing()) {
+      for (Workspace* spare : spares_by_age(heap)) check_spare(*spare);
+    }
   }
   const List passed =
       extract([&](const Workspace& one) { return one.heap == &heap && one.passed; });

@@ -134,7 +134,8 @@ class Workspaces {
   View assign(Workspace& workspace, const Miss& miss);
   bool earns_keeping(const Workspace& workspace);
   static void give_up(Workspace& workspace, Thread by);
-  void check_spares(Heap& heap);
+  std::vector<Workspace*> spares_by_age(const Heap& heap);
+  static void check_spare(Workspace& spare);
   static void discard_fence(Workspace& workspace);
 
   Client& client_;

@@ -109,7 +109,7 @@ void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream,
   Heap& heap = cuda_heap(device);
   try {
     const Address block = heap.allocate(size, stream, placement);
-    return block != 0 ? announced(heap, block) : ForeignMemory::get().allocate(size, stream);
+    return block != 0 ? announced(heap, block) : ForeignMemory::get().allocate(heap, size, stream);
   } catch (const OutOfMemory& error) {
     if (void* borrowed = ForeignMemory::get().borrow(heap, size, stream)) return borrowed;
     raise_out_of_memory(heap, size, stream, error);

@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "torch/cuda_workspaces.h"
 #include "torch/runtime.h"
 #include "torch/versions.h"
 
@@ -54,10 +55,12 @@ void ForeignMemory::add_tracker(cca::AllocatorTraceTracker tracker) {
   trackers_.push_back(std::move(tracker));
 }
 
-void* ForeignMemory::allocate(size_t size, cudaStream_t stream) {
+void* ForeignMemory::allocate(Heap& heap, size_t size, cudaStream_t stream) {
   try {
     return stock_.raw_alloc_with_stream(size, stream);
   } catch (const c10::OutOfMemoryError&) {
+    // Not empty_cache(): this thread may be about to use its workspace for the current stream.
+    give_up_idle_workspaces(heap, /*urgent=*/true);
     node().empty_cache();
     return stock_.raw_alloc_with_stream(size, stream);
   }

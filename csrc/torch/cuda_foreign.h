@@ -24,7 +24,7 @@ class ForeignMemory {
   void add_tracker(cca::AllocatorTraceTracker tracker);
 
   // For a request that is routed to such a pool.
-  void* allocate(size_t size, cudaStream_t stream);
+  void* allocate(Heap& heap, size_t size, cudaStream_t stream);
   // A free block of such a pool that has use_on_oom, or null.
   void* borrow(Heap& heap, size_t size, cudaStream_t stream);
   void record_stream(const c10::DataPtr& data, c10::cuda::CUDAStream stream);

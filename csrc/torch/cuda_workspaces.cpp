@@ -96,6 +96,13 @@ c10::DataPtr take_workspace(c10::DeviceIndex device, size_t size) {
           {c10::kCUDA, device}};
 }
 
+void give_up_idle_workspaces(Heap& heap, bool urgent) {
+  Workspaces* all = workspaces_if_any();
+  if (all == nullptr) return;
+  const auto current = c10::cuda::getCurrentCUDAStream(device_of(heap.driver()).index());
+  all->make_room(heap, calling_thread(), current.stream(), urgent);
+}
+
 void set_workspaces_aside(Heap& heap, StreamHandle stream) {
   Workspaces* all = workspaces_if_any();
   if (all == nullptr) return;

@@ -16,6 +16,8 @@ bool is_autograd_thread(Workspaces::Thread thread);
 
 // For the look-up, on the device's current stream.
 c10::DataPtr take_workspace(c10::DeviceIndex device, size_t size);
+// For a thread that is allocating: see Workspaces::make_room().
+void give_up_idle_workspaces(Heap& heap, bool urgent);
 // Call this when a capture's route has begun.
 void set_workspaces_aside(Heap& heap, StreamHandle stream);
 

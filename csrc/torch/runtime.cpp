@@ -49,9 +49,7 @@ class TorchPlatform final : public Platform {
 #ifdef IPCRC_WITH_CUDA
     if (&heap.driver() == &host_) return;
     ForeignMemory::get().make_room(heap, urgent);
-    if (Workspaces* workspaces = workspaces_if_any()) {
-      workspaces->make_room(heap, calling_thread(), current_stream(heap.driver()).handle, urgent);
-    }
+    give_up_idle_workspaces(heap, urgent);
     auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (const std::string& name : callbacks->Keys()) callbacks->Create(name)->Execute();
 #endif

@@ -16,7 +16,7 @@ class StockRelay final : public cca::CUDAAllocator {
     if (!record_stream_if_ours(data, stream)) stock_.recordStream(data, stream);
   }
   void emptyCache(c10::MempoolId_t pool) override {
-    node().empty_cache(pool);
+    empty_cache(pool);
     stock_.emptyCache(pool);
   }
   void enablePeerAccess(c10::DeviceIndex device, c10::DeviceIndex home) override {

@@ -121,6 +121,19 @@ TEST_CASE_FIXTURE(Blas, "a workspace passes to another stream only once its last
   CHECK(driver.live_events() == 0);
 }
 
+TEST_CASE_FIXTURE(Blas, "a thread that is one stream ahead of the device makes no event") {
+  const auto step = [&](uintptr_t number) {
+    multiply(kMe, stream_number(number % 32));
+    driver.run(stream_number((number + 31) % 32));
+  };
+  for (uintptr_t number = 0; number < 4; ++number) step(number);
+  const size_t queries = driver.event_queries();
+  for (uintptr_t number = 4; number < 96; ++number) step(number);
+  CHECK(driver.event_queries() == queries);
+  CHECK(driver.live_events() == 0);
+  CHECK(reserved() == 2 * kBytes);
+}
+
 TEST_CASE_FIXTURE(Blas, "threads that go in step over streams that lag need few workspaces") {
   std::map<Address, uint64_t> last_product;
   for (uintptr_t number = 0; number < 64; ++number) {
