@@ -19,13 +19,12 @@ void Statistics::settle(Tally& tally) {
   }
 }
 
-// Streams that take turns at the peak hand the last of the room on, and nothing is added up.
+// Streams that take turns, with no room for all at once, hand the room on, and nothing is added up.
 bool Statistics::borrow(size_t cell, Tally::Cell& own) {
-  Tally::Cell*& last = at_peak_[cell];
+  Tally::Cell*& last = last_short_[cell];
   const int64_t missing = -own.slack();
   if (last == nullptr || last->slack() < missing) return false;
-  Tally::add(last->ceiling, -missing);
-  own.set_slack(0);
+  Tally::add(own.ceiling, last->give_up(missing));
   last = &own;
   return true;
 }
@@ -33,20 +32,15 @@ bool Statistics::borrow(size_t cell, Tally::Cell& own) {
 // Other streams keep their ceilings if they can. So streams in a steady state each end up with what
 // they need, and none comes back here.
 void Statistics::settle(size_t cell, Tally::Cell& own) {
+  ++kept_.sums;
   const Reading now = total(cell);
   kept_.cells[cell].peak = now.peak;
   int64_t spare = now.peak - now.current;
-  at_peak_[cell] = spare == 0 ? &own : nullptr;
   for (const Tally* tally : tallies_) spare -= std::max<int64_t>(tally->cells_[cell].slack(), 0);
-
-  // Each turn takes all that is missing, or all that one stream has.
+  last_short_[cell] = spare <= 0 ? &own : nullptr;
   for (size_t turn = 0; spare < 0 && turn < tallies_.size(); ++turn) {
     const auto slack = [cell](const Tally* tally) { return tally->cells_[cell].slack(); };
-    Tally::Cell& richest = (*std::ranges::max_element(tallies_, {}, slack))->cells_[cell];
-    const int64_t has = std::max<int64_t>(richest.slack(), 0);
-    const int64_t taken = std::min(has, std::max(-spare, has / 2));
-    Tally::add(richest.ceiling, -taken);
-    spare += taken;
+    spare += (*std::ranges::max_element(tallies_, {}, slack))->cells_[cell].give_up(-spare);
   }
   own.set_slack(std::max<int64_t>(spare, 0) / std::ssize(tallies_));
 }

@@ -8,6 +8,7 @@
 // Only allocations that run at the same moment on different streams can make a peak inexact.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <map>
@@ -63,6 +64,8 @@ struct Readings {
   int64_t synchronizations = 0;
   // How often a stream has had to take the lock that all share.
   int64_t settlements = 0;
+  // How often one count was then added up over all streams.
+  int64_t sums = 0;
   // The reserved bytes of each private pool that there has been.
   std::map<PoolId, std::array<Reading, kScopes>> private_pools;
 
@@ -103,6 +106,15 @@ class Tally {
     int64_t slack() const { return get(ceiling) - get(current); }
     void set_slack(int64_t slack) {
       ceiling.store(get(current) + slack, std::memory_order_relaxed);
+    }
+
+    // Lowers the ceiling by what is missing, or by half the slack if that is more, and never below
+    // the count. Returns by how much.
+    int64_t give_up(int64_t missing) {
+      const int64_t has = std::max<int64_t>(slack(), 0);
+      const int64_t given = std::min(has, std::max(missing, has / 2));
+      add(ceiling, -given);
+      return given;
     }
 
     Count current = 0;
@@ -150,8 +162,8 @@ class Statistics {
 
   std::mutex mutex_;
   std::vector<Tally*> tallies_;
-  // The count that last reached the peak, unless a later settlement found room.
-  std::array<Tally::Cell*, kCells> at_peak_{};
+  // The count that last found no room under the peak, unless a later settlement has found some.
+  std::array<Tally::Cell*, kCells> last_short_{};
   // Has the peaks and the events, and the accumulated counts as they were at the last reset.
   Readings kept_;
 };

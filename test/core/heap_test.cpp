@@ -183,6 +183,19 @@ TEST_CASE_FIXTURE(HeapFixture, "streams in a steady state at their peak take no 
   CHECK(heap.statistics().read().settlements == before);
 }
 
+TEST_CASE_FIXTURE(HeapFixture, "more streams in turn than the peak has room for are seldom added up") {
+  std::vector<Address> blocks;
+  for (int i = 0; i < 8; ++i) blocks.push_back(heap.allocate(4096, kMain));
+  for (const Address block : blocks) Heap::free(block);
+  const int64_t before = heap.statistics().read().sums;
+  for (uintptr_t turn = 0; turn < 3200; ++turn) {
+    Heap::free(heap.allocate(4096, stream_number(turn % 32)));
+  }
+  const Readings after = heap.statistics().read();
+  CHECK(after.sums - before < 3200 / 2);
+  CHECK(after(Gauge::kAllocatedBytes).peak == 8 * 4096);
+}
+
 TEST_CASE_FIXTURE(HeapFixture, "a small block is found from any address inside it, and no other") {
   const Address first = heap.allocate(512, kMain), second = heap.allocate(kMiB, kMain);
   CHECK(Heap::view(first + 511)->range.start == first);
