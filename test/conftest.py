@@ -1,4 +1,5 @@
 import gc
+import textwrap
 
 import pytest
 import torch
@@ -30,6 +31,13 @@ def spawn():
     yield start
     for peer in peers:
         peer.kill()
+
+
+@pytest.fixture
+def run(request, spawn):
+    """Runs source text in a new peer, after the PREAMBLE of the test's file."""
+    preamble = request.module.PREAMBLE
+    return lambda source, **names: spawn().run(preamble + textwrap.dedent(source), **names)
 
 
 @pytest.fixture(autouse=True)

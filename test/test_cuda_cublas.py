@@ -34,11 +34,6 @@ start = torch.cuda.memory_allocated()
 """
 
 
-@pytest.fixture
-def run(spawn):
-    return lambda source, **names: spawn().run(PREAMBLE + textwrap.dedent(source), **names)
-
-
 def test_a_clear_leaves_none_outside_graphs_with_or_without_a_gpu():
     ipcrc.cublas.clear()
     assert [w for w in ipcrc.cublas.workspaces() if w.graph is None] == []

@@ -27,11 +27,6 @@ holds(target, 0), busy(0), finish("cuda")
 """
 
 
-@pytest.fixture
-def run(spawn):
-    return lambda source, **names: spawn().run(PREAMBLE + textwrap.dedent(source), **names)
-
-
 def test_the_calls_work_before_anything_is_pinned():
     run_python(
         """
@@ -261,7 +256,7 @@ def test_it_works_where_huge_pages_are_off(run):
         """
         import ctypes
         PR_SET_THP_DISABLE = 41
-        ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
+        assert ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
         assert holds(pin(3, 16 * MIB).cuda(non_blocking=True), 3)
         """
     )

@@ -13,12 +13,16 @@ import torch
 _MARK = "_ipcrc_shared"
 
 
+def is_in_use() -> bool:
+    """Importing Inductor takes seconds, so wait until it is the one that is tracing us."""
+    return "torch._inductor.compile_fx" in sys.modules
+
+
 def prepare(shared: torch.Tensor | None = None) -> None:
     """For every fake kernel to call, with the fake tensor that its op shares or receives."""
     if shared is not None:
         setattr(shared.untyped_storage(), _MARK, True)
-    # Importing Inductor takes seconds, so wait until it is the one that is tracing us.
-    if "torch._inductor.compile_fx" in sys.modules:
+    if is_in_use():
         _register_lowerings()
         _forbid_reinplacing()
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch._library.effects import EffectType
 
-from . import _inductor, _memory, _sharing, _sharing_kernels, _window, cublas
+from . import _inductor, _memory, _sharing, _sharing_kernels, cublas
+from ._window import _barriers, _buffers
 
 _library = torch.library.Library("ipcrc", "DEF")
 
@@ -43,4 +44,14 @@ def register() -> None:
     )
     _define("collect() -> ()", _memory.collect, _inductor.prepare)
     _define("clear_cublas_workspaces() -> ()", cublas.clear, _inductor.prepare)
-    _window.register_ops(_define)
+    _define(
+        "window_put(SymInt window, Tensor src, SymInt rank, SymInt offset=0) -> ()",
+        _buffers.put,
+        _barriers.prepare,
+    )
+    _define("window_signal(SymInt window, SymInt rank) -> ()", _buffers.signal, _barriers.prepare)
+    _define(
+        "window_wait_signal(SymInt window, SymInt rank) -> ()",
+        _buffers.wait_signal,
+        _barriers.prepare,
+    )

@@ -116,13 +116,19 @@ def cuda_include_folders() -> list[Path]:
     return list(dict.fromkeys([runtime, crt]))
 
 
+def loaded_library(name: str) -> str | None:
+    """The path of a shared library that this process has loaded. ``name`` is a pattern."""
+    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
+    loaded = re.search(rf" (/.*/{name}\.so[.\d]*)$", maps, re.MULTILINE)
+    return loaded[1] if loaded else None
+
+
 def cuda_runtime_library() -> str:
     """The very libcudart that torch has loaded."""
-    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
-    loaded = re.search(r" (/.*/libcudart[-\w]*\.so[.\d]*)$", maps, re.MULTILINE)
+    loaded = loaded_library(r"libcudart[-\w]*")
     if loaded is None:
         raise ImportError(
             "torch_ipcrc needs a build of torch that loads libcudart as a shared library. "
             "Install one with `pip install torch`."
         )
-    return loaded[1]
+    return loaded

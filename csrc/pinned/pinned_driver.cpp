@@ -8,8 +8,8 @@
 #include <cerrno>
 #include <system_error>
 
+#include "driver/background_thread.h"
 #include "pinned/memory_left.h"
-#include "share/background_thread.h"
 
 namespace ipcrc {
 namespace {

@@ -348,8 +348,7 @@ void PinnedHeap::reset_accumulated() {
 }
 
 void PinnedHeap::stop_threads() {
-  // The trimmer may be waiting for a kernel that never ends.
-  for (Alarm* thread : {&retirer_, &trimmer_}) thread->stop(std::chrono::seconds(5));
+  for (Alarm* thread : {&retirer_, &trimmer_}) thread->stop(Alarm::kPatienceAtExit);
 }
 
 void PinnedHeap::validate() {

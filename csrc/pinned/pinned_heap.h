@@ -6,10 +6,10 @@
 
 #include <set>
 
+#include "driver/alarm.h"
 #include "driver/waitlist.h"
 #include "heap/pool.h"
 #include "heap/private_pools.h"
-#include "pinned/alarm.h"
 #include "pinned/idle_watch.h"
 #include "pinned/pinned_driver.h"
 #include "pinned/pinned_stats.h"

@@ -4,8 +4,8 @@
 
 #include <numeric>
 
+#include "driver/background_thread.h"
 #include "driver/report.h"
-#include "share/background_thread.h"
 
 namespace ipcrc {
 

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "driver/background_thread.h"
 #include "driver/report.h"
-#include "share/background_thread.h"
 
 namespace ipcrc {
 namespace {

@@ -33,10 +33,7 @@ void bind_messages(py::module_& module) {
   module.def("is_ours", [](const py::bytes& part) { return Unsealer::recognizes(part); });
 
   module.def("send", [](const c10::Storage& storage) {
-    const Message message = [&] {
-      const py::gil_scoped_release release;
-      return std::move(send_storages({&storage, 1}, 1, std::nullopt)[0]);
-    }();
+    const Message message = send_once(storage);
     return py::make_tuple(py::bytes(message.encode_handle()), py::bytes(message.delivery.encode()));
   });
 
@@ -141,6 +138,11 @@ void bind_reports(py::module_& module) {
 }
 
 }  // namespace
+
+Message send_once(const c10::Storage& storage) {
+  const py::gil_scoped_release release;
+  return std::move(send_storages({&storage, 1}, 1, std::nullopt)[0]);
+}
 
 std::vector<std::unique_ptr<Lease>> open_messages(std::span<const Message> messages, double timeout,
                                                   std::optional<int> device_index) {

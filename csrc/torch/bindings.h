@@ -22,6 +22,8 @@ void check_tensor(at::ScalarType dtype, const Geometry& geometry, uint32_t flags
 py::object make_tensor(c10::Storage storage, at::ScalarType dtype, const Geometry& geometry,
                        uint32_t flags);
 
+// With one read, as stock calls do, and without the GIL.
+Message send_once(const c10::Storage& storage);
 // Starts CUDA if they need it, and opens them without the GIL.
 std::vector<std::unique_ptr<Lease>> open_messages(std::span<const Message> messages, double timeout,
                                                   std::optional<int> device_index = std::nullopt);

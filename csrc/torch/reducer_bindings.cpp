@@ -60,10 +60,7 @@ py::object reduce(py::handle object, py::handle storage_class, bool plain_sizes)
   // PyTorch warns that hooks are not sent.
   if (tensor->requires_grad() && !object.attr("_backward_hooks").is_none()) return py::none();
   const c10::Storage storage = tensor->storage();
-  const Message message = [&] {
-    const py::gil_scoped_release release;
-    return std::move(send_storages({&storage, 1}, 1, std::nullopt)[0]);
-  }();
+  const Message message = send_once(storage);
   const py::handle dtype(reinterpret_cast<PyObject*>(torch::getTHPDtype(tensor->scalar_type())));
   return py::make_tuple(
       py::type::handle_of(object),

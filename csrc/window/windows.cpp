@@ -1,7 +1,6 @@
 #include "window/windows.h"
 
 #include "driver/report.h"
-#include "share/background_thread.h"
 
 namespace ipcrc {
 namespace {
@@ -10,13 +9,17 @@ constexpr Duration kWatchStep = std::chrono::milliseconds(10);
 
 }  // namespace
 
+Windows::Windows(Node& node)
+    : node_(node),
+      board_(node.endpoint().board),
+      watcher_("ipcrc-windows", [this] { return watch(); }) {}
+
 int64_t Windows::add(const Window::Spec& spec) {
   release_done();
   auto window = std::make_shared<Window>(node_, board_, spec);
   std::lock_guard lock(mutex_);
-  if (!thread_.joinable()) thread_ = start_background_thread("ipcrc-windows", [this] { run(); });
+  watcher_.ring_by(Clock::now() + kWatchStep);
   windows_[++last_number_] = {std::move(window)};
-  changed_.notify_all();
   return last_number_;
 }
 
@@ -62,31 +65,24 @@ void Windows::release_done() {
 }
 
 void Windows::stop() {
-  std::unique_lock lock(mutex_);
-  stopping_ = true;
-  changed_.notify_all();
-  lock.unlock();
-  if (thread_.joinable()) thread_.join();
+  watcher_.stop(Alarm::kPatienceAtExit);
 }
 
-void Windows::run() {
-  bool reported = false;
-  std::unique_lock lock(mutex_);
-  while (true) {
-    changed_.wait(lock, [this] { return stopping_ || !windows_.empty(); });
-    if (changed_.wait_for(lock, kWatchStep, [this] { return stopping_; })) return;
-    try {
-      for (const auto& [number, entry] : windows_) {
-        if (entry.published) entry.window->watch_ranks(node_.settings().stream_timeout);
-      }
-      lock.unlock();
-      node_.marks().advance();
-      release_done();
-    } catch (const std::exception& error) {
-      if (!std::exchange(reported, true)) report(error.what());
+Time Windows::watch() {
+  try {
+    std::unique_lock lock(mutex_);
+    for (const auto& [number, entry] : windows_) {
+      if (entry.published) entry.window->watch_ranks(node_.settings().stream_timeout);
     }
-    if (!lock) lock.lock();
+    lock.unlock();
+    node_.marks().advance();
+    release_done();
+  } catch (const std::exception& error) {
+    // The ranks must still be watched.
+    if (!std::exchange(fault_reported_, true)) report(error.what());
   }
+  std::lock_guard lock(mutex_);
+  return windows_.empty() ? kNever : Clock::now() + kWatchStep;
 }
 
 }  // namespace ipcrc

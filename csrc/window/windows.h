@@ -2,16 +2,14 @@
 // Thread-safe.
 #pragma once
 
-#include <condition_variable>
-
+#include "driver/alarm.h"
 #include "window/window.h"
 
 namespace ipcrc {
 
 class Windows {
  public:
-  explicit Windows(Node& node) : node_(node), board_(node.endpoint().board) {}
-  ~Windows() { stop(); }
+  explicit Windows(Node& node);
 
   // The window is the caller's to set up, until it is published or closed.
   int64_t add(const Window::Spec& spec);
@@ -34,16 +32,18 @@ class Windows {
     bool closed = false;
   };
 
-  void run();
+  // Returns when to call it again.
+  Time watch();
 
   Node& node_;
   Board board_;
   std::mutex mutex_;
-  std::condition_variable changed_;
   std::map<int64_t, Entry> windows_;
   int64_t last_number_ = 0;
-  bool stopping_ = false;
-  std::thread thread_;
+  // Only the watcher's thread uses it.
+  bool fault_reported_ = false;
+  // Last, so that its thread ends first.
+  Alarm watcher_;
 };
 
 }  // namespace ipcrc

@@ -183,7 +183,8 @@ TEST_CASE_FIXTURE(HeapFixture, "streams in a steady state at their peak take no 
   CHECK(heap.statistics().read().settlements == before);
 }
 
-TEST_CASE_FIXTURE(HeapFixture, "more streams in turn than the peak has room for are seldom added up") {
+TEST_CASE_FIXTURE(HeapFixture,
+                  "more streams in turn than the peak has room for are seldom added up") {
   std::vector<Address> blocks;
   for (int i = 0; i < 8; ++i) blocks.push_back(heap.allocate(4096, kMain));
   for (const Address block : blocks) Heap::free(block);

@@ -1,6 +1,5 @@
 """Windows: buffers that the ranks of a group write into directly. See ``docs/windows.md``."""
 
-from ._ops import register_ops
 from ._window import Window
 
-__all__ = ["Window", "register_ops"]
+__all__ = ["Window"]

@@ -3,15 +3,13 @@
 import contextlib
 import ctypes
 import functools
-import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .. import _native
+from .. import _native, _toolchain
 
 ALIGNMENT = 4096
 _POINTER = ctypes.c_void_p
@@ -22,9 +20,8 @@ _IN_PROGRESS = 7
 
 @functools.cache
 def _nccl() -> ctypes.CDLL | None:
-    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
-    loaded = re.search(r" (/.*/libnccl\.so[.\d]*)$", maps, re.MULTILINE)
-    library = ctypes.CDLL(loaded[1]) if loaded else None
+    loaded = _toolchain.loaded_library("libnccl")
+    library = ctypes.CDLL(loaded) if loaded else None
     if library is None or not hasattr(library, "ncclCommWindowRegister"):
         return None
     library.ncclGetErrorString.restype = ctypes.c_char_p

@@ -13,6 +13,9 @@ namespace ipcrc {
 
 class Alarm {
  public:
+  // A turn may be waiting for a kernel that never ends.
+  static constexpr Duration kPatienceAtExit = std::chrono::seconds(5);
+
   // `turn` returns when it should run next, or kNever.
   Alarm(const char* name, std::function<Time()> turn) : name_(name), turn_(std::move(turn)) {}
   ~Alarm();

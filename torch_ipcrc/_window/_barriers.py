@@ -1,4 +1,4 @@
-"""The windows' ops, and what keeps a compiler from moving anything across them.
+"""Keeps a compiler from moving anything across the windows' ops.
 
 A peer reads and writes the buffer between a signal and a wait, which no schema can say. Declaring
 it mutated would have the compiler work on a copy, and write that back over the peer's data. So the
@@ -6,35 +6,23 @@ ops have ordered effects, and for Inductor each is a barrier to all else.
 """
 
 import functools
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from . import _buffers
-
-_SCHEMAS = {
-    "window_put(SymInt window, Tensor src, SymInt rank, SymInt offset=0) -> ()": _buffers.put,
-    "window_signal(SymInt window, SymInt rank) -> ()": _buffers.signal,
-    "window_wait_signal(SymInt window, SymInt rank) -> ()": _buffers.wait_signal,
-}
+from .. import _inductor
 
 
-def register_ops(define: Callable[..., None]) -> None:
-    for schema, kernel in _SCHEMAS.items():
-        define(schema, kernel, _fake)
-
-
-def _fake(*_: Any, **__: Any) -> None:
-    # Importing Inductor takes seconds, so wait until it is the one that is tracing us.
-    if "torch._inductor.compile_fx" in sys.modules:
+def prepare(*_: Any, **__: Any) -> None:
+    """The fake kernel of each."""
+    if _inductor.is_in_use():
         _register_lowerings()
         _forbid_reordering()
 
 
 def _overloads() -> list[Any]:
-    return [getattr(torch.ops.ipcrc, schema.partition("(")[0]).default for schema in _SCHEMAS]
+    ops = torch.ops.ipcrc
+    return [ops.window_put.default, ops.window_signal.default, ops.window_wait_signal.default]
 
 
 @functools.cache

@@ -1,7 +1,7 @@
-#include "pinned/alarm.h"
+#include "driver/alarm.h"
 
+#include "driver/background_thread.h"
 #include "driver/report.h"
-#include "share/background_thread.h"
 
 namespace ipcrc {
 
