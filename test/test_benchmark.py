@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from peers import ROOT, run_command
+from peers import ROOT, run_command, run_python
 
 
 def test_figures_are_printed_kept_and_drawn(tmp_path):
@@ -31,3 +31,20 @@ def test_figures_are_printed_kept_and_drawn(tmp_path):
         ]
     )
     assert "KVTensor range write" in chart.read_text() and "Pin new" not in chart.read_text()
+
+
+def test_a_missing_package_is_named_before_anything_is_timed():
+    source = f"""
+        import sys
+        sys.path.insert(0, {str(ROOT / "tools")!r})
+        sys.modules.update(matplotlib=None, torchvision=None)
+        import benchmark, workloads
+        assert workloads.runnable(["convolutions"]) == []
+        sys.argv[1:] = "--chart", "unused.svg", "--only"
+        benchmark.main()
+        """
+    done = run_python(source, check=False)
+    assert done.stdout.splitlines() == [
+        "convolutions is left out, since it needs torchvision: pip install '.[benchmark]'"
+    ]
+    assert "--chart needs matplotlib: pip install '.[benchmark]'" in done.stderr

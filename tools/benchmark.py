@@ -4,6 +4,7 @@ With a GPU that takes about ten minutes. Each part is also a program, with optio
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -36,6 +37,8 @@ def main() -> None:
     parser.add_argument("--figures", type=Path, help="add the figures to this file, as JSON lines")
     parser.add_argument("--chart", type=Path, help="draw them into this file: docs/chart.svg")
     options = parser.parse_args()
+    if options.chart and not importlib.util.find_spec("matplotlib"):
+        parser.error("--chart needs matplotlib: pip install '.[benchmark]'")
 
     where = torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU"
     machine = f"{where}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"

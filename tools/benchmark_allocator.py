@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from report import report
 from side_by_side import Figures, measure, started
-from workloads import WORKLOADS
+from workloads import WORKLOADS, module_of, runnable
 
 ROOT = Path(__file__).resolve().parent.parent
 STOCK = {"native": "", "expandable": "expandable_segments:True"}
@@ -40,10 +40,10 @@ def compile_timer(folder: str) -> str:
     return library
 
 
-def import_models() -> None:
+def import_models(workloads: list[str]) -> None:
     """In all processes at once, since it takes longer than the workloads."""
-    for name in "transformers.models.llama.modeling_llama", "torchvision.models":
-        importlib.import_module(name)
+    for workload in workloads:
+        importlib.import_module(module_of(workload))
 
 
 def time_workload(name: str) -> Figures:
@@ -76,11 +76,12 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3, help="the first one loads kernels")
     options = parser.parse_args()
+    workloads = runnable(options.workloads)
     baselines = STOCK | ({RMM: ""} if importlib.util.find_spec("rmm") else {})
 
     with started(baselines) as processes, tempfile.TemporaryDirectory() as folder:
         without_rmm = {name: process for name, process in processes.items() if name != RMM}
-        imports = [process.submit(import_models) for process in without_rmm.values()]
+        imports = [process.submit(import_models, workloads) for process in without_rmm.values()]
         library = compile_timer(folder)
         for done in imports:
             done.result()
@@ -93,11 +94,12 @@ def main() -> None:
         # It keeps all that it has ever had.
         if RMM in processes:
             processes[RMM].shutdown()
-        for workload in options.workloads:
+        for workload in workloads:
             job = partial(time_workload, workload)
             for name, ours, stock in measure(without_rmm, job, options.rounds, summary):
                 targets = {f"{workload}: {WASTE}": 1, f"{workload}: seconds": 1.02}
-                report(name, ours, stock, targets.get(name))
+                limit = 1.02 if name == f"training: {WASTE}" else None
+                report(name, ours, stock, targets.get(name), limit=limit)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,8 @@ def main() -> None:
     with started({"native": "", "native again": ""}) as processes:
         for rounds in 1, 8:
             for name, ours, stock in measure(processes, partial(memory_of_threads, rounds), 1):
-                report(name, ours, stock, 1 / 5 if "peak" in name else None)
+                target, limit = (1 / 5, None) if "peak" in name else (None, 64)
+                report(name, ours, stock, target, limit=limit)
         for streams in 1, 4, 32:
             for name, ours, stock in measure(processes, partial(time_of_a_product, streams), 31):
                 report(name, ours, stock, 1.02)

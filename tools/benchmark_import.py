@@ -43,9 +43,11 @@ def main() -> None:
         *_, compile_s = time_imports(cache)
         runs = [time_imports(cache) for _ in range(7)]
     torch_ms, entry_ms, ours_ms = (1e3 * statistics.median(s) for s in zip(*runs, strict=True))
-    report(f"s for the first import, on {len(os.sched_getaffinity(0))} cores", compile_s, {}, 90)
+    report(
+        f"s for the first import, on {len(os.sched_getaffinity(0))} cores", compile_s, {}, limit=90
+    )
     report("ms for a later import", ours_ms, {"import torch": torch_ms}, 0.1)
-    report("ms for the entry point, when it is not enabled", entry_ms, {}, 5)
+    report("ms for the entry point, when it is not enabled", entry_ms, {}, limit=5)
 
 
 if __name__ == "__main__":

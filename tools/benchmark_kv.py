@@ -8,7 +8,6 @@ cache. Choose the cores with taskset.
 import argparse
 import contextlib
 import os
-import re
 import shutil
 import statistics
 import sys
@@ -21,6 +20,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import torch
+from process_memory import anonymous
 from report import report
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -137,25 +137,19 @@ def time_load(folder: str, rows: int, values: torch.Tensor, threads: int) -> flo
         return seconds(load, table, rows, values, threads)
 
 
-def own_mib() -> float:
-    """Memory that is not the page cache."""
-    text = Path("/proc/self/smaps").read_text()
-    return sum(map(int, re.findall(r"^Anonymous: +(\d+)", text, re.MULTILINE))) / 1024
-
-
 def load_and_read(folder: str, rows: int, step: int, rounds: int) -> tuple[float, float]:
-    """Runs in a new process. Returns the seconds, and the peak of its own memory."""
+    """Runs in a new process. Returns the seconds, and the peak MiB of its own memory."""
     values, peaks, finished = torch.rand(step, WIDTH), [], threading.Event()
 
     def once() -> float:
         with new_table(KVTensor, folder, rows) as table:
             taken = seconds(load, table, rows, values) + seconds(read, table, rows, step)
-            peaks.append(own_mib())
+            peaks.append(anonymous())
             return taken
 
     def watch() -> None:
         while not finished.wait(0.02):
-            peaks.append(own_mib())
+            peaks.append(anonymous())
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(watch)
@@ -163,7 +157,7 @@ def load_and_read(folder: str, rows: int, step: int, rounds: int) -> tuple[float
             once()
         finally:
             finished.set()
-    return statistics.median(once() for _ in range(rounds)), max(peaks)
+    return statistics.median(once() for _ in range(rounds)), max(peaks) / 2**20
 
 
 def against_flat_file(options: argparse.Namespace, rows: int, values: torch.Tensor) -> None:

@@ -1,10 +1,9 @@
 """Compares the pinned allocator with PyTorch's on a GPU, as it comes and as it is fastest."""
 
-import os
 import time
-from pathlib import Path
 
 import torch
+from process_memory import resident
 from report import report
 from side_by_side import Figures, measure, started
 
@@ -17,10 +16,6 @@ TUNED = (
 
 def pin(nbytes: int) -> torch.Tensor:
     return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
-
-
-def resident() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def first_pinning() -> Figures:
@@ -68,12 +63,16 @@ def copies() -> Figures:
 
 
 def main() -> None:
-    targets = {"first pinning": 1.3, "99th": 1, "copies": 0.98}
+    targets = {"first pinning": 1.3, "99th": 1, "copies": 1}
     with started({"native": "", "tuned": TUNED}) as processes:
         for job, rounds in (first_pinning, 3), (staging, 5), (copies, 5):
             for name, ours, stock in measure(processes, job, rounds):
                 target = next((bound for word, bound in targets.items() if word in name), None)
-                report(name, ours, stock, target, higher_is_better="GiB/s" in name)
+                limit = 1.02 if "resident" in name else None
+                report(name, ours, stock, target, higher_is_better="GiB/s" in name, limit=limit)
+                if "first pinning" in name:
+                    native = {"native": stock["native"]}
+                    report(f"{name}, beside native", ours, native, 2, higher_is_better=True)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from process_memory import resident
 from report import report
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -35,11 +36,6 @@ receivers: list[ProcessPoolExecutor] = []
 def start() -> None:
     # A collection takes time in proportion to all objects, whoever's they are.
     gc.disable()
-
-
-def resident() -> int:
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * resource.getpagesize()
 
 
 def blocks(count: int, device: str) -> list[torch.Tensor]:
@@ -118,8 +114,8 @@ def many_blocks(count: int, device: str) -> None:
     for index, part in enumerate(("send", "open", "sender's drop", "receiver's drop")):
         none, many = (statistics.median(r[side][index] for r in rounds) for side in range(2))
         report(f"us for one {part}, {count:,} held", many, {"none held": none}, 1.5)
-    report("bytes of bookkeeping for a block, in its owner", owners / count, {}, 300)
-    report("bytes of bookkeeping for a block, in its holder", holders / count, {}, 300)
+    report("bytes of bookkeeping for a block, in its owner", owners / count, {}, limit=300)
+    report("bytes of bookkeeping for a block, in its holder", holders / count, {}, limit=300)
 
 
 def reopen(messages: list[bytes]) -> int:
@@ -187,7 +183,9 @@ def main() -> None:
     many_blocks(arguments.blocks, arguments.device)
     resends(arguments.blocks, arguments.device)
     delays = [reclaim_delay(arguments.device) for _ in range(3)]
-    report("ms from a killed holder's exit until its block is free", max(delays) * 1e3, {}, 50)
+    report(
+        "ms from a killed holder's exit until its block is free", max(delays) * 1e3, {}, limit=50
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """One figure of a benchmark, beside its baselines from the same run."""
 
 import json
+import operator
 import os
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ class Figure(NamedTuple):
     # The bound on the ratio to the best baseline: an upper one, unless higher is better.
     target: float | None = None
     higher_is_better: bool = False
+    # An upper bound on our figure itself.
+    limit: float | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -26,11 +29,18 @@ class Figure(NamedTuple):
         cells.append(", ".join(f"{name} {_number(x)}" for name, x in self.baselines.items()))
         if self.ratio is not None:
             cells.append(f"ratio {self.ratio:.3f}")
-        if self.target is not None:
-            bound = self.ours if self.ratio is None else self.ratio
-            met = bound >= self.target if self.higher_is_better else bound <= self.target
-            cells.append(f"target {self.target:.3g}: {'met' if met else 'MISSED'}")
+            if self.target is not None:
+                met = (operator.ge if self.higher_is_better else operator.le)(
+                    self.ratio, self.target
+                )
+                cells.append(_verdict("target", self.target, met))
+        if self.limit is not None:
+            cells.append(_verdict("limit", self.limit, self.ours <= self.limit))
         return " | ".join(filter(None, cells))
+
+
+def _verdict(kind: str, bound: float, met: bool) -> str:
+    return f"{kind} {bound:.3g}: {'met' if met else 'MISSED'}"
 
 
 def _number(value: float) -> str:
@@ -43,9 +53,9 @@ def report(
     baselines: dict[str, float],
     target: float | None = None,
     higher_is_better: bool = False,
+    limit: float | None = None,
 ) -> None:
-    """With no baseline, the target is for the figure itself."""
-    figure = Figure(name, ours, baselines, target, higher_is_better)
+    figure = Figure(name, ours, baselines, target, higher_is_better, limit)
     print(figure, flush=True)
     if path := os.environ.get(FILE_VARIABLE):
         with open(path, "a") as file:

@@ -3,8 +3,9 @@
 They need transformers and torchvision, and no network: the weights are random.
 """
 
+import importlib.util
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -79,3 +80,22 @@ def streams() -> float:
 WORKLOADS: dict[str, Callable[[], float]] = {
     run.__name__: run for run in (training, generation, convolutions, streams)
 }
+
+
+def module_of(workload: str) -> str:
+    """The one that has its model."""
+    if workload == "convolutions":
+        return "torchvision.models"
+    return "transformers.models.llama.modeling_llama"
+
+
+def runnable(workloads: Iterable[str]) -> list[str]:
+    """Leaves out those whose package is missing, and says so."""
+    kept = []
+    for workload in workloads:
+        package = module_of(workload).partition(".")[0]
+        if importlib.util.find_spec(package):
+            kept.append(workload)
+        else:
+            print(f"{workload} is left out, since it needs {package}: pip install '.[benchmark]'")
+    return kept
