@@ -1,6 +1,6 @@
 """Runs every benchmark that this machine can, and prints each figure beside its baseline.
 
-With a GPU that takes about ten minutes. Each part is also a program, with options of its own.
+With a GPU that takes five to ten minutes. Each part is also a program, with options of its own.
 """
 
 import argparse

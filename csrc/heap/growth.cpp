@@ -62,32 +62,31 @@ void Growth::earn_moves() {
   moves_left_ = std::min(moves_left_ + earned, policy.most_moves);
 }
 
-// From the smallest up.
+// The largest free block's first, from its end back. Picking by size would cut holes into many
+// blocks, and each stretch between two holes later wastes a tail that is too short for the next
+// request.
 std::vector<Pool::FreeExtent> Growth::movable() const {
   std::vector<Pool::FreeExtent> free;
   for (Pool* pool : ordinary_) pool->list_free_extents(free);
   std::erase_if(free, [](const auto& one) { return one.extent->exported; });
-  std::ranges::stable_sort(free, {}, size_of);
+  std::ranges::sort(free, std::greater(), [](const Pool::FreeExtent& one) {
+    return std::pair(one.block->size, one.extent->range().start);
+  });
   return free;
 }
 
-// Makes up the shortfall in as few moves as it can, and leaves the rest to new memory.
-Growth::Plan Growth::plan_for(Pool::Site site, std::vector<Pool::FreeExtent> movable) const {
-  // The site counts on the free blocks beside it.
-  std::erase_if(movable, [&](const auto& free) {
-    return free.block == site.hole->before || free.block == site.hole->after;
-  });
+// Makes up the shortfall by moves, and leaves the rest to new memory.
+Growth::Plan Growth::plan_for(Pool::Site site, std::span<const Pool::FreeExtent> movable) const {
   Plan plan{site.hole, {}, site.shortfall};
   size_t room = site.hole->size;
-  while (plan.fresh > 0 && plan.moves.size() < moves_left_) {
-    while (!movable.empty() && size_of(movable.back()) > room) movable.pop_back();
-    if (movable.empty()) break;
-    auto chosen = std::ranges::lower_bound(movable, plan.fresh, {}, size_of);
-    if (chosen == movable.end()) --chosen;
-    plan.fresh -= std::min(plan.fresh, size_of(*chosen));
-    room -= size_of(*chosen);
-    plan.moves.push_back(*chosen);
-    movable.erase(chosen);
+  for (const Pool::FreeExtent& free : movable) {
+    if (plan.fresh == 0 || plan.moves.size() == moves_left_) break;
+    // The site counts on the free blocks beside it.
+    if (free.block == site.hole->before || free.block == site.hole->after) continue;
+    if (size_of(free) > room) continue;
+    plan.fresh -= std::min(plan.fresh, size_of(free));
+    room -= size_of(free);
+    plan.moves.push_back(free);
   }
   return plan;
 }

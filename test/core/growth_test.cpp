@@ -50,6 +50,18 @@ TEST_CASE_FIXTURE(Fragmented,
   CHECK_FALSE(driver.can_access(free[1]));
 }
 
+TEST_CASE_FIXTURE(HeapFixture, "moves empty one free block before they cut into another") {
+  std::vector<Address> freed;
+  for (const auto& sizes : {std::vector{4, 4, 4, 4}, std::vector{2, 10, 2}}) {
+    for (const size_t size : sizes) freed.push_back(heap.allocate(size * kMiB, kMain));
+    heap.allocate(2 * kMiB, kMain);
+  }
+  for (const Address address : freed) Heap::free(address);
+  heap.allocate(18 * kMiB, kMain);
+  CHECK(reserved() == 34 * kMiB);
+  CHECK_MESSAGE(heap.allocate(12 * kMiB, kMain) == freed[4], "the second block was cut up");
+}
+
 TEST_CASE_FIXTURE(Fragmented, "a peer device can reach a moved extent") {
   TestDriver peer(kGiB, 1, 2);
   driver.add_peer(peer);
