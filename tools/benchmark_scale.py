@@ -182,6 +182,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     many_blocks(arguments.blocks, arguments.device)
     resends(arguments.blocks, arguments.device)
+    # Polling PyTorch's statistics sets off full collections, which would count as delay.
+    gc.disable()
     delays = [reclaim_delay(arguments.device) for _ in range(3)]
     report(
         "ms from a killed holder's exit until its block is free", max(delays) * 1e3, {}, limit=50
