@@ -174,6 +174,19 @@ Driver& Node::home_of(const BlockRef& block) {
 
 std::vector<std::unique_ptr<Lease>> Node::open(std::span<const Message> messages, Duration timeout,
                                                std::optional<int> device_index) {
+  auto leases = open_unspent(messages, timeout, device_index);
+  // Last, so that a failure leaves every message as it was.
+  spend(messages, timeout);
+  return leases;
+}
+
+void Node::spend(std::span<const Message> messages, Duration timeout) {
+  sharing().holder.spend(messages, Clock::now() + timeout);
+}
+
+std::vector<std::unique_ptr<Lease>> Node::open_unspent(std::span<const Message> messages,
+                                                       Duration timeout,
+                                                       std::optional<int> device_index) {
   Sharing& sharing = this->sharing();
   Holder& holder = sharing.holder;
   const Time deadline = Clock::now() + timeout;
@@ -195,8 +208,6 @@ std::vector<std::unique_ptr<Lease>> Node::open(std::span<const Message> messages
         std::make_unique<Lease>(*this, hold, target, Range{start, message.storage.size}));
     holder.order(hold, message.delivery, stream, deadline);
   }
-  // Last, so that a failure leaves every message as it was.
-  holder.spend(messages, deadline);
   return leases;
 }
 

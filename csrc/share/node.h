@@ -115,6 +115,11 @@ class Node final : private Hooks {
   // are mapped for that one; otherwise for the device that they lie on.
   std::vector<std::unique_ptr<Lease>> open(std::span<const Message> messages, Duration timeout,
                                            std::optional<int> device_index = std::nullopt);
+  // The two halves of open(), for a caller whose own work between them can fail.
+  std::vector<std::unique_ptr<Lease>> open_unspent(std::span<const Message> messages,
+                                                   Duration timeout,
+                                                   std::optional<int> device_index = std::nullopt);
+  void spend(std::span<const Message> messages, Duration timeout);
   // Another open of a block that has a lease here already: it only waits and spends.
   void open_again(const Delivery& delivery, Duration timeout);
   void record_stream(Address address, Stream stream);
