@@ -18,5 +18,6 @@ _module.configure(
 )
 if torch.version.cuda is not None:
     _module.configure_cuda(settings().cublas, settings().pinned)
-    _module.set_pinned_idle_limit(settings().pinned_idle_mb * 2**20)
+    if (_idle_mb := settings().pinned_idle_mb) is not None:
+        _module.set_pinned_idle_limit(_idle_mb * 2**20)
 sys.modules[__name__] = _module

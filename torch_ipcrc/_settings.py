@@ -23,7 +23,7 @@ class Settings(NamedTuple):
     linger: float = 5.0
     message_ttl: float | None = None
     pinned: bool = True
-    pinned_idle_mb: int = 1024
+    pinned_idle_mb: int | None = None
     stream_timeout: float = 300.0
 
 
