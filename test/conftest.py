@@ -1,19 +1,60 @@
 import gc
+import os
+import sys
 import textwrap
 
 import pytest
+import standin
 import torch
 from peers import Peer, eventually
+from standin.build import library
 
 import torch_ipcrc as ipcrc
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
+def pytest_addoption(parser):
+    parser.addoption(
+        "--standin",
+        choices=["auto", "always", "never"],
+        default="auto",
+        help="when a CUDA build of torch runs on the stand-in CUDA. auto: if there is no GPU",
+    )
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """Only a new process can preload a library, so this starts pytest again. Its children inherit it."""
+    when = config.getoption("standin")
+    if standin.ACTIVE or not torch.version.cuda or when == "never":
+        return
+    if when == "always" or not torch.cuda.is_available():
+        before = os.environ.get("LD_PRELOAD", "")
+        if str(library()) in before:
+            raise pytest.UsageError(f"{library()} does not preload. Pass --standin=never.")
+        preload = f"{before} {library()}".strip()
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, "LD_PRELOAD": preload})
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the markers gpu, cuda and standin, the one that is nearest to a test counts."""
+    has_cuda = torch.cuda.is_available()
+    needs = {
+        "gpu": (has_cuda and not standin.ACTIVE, "needs a CUDA GPU"),
+        "cuda": (has_cuda, "needs a CUDA build of torch"),
+        "standin": (standin.ACTIVE, "needs the stand-in CUDA"),
+    }
+    for item in items:
+        need = next((mark.name for mark in item.iter_markers() if mark.name in needs), None)
+        if need == "cuda":
+            # So `-m gpu` selects all that uses a GPU where there is one.
+            item.add_marker("gpu")
+            need = "gpu" if item.get_closest_marker("kernels") else need
+        if need and not needs[need][0]:
+            item.add_marker(pytest.mark.skip(reason=needs[need][1]))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     """Both back ends: the same test runs through the same heap, ledger and sockets on each."""
     return request.param

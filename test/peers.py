@@ -9,8 +9,10 @@ import time
 import traceback
 from pathlib import Path
 
+import standin
 import torch
 import torch.multiprocessing
+from libcuda import contexts, held, hold  # noqa: F401 (for the source text that peers run)
 
 import torch_ipcrc as ipcrc
 
@@ -28,11 +30,18 @@ context.set_forkserver_preload(["torch", "torch_ipcrc"])
 
 def filled(value, device, nbytes=4 * MIB):
     """Placed as any CUDA tensor is, if it can be: ipcrc.empty() would never span extents."""
-    empty = torch.empty if device == "cuda" and ipcrc.is_installed() else ipcrc.empty
+    ours = torch.device(device).type == "cuda" and ipcrc.is_installed()
+    empty = torch.empty if ours else ipcrc.empty
     return empty(nbytes // 4, dtype=torch.int32, device=device).fill_(value)
 
 
 def holds(tensor, value):
+    if standin.ACTIVE and tensor.is_cuda:
+        # The stand-in can copy a dense range, and can neither gather nor compare.
+        shape, strides = tensor.shape, tensor.stride()
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        dense = tensor.detach().as_strided([span if tensor.numel() else 0], [1])
+        tensor = dense.cpu().as_strided(shape, strides)
     return bool((tensor == value).all())
 
 
@@ -45,8 +54,8 @@ def overwrite_free_memory(device, nbytes=4 * MIB):
 
 
 def finish(device):
-    if device == "cuda":
-        torch.cuda.synchronize()
+    if torch.device(device).type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def busy(seconds):
