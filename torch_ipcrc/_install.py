@@ -1,12 +1,13 @@
 """Making our heap PyTorch's CUDA allocator."""
 
 import functools
+import os
 import sys
 import warnings
 
 import torch
 
-from . import _native
+from . import _graph_registration, _native
 from ._settings import settings
 
 
@@ -23,6 +24,7 @@ def allocator() -> torch.cuda.memory.CUDAPluggableAllocator:
             f"torch {torch.__version__} is built without CUDA, so it takes no CUDA allocator. "
             "Install a CUDA build; CPU tensors can be shared as it is."
         )
+    _graph_registration.make_safe(os.environ, settings().fixed_segments)
     return _Allocator()
 
 
@@ -43,6 +45,8 @@ def install() -> None:
         torch.cuda.memory.change_current_allocator(allocator())
         _native.install_companions()
     else:
+        # The other ranks may have been in time, and all must have the same setting.
+        _graph_registration.make_safe(os.environ, settings().fixed_segments)
         _warn_too_late()
 
 
