@@ -133,3 +133,56 @@ def test_nccl_is_started_for_a_window_and_may_have_windows_switched_off(spawn, t
         win.tensor_deregister()
         """
     )
+
+
+def test_a_window_leaves_its_group_lazily_initialised(spawn, tmp_path):
+    ranks = Ranks(spawn, tmp_path, "cuda", 2)
+    ranks.run(
+        f"""
+        os.dup2(os.open(f"{tmp_path}/{{rank}}.log", os.O_WRONLY | os.O_CREAT), 2)
+        win = ipcrc.Window()
+        win.tensor_register(numbers(0, 1024))
+        assert win.nccl_registered, win.nccl_reason
+        (dist.recv if rank else dist.send)(sent := numbers(rank), after)
+        assert holds(sent, 0)
+        """
+    )
+    assert not any("eager init" in log.read_text() for log in tmp_path.glob("*.log"))
+
+
+def test_a_buffer_is_registered_again_while_one_ranks_stream_lags(ranks):
+    ranks.run(
+        """
+        buffer = numbers(0, MIB)
+        for step in range(3):
+            with ipcrc.Window() as win:
+                win.tensor_register(buffer)
+                assert win.nccl_symmetric, win.nccl_reason
+                busy(0.2 * rank)
+            dist.all_reduce(buffer.fill_(step))
+        assert holds(buffer, 4)
+        del buffer
+        for step in range(3):
+            with ipcrc.Window() as win:
+                win.tensor_register(numbers(step, MIB))
+                outcomes = [None, None]
+                dist.all_gather_object(outcomes, (win.nccl_reason, win.nccl_symmetric))
+                assert outcomes[0] == outcomes[1]
+                busy(0.2 * rank)
+        """
+    )
+
+
+def test_a_captured_collective_is_right_whatever_extents_lie_under_it(ranks):
+    ranks.run(
+        """
+        assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
+        padding = torch.empty(3 * MIB * rank, device="cuda")
+        graph, y = torch.cuda.CUDAGraph(), torch.ones(4 * MIB, device="cuda")
+        with torch.cuda.graph(graph):
+            dist.all_reduce(y)
+        graph.replay(), graph.replay()
+        assert holds(y, 4)
+        del graph
+        """
+    )

@@ -164,6 +164,54 @@ def test_a_rank_that_dies_before_it_registers_leaves_nobody_waiting(spawn, tmp_p
     )
 
 
+def test_ctrl_c_interrupts_a_registration_and_a_wait(spawn, tmp_path):
+    ranks = Ranks(spawn, tmp_path, "cpu", 2)
+    ranks.run("win = ipcrc.Window(); win.tensor_register(numbers(0))")
+    ranks[0].run(
+        """
+        import threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for wait in lambda: win.wait_signal(1), lambda: ipcrc.Window().tensor_register(numbers(0)):
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+                wait()
+        """
+    )
+    ranks[1].run("win.signal(0)")
+    ranks[0].run("win.wait_signal(1)")
+    ranks[1].run("with pytest.raises(RuntimeError): ipcrc.Window().tensor_register(numbers(0))")
+    ranks.run(
+        """
+        with ipcrc.Window() as again:
+            again.tensor_register(numbers(0))
+            again.signal(after), again.wait_signal(before)
+        """
+    )
+
+
+def test_ctrl_c_interrupts_a_registration_whose_store_is_stopped(spawn, tmp_path):
+    ranks = Ranks(spawn, tmp_path, "cpu", 1)
+    server = spawn()
+    server.run("store = torch.distributed.TCPStore('127.0.0.1', 0, is_master=True)")
+    ranks[0].run(
+        """
+        group = dist.ProcessGroup(dist.TCPStore("127.0.0.1", port), 0, 1)
+        win = ipcrc.Window(group)
+        """,
+        port=server.get("store.port"),
+    )
+    server.stop()
+    ranks[0].run(
+        """
+        import threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            win.tensor_register(numbers(0))
+        """
+    )
+
+
 def test_a_wait_for_a_silent_rank_ends(device, spawn, tmp_path):
     ranks = Ranks(
         spawn, tmp_path, device, 2, before="ipcrc._native.configure([], None, 0.3, False, b'')"
@@ -267,3 +315,34 @@ def test_the_benchmark_runs_under_torchrun():
     command = [sys.executable, *torchrun(2)]
     command += [ROOT / "tools/benchmark_windows.py", "--device=cpu", "--mib=1", "--trips=20"]
     assert "round trip" in run_command(command).stdout
+
+
+def test_the_end_of_a_window_tells_nccls_registry_whether_its_buffer_lives_on(spawn, tmp_path):
+    Ranks(spawn, tmp_path, "cpu", 1).run(
+        """
+        from types import SimpleNamespace
+        from torch_ipcrc._window._registry import Registration, Registry
+
+        ended, idle = [], False
+        registry = Registry(SimpleNamespace(fence=lambda: lambda: idle, deregister=ended.append))
+
+        def offer(self, handle, tensor, *_):
+            span = range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+            added = Registration(handle, True, True, handle, span, 0)
+            added.storage = __import__("weakref").ref(tensor.untyped_storage())
+            registry._live.append(added)
+            return registry, added
+
+        ipcrc.Window._offer_to_nccl = offer
+        handles, kept = [], numbers(0)
+        for make in lambda: kept, lambda: numbers(0):
+            with ipcrc.Window() as win:
+                win.tensor_register(make())
+                assert win.nccl_symmetric
+                handles.append(win.handle)
+        assert ended == []
+        idle = True
+        registry.sweep()
+        assert ended == handles[1:]
+        """
+    )

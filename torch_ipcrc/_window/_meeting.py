@@ -6,7 +6,11 @@ A collective would not do. On NCCL it is a kernel, which a capture would record 
 import contextlib
 import json
 import os
+import threading
+import time
 import weakref
+from collections.abc import Iterator
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +19,12 @@ from torch._C._distributed_c10d import PrefixStore
 
 from .._errors import IpcError, PeerGoneError, PeerTimeoutError
 from .._sharing import wait_until
+from . import _interruptible
 
 # The errors that one rank can make all the others raise.
 _ERRORS = [PeerGoneError, PeerTimeoutError, IpcError, TypeError, ValueError, RuntimeError]
+# Seconds that a rank may stay in a collective call that another has left.
+LAG = 10.0
 
 
 def _identity(pid: int) -> list[Any] | None:
@@ -38,46 +45,105 @@ class Meeting:
         self.rank, self.size = group.rank(), group.size()
         self._store: Any = PrefixStore("torch_ipcrc", group.get_group_store())
         self._identity = _identity(os.getpid())
-        self._round = 0
+        self._attempt = self._round = 0
         self._own_keys: list[str] = []
-        self._store.set(f"who/{self.rank}", json.dumps(self._identity))
+        _interruptible.run(lambda: self._store.set(f"who/{self.rank}", json.dumps(self._identity)))
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Encloses the rounds of one registration.
+
+        An error or a Ctrl-C takes this rank's part in the next round, which then raises on the
+        others. The next attempt starts in step, wherever each rank has left this one.
+        """
+        self._attempt, self._round = self._attempt + 1, 0
+        try:
+            yield
+        except BaseException as error:
+            kinds = (index for index, kind in enumerate(_ERRORS) if isinstance(error, kind))
+            text = json.dumps({"error": str(error) or repr(error), "kind": next(kinds, -1)})
+            key = self._next_round()[self.rank]
+            told = _interruptible.start(lambda: self._store.set(key, text))
+            wait([told], LAG if isinstance(error, Exception) else LAG / 10)
+            raise
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value. Raises if another rank has called ``fail`` instead."""
-        try:
-            keys = self._announce({"value": value})
-            self._await(keys)
-            answers = [json.loads(text) for text in self._store.multi_get(keys)]
+        """Every rank's value. Raises if another rank has failed instead."""
+        text, given_up = json.dumps({"value": value}), threading.Event()
+        keys = self._next_round()
+        outdated = self._own_keys[:-1]
+
+        def exchange() -> list[Any]:
+            self._store.set(keys[self.rank], text)
+            self._await(keys, given_up)
+            answers = [json.loads(answer) for answer in self._store.multi_get(keys)]
             # Whoever has come to this round has read the earlier ones.
-            while len(self._own_keys) > 1:
-                self._store.delete_key(self._own_keys.pop(0))
+            for key in outdated:
+                self._store.delete_key(key)
+            return answers
+
+        try:
+            answers = _interruptible.run(exchange)
         except dist.DistError as error:
             raise PeerGoneError(
                 "the group's store does not answer, so the rank that runs it has probably ended. "
                 "Make a new group and window without it."
             ) from error
+        finally:
+            given_up.set()
+        del self._own_keys[:-1]
         for rank, answer in enumerate(answers):
             if "error" in answer:
                 raise _ERRORS[answer["kind"]](f"rank {rank} could not register: {answer['error']}")
         return [answer["value"] for answer in answers]
 
-    def fail(self, error: Exception) -> None:
-        """Takes this rank's part in a round, without waiting."""
-        kinds = (index for index, kind in enumerate(_ERRORS) if isinstance(error, kind))
-        with contextlib.suppress(dist.DistError):
-            self._announce({"error": str(error), "kind": next(kinds, -1)})
+    def watch(self) -> _interruptible.Watch:
+        """For a collective call before the next round: raises once that call can't finish."""
+        began = looked = time.monotonic()
+        left: dict[int, float] = {}
 
-    def _announce(self, answer: dict[str, Any]) -> list[str]:
+        def look(now: float) -> None:
+            for rank, key in enumerate(self._keys(self._round + 1)):
+                if self._store.check([key]):
+                    if now - left.setdefault(rank, now) >= LAG:
+                        raise IpcError(
+                            f"NCCL failed on rank {rank}, and still waits for it here. Run with "
+                            "NCCL_DEBUG=WARN for the cause, and make a new group."
+                        )
+                elif self._has_ended(rank):
+                    raise PeerGoneError(
+                        f"rank {rank} ended while NCCL registered the buffer. Make a new group "
+                        "and window without it."
+                    )
+            if now - began >= self._store.timeout.total_seconds():
+                raise PeerTimeoutError(
+                    "NCCL did not register the buffer within the store's timeout. Run with "
+                    "NCCL_DEBUG=WARN for the cause, and make a new group."
+                )
+
+        def look_now_and_then() -> None:
+            nonlocal looked
+            if time.monotonic() - looked >= LAG / 10:
+                looked = time.monotonic()
+                _interruptible.run(lambda: look(looked))
+
+        return look_now_and_then
+
+    def _keys(self, number: int) -> list[str]:
+        return [f"{self._attempt}/{number}/{rank}" for rank in range(self.size)]
+
+    def _next_round(self) -> list[str]:
         self._round += 1
-        keys = [f"{self._round}/{rank}" for rank in range(self.size)]
+        keys = self._keys(self._round)
         self._own_keys.append(keys[self.rank])
-        self._store.set(keys[self.rank], json.dumps(answer))
         return keys
 
-    def _await(self, keys: list[str]) -> None:
+    def _await(self, keys: list[str], given_up: threading.Event) -> None:
         missing = list(range(self.size))
 
         def all_came() -> bool:
+            if given_up.is_set():
+                raise InterruptedError
             while missing:
                 # Asked first, since a rank may answer and end at once.
                 ended = self._has_ended(missing[-1])

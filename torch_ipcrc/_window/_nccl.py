@@ -1,47 +1,55 @@
-"""Registers a window's buffer with NCCL too, through the library that torch has loaded."""
+"""A group's NCCL communicator, called through the library that torch has loaded."""
 
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
-from typing import Any
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from .. import _native, _toolchain
+from .. import _toolchain
+from .._sharing import wait_until
+from . import _interruptible
+from ._interruptible import Watch
 
-ALIGNMENT = 4096
 _POINTER = ctypes.c_void_p
 # Constants of cuda.h and nccl.h.
 _RELAXED_CAPTURE, _MEMORY_TYPE, _DEVICE_MEMORY = 2, 2, 2
-_IN_PROGRESS = 7
+_IN_PROGRESS, _COLL_SYMMETRIC = 7, 1
+
+_Result = TypeVar("_Result")
 
 
 @functools.cache
-def _nccl() -> ctypes.CDLL | None:
+def _nccl() -> Any:
     loaded = _toolchain.loaded_library("libnccl")
-    library = ctypes.CDLL(loaded) if loaded else None
-    if library is None or not hasattr(library, "ncclCommWindowRegister"):
+    if loaded is None:
         return None
+    library = ctypes.CDLL(loaded)
     library.ncclGetErrorString.restype = ctypes.c_char_p
     return library
 
 
 @functools.cache
-def _cuda() -> ctypes.CDLL:
+def _cuda() -> Any:
     return ctypes.CDLL("libcuda.so.1")
 
 
 @contextlib.contextmanager
-def _beside_captures() -> Iterator[None]:
+def _beside_captures(device: torch.device) -> Iterator[None]:
     """NCCL waits for a stream of its own, which would break a capture on any other."""
     mode = ctypes.c_int(_RELAXED_CAPTURE)
-    _cuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
-    try:
-        yield
-    finally:
+    with torch.cuda.device(device):
         _cuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            _cuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
 def backend_of(group: dist.ProcessGroup) -> Any:
@@ -52,83 +60,105 @@ def backend_of(group: dist.ProcessGroup) -> Any:
     return None
 
 
-def _communicator(group: dist.ProcessGroup, device: torch.device) -> int:
-    """0 before the group's first collective on this device, and after its end."""
-    if group in dist.distributed_c10d._world.pg_map:
-        with torch.cuda.device(device), contextlib.suppress(RuntimeError):
-            return int(backend_of(group)._comm_ptr())
-    return 0
+class Communicator:
+    """That of one group on one device. It decides nothing."""
 
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self._group, self._device = weakref.ref(group), device
+        # The streams that were current at a registration.
+        self._streams: set[torch.cuda.Stream] = set()
+        # NCCL writes a handle from its own thread, perhaps after we have stopped waiting for it.
+        self._last_handle = _POINTER()
 
-def describe(group: dist.ProcessGroup, tensor: torch.Tensor, capturing: bool) -> dict[str, Any]:
-    """This rank's part of what ``obstacle`` needs to know."""
-    if not tensor.is_cuda or backend_of(group) is None:
-        return {"obstacle": "the group does not use NCCL for this device"}
-    if _nccl() is None:
-        return {"obstacle": "this torch has no NCCL with windows (2.27 or later) as a library"}
-    started = _communicator(group, tensor.device) != 0
-    if capturing and not started:
-        return {"obstacle": "NCCL can't start during a capture. Run a collective before it"}
-    extents = _native.extents_under(tensor)
-    if not extents:
-        return {"obstacle": "the buffer is empty, or is another process's"}
-    if len(extents) > 1 and torch.cuda.nccl.version() < (2, 30):
-        return {"obstacle": "the buffer spans several extents. Make it with torch_ipcrc.empty()"}
-    layout = [tensor.data_ptr() - extents[0][0], tensor.nbytes, [size for _, size in extents]]
-    return {"layout": layout, "started": started}
+    def version(self) -> tuple[int, int]:
+        """Major and minor, of the library that runs. Zeros if NCCL is linked into torch."""
+        code = ctypes.c_int()
+        if _nccl() is not None:
+            _nccl().ncclGetVersion(ctypes.byref(code))
+        return code.value // 10000, code.value // 100 % 100
 
+    def address(self) -> int:
+        """0 before the group's first collective on this device, and after its end."""
+        group = self._group()
+        if group is not None and group in dist.distributed_c10d._world.pg_map:
+            with torch.cuda.device(self._device), contextlib.suppress(RuntimeError):
+                return int(backend_of(group)._comm_ptr())
+        return 0
 
-def obstacle(described: list[dict[str, Any]]) -> str | None:
-    """The same on every rank. NCCL's call is collective, and hangs if it fails on only some."""
-    for rank, one in enumerate(described):
-        if "obstacle" in one:
-            return f"on rank {rank}, {one['obstacle']}"
-    if any(one != described[0] for one in described):
-        return (
-            "the ranks' buffers differ in size, or in their place in an extent. Allocate alike on "
-            "every rank"
+    def blocks(self) -> bool:
+        group = self._group()
+        assert group is not None
+        configured = backend_of(group).options.config.blocking
+        return os.environ.get("NCCL_COMM_BLOCKING", str(configured)) != "0"
+
+    def start(self, watch: Watch) -> None:
+        """Collective. An empty all-reduce makes the communicator and launches nothing.
+
+        ``eager_connect_single_device`` would also move the group's sends and receives onto it for
+        good, where they queue behind each other and behind every collective.
+        """
+        self._on_a_thread(
+            lambda: dist.all_reduce(torch.empty(0, device=self._device), group=self._group()), watch
         )
-    return None
 
-
-class Registration:
-    """Collective. ``refusal`` says why NCCL did not take the buffer, or is None if it did."""
-
-    def __init__(self, group: dist.ProcessGroup, tensor: torch.Tensor) -> None:
-        self._group, self._device, self._handle = group, tensor.device, _POINTER()
-        if not _communicator(group, tensor.device):
-            backend_of(group).eager_connect_single_device(tensor.device)
-        self._communicator = _communicator(group, tensor.device)
-        # A buffer that starts elsewhere is registered from the boundary before it.
-        before = tensor.data_ptr() % ALIGNMENT
-        start, size = _POINTER(tensor.data_ptr() - before), ctypes.c_size_t(before + tensor.nbytes)
-        self.refusal = self._call(
-            "ncclCommWindowRegister", start, size, ctypes.byref(self._handle), 0
+    def register(
+        self, start: int, size: int, symmetric: bool, watch: Watch
+    ) -> tuple[int, str | None]:
+        """Collective. The handle, or 0, and why NCCL has no window there, or None if it has."""
+        stream = torch.cuda.current_stream(self._device)
+        # PyTorch's own streams, which are never destroyed, have the id 0 or an odd one.
+        if stream.stream_id == 0 or stream.stream_id % 2:
+            self._streams.add(stream)
+        handle = self._last_handle = _POINTER()
+        communicator, flags = _POINTER(self.address()), _COLL_SYMMETRIC if symmetric else 0
+        arguments = communicator, _POINTER(start), ctypes.c_size_t(size), ctypes.byref(handle)
+        state = ctypes.c_int(
+            self._on_a_thread(lambda: _nccl().ncclCommWindowRegister(*arguments, flags), watch)
         )
-        if self.refusal:
-            self._handle = _POINTER()
-        elif not self._is_on_device():
-            self.refusal = "it has no symmetric memory on these GPUs, or NCCL_WIN_ENABLE is 0"
 
-    def _call(self, name: str, *arguments: Any) -> str | None:
-        library = _nccl()
-        assert library is not None
-        with torch.cuda.device(self._device), _beside_captures():
-            result = getattr(library, name)(_POINTER(self._communicator), *arguments)
-            # A communicator that does not block says that it is in progress.
-            state = ctypes.c_int(result)
-            while state.value == _IN_PROGRESS:
-                library.ncclCommGetAsyncError(_POINTER(self._communicator), ctypes.byref(state))
-        return f"{name}: {library.ncclGetErrorString(state).decode()}" if state.value else None
+        def has_finished() -> bool:
+            watch()
+            failure = _nccl().ncclCommGetAsyncError(communicator, ctypes.byref(state))
+            state.value = failure or state.value
+            return state.value != _IN_PROGRESS
 
-    def _is_on_device(self) -> bool:
-        """Without support NCCL reports success, and gives no handle or a plain registration."""
+        if state.value == _IN_PROGRESS:
+            wait_until(has_finished, math.inf)
+        if state.value:
+            return 0, f"ncclCommWindowRegister: {_nccl().ncclGetErrorString(state).decode()}"
+        # Without support NCCL reports success, and gives no handle or a plain registration.
         kind = ctypes.c_uint()
-        _cuda().cuPointerGetAttribute(ctypes.byref(kind), _MEMORY_TYPE, self._handle)
-        return kind.value == _DEVICE_MEMORY
+        with _beside_captures(self._device):
+            _cuda().cuPointerGetAttribute(ctypes.byref(kind), _MEMORY_TYPE, handle)
+        unsupported = "it has no symmetric memory on these GPUs, or NCCL_WIN_ENABLE is 0"
+        return handle.value or 0, None if kind.value == _DEVICE_MEMORY else unsupported
 
-    def end(self) -> None:
+    def deregister(self, handle: int) -> None:
         # A communicator's end takes its windows along.
-        if self._handle and _communicator(self._group, self._device) == self._communicator:
-            self._call("ncclCommWindowDeregister", self._handle)
-        self._handle = _POINTER()
+        if communicator := self.address():
+            with _beside_captures(self._device):
+                _nccl().ncclCommWindowDeregister(_POINTER(communicator), _POINTER(handle))
+
+    def fence(self) -> Callable[[], bool]:
+        """Tells whether the streams that may use a buffer have finished what they have now."""
+        events = []
+        with _beside_captures(self._device):
+            for stream in {torch.cuda.current_stream(self._device), *self._streams}:
+                with torch.cuda.stream(stream):
+                    if not (torch.cuda.is_current_stream_capturing() or stream.query()):
+                        events.append(stream.record_event())
+
+        def has_passed() -> bool:
+            with _beside_captures(self._device):
+                return all(event.query() for event in events)
+
+        return has_passed
+
+    def _on_a_thread(self, call: Callable[[], _Result], watch: Watch) -> _Result:
+        def run() -> _Result:
+            # Unlike a device guard, this always makes the context current on a new thread.
+            torch.cuda.set_device(self._device)
+            with _beside_captures(self._device):
+                return call()
+
+        return _interruptible.run(run, watch)

@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,23 +14,24 @@ from .. import _native
 from .._errors import IpcError
 from .._sharing import PEER_TIMEOUT
 from . import _buffers
+from ._registry import Registration, Registry, Request
 
-if TYPE_CHECKING:
-    from . import _nccl
-
-# NCCL's registrations of closed windows, while a graph or a stream may still use them.
-_ending: list[tuple[int, "_nccl.Registration", torch.cuda.Event | None]] = []
+_registries: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Registry]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Window:
     """A buffer on each rank of ``group``, which every rank can write into directly.
 
-    Ranks are counted within the group. Only ``tensor_register`` is collective.
+    Ranks are counted within the group. Only ``tensor_register`` is collective. With ``symmetric``,
+    NCCL may use its symmetric kernels, so a collective must get the same part of the buffer on
+    every rank.
     """
 
     __module__ = "torch_ipcrc"
 
-    def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
+    def __init__(self, group: "dist.ProcessGroup | None" = None, *, symmetric: bool = True) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError("a Window needs a group. Call dist.init_process_group() first.")
         group = dist.group.WORLD if group is None else group
@@ -38,14 +39,19 @@ class Window:
             raise TypeError(
                 f"group must be a process group that this rank is in, and is {group!r}."
             )
+        if symmetric not in (True, False):
+            raise TypeError(f"symmetric must be True or False, and is {symmetric!r}.")
         from ._meeting import meeting_of
 
-        self._group, self._meeting = group, meeting_of(group)
+        self._group, self._meeting, self._symmetric = group, meeting_of(group), bool(symmetric)
         #: What ``torch.ops.ipcrc.window_*`` know it by. It is 0 while no tensor is registered.
         self.handle = 0
         #: Why NCCL has not taken the buffer, or None if it has.
         self.nccl_reason: str | None = "no tensor is registered"
-        self._tensor: Tensor | None = None
+        #: Whether NCCL has been asked to run symmetric collectives on it.
+        self.nccl_symmetric = False
+        # The tensor, if it is owned. The finalizer takes it out, to see who else has its storage.
+        self._owned: list[Tensor] = []
         self._close: Any = None
 
     @property
@@ -70,10 +76,10 @@ class Window:
         """
         from . import _nccl
 
-        _end_registrations()
         handle = 0
         try:
-            try:
+            with self._meeting.attempt():
+                sweep_registrations()
                 self._check(tensor, owning)
                 capturing = tensor.is_cuda and _is_capturing(tensor.device)
                 keep = not capturing if owning is None else owning
@@ -83,16 +89,12 @@ class Window:
                     "device": tensor.device.type,
                     "shape": tensor.shape,
                     "offer": _native.window_offer(handle).hex(),
-                    "nccl": _nccl.describe(self._group, tensor, capturing),
+                    "nccl": tensor.is_cuda and _nccl.backend_of(self._group) is not None,
                 }
-            except Exception as error:
-                self._meeting.fail(error)
-                raise
-            ranks = self._meeting.gather(own)
-            _check_agreement(ranks)
-            self._connect(handle, ranks)
-            reason = _nccl.obstacle([rank["nccl"] for rank in ranks])
-            registration = None if reason else _nccl.Registration(self._group, tensor)
+                ranks = self._meeting.gather(own)
+                _check_agreement(ranks)
+                self._connect(handle, ranks)
+                registry, outcome = self._offer_to_nccl(handle, tensor, capturing, ranks)
         except BaseException:
             if handle:
                 _native.close_window(handle)
@@ -100,9 +102,12 @@ class Window:
 
         shapes = [torch.Size(rank["shape"]) for rank in ranks]
         _buffers.registered[handle] = _buffers.Buffers(tensor.dtype, tensor.device, shapes)
-        self.handle, self._tensor = handle, tensor if keep else None
-        self.nccl_reason = registration.refusal if registration else reason
-        self._close = weakref.finalize(self, _close, os.getpid(), handle, registration)
+        self.handle, self._owned = handle, [tensor] if keep else []
+        self.nccl_reason = outcome if isinstance(outcome, str) else None
+        self.nccl_symmetric = isinstance(outcome, Registration) and outcome.symmetric
+        self._close = weakref.finalize(
+            self, _close, os.getpid(), handle, self._owned, registry, outcome
+        )
         self._close.atexit = False
         if capturing and owning is None:
             _warn_not_owning()
@@ -131,24 +136,34 @@ class Window:
             )
 
     def _connect(self, handle: int, ranks: list[dict[str, Any]]) -> None:
-        try:
-            for rank, theirs in enumerate(ranks):
-                _native.connect_window(handle, rank, bytes.fromhex(theirs["offer"]), PEER_TIMEOUT)
-        except Exception as error:
-            self._meeting.fail(error)
-            raise
+        for rank, theirs in enumerate(ranks):
+            _native.connect_window(handle, rank, bytes.fromhex(theirs["offer"]), PEER_TIMEOUT)
         self._meeting.gather(None)
         _native.publish_window(handle)
+
+    def _offer_to_nccl(
+        self, handle: int, tensor: Tensor, capturing: bool, ranks: list[dict[str, Any]]
+    ) -> tuple[Registry | None, Registration | str]:
+        from ._nccl import Communicator
+
+        if not all(rank["nccl"] for rank in ranks):
+            return None, "the group does not use NCCL for this device"
+        of_group = _registries.setdefault(self._group, {})
+        if tensor.device not in of_group:
+            of_group[tensor.device] = Registry(Communicator(self._group, tensor.device))
+        in_graphs = functools.partial(_native.window_in_graphs, handle) if capturing else None
+        request = Request(tensor, _native.extents_under(tensor), self._symmetric, in_graphs)
+        return of_group[tensor.device], of_group[tensor.device].add(request, self._meeting)
 
     def tensor_deregister(self) -> None:
         """Waits for nobody. What streams, graphs and other ranks still use stays until they end."""
         _buffers.buffers_of(self.handle, self._meeting.rank)
+        self.handle, self.nccl_reason, self.nccl_symmetric = 0, "no tensor is registered", False
         self._close()
-        self.handle, self._tensor, self.nccl_reason = 0, None, "no tensor is registered"
 
     def get_tensor(self) -> Tensor | None:
         """The registered tensor, if there is one and the window owns it."""
-        return self._tensor
+        return self._owned[0] if self._owned else None
 
     def map_remote_tensor(self, rank: int) -> Tensor:
         """A tensor on that rank's buffer, with no copy."""
@@ -186,27 +201,29 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _close(pid: int, handle: int, registration: "_nccl.Registration | None") -> None:
-    device = _buffers.registered.pop(handle).device
+def _close(
+    pid: int,
+    handle: int,
+    owned: list[Tensor],
+    registry: Registry | None,
+    outcome: Registration | str,
+) -> None:
+    del _buffers.registered[handle]
+    storage = owned.pop().untyped_storage() if owned else None
     # A forked child releases nothing of its parent's.
     if pid != os.getpid():
         return
     _native.close_window(handle)
-    if registration:
-        stream = torch.cuda.current_stream(device)
-        idle = _is_capturing(device) or stream.query()
-        _ending.append((handle, registration, None if idle else stream.record_event()))
-    _end_registrations()
+    if registry and isinstance(outcome, Registration):
+        registry.close(outcome, storage)
+    sweep_registrations()
 
 
-def _end_registrations() -> None:
-    if not _ending or torch.cuda.is_current_stream_capturing():
-        return
-    for entry in list(_ending):
-        handle, registration, event = entry
-        if not _native.window_in_graphs(handle) and (event is None or event.query()):
-            _ending.remove(entry)
-            registration.end()
+def sweep_registrations() -> None:
+    """Lets NCCL forget the buffers whose streams and graphs have finished since their end."""
+    for of_group in list(_registries.values()):
+        for registry in list(of_group.values()):
+            registry.sweep()
 
 
 @functools.cache
