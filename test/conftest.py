@@ -6,10 +6,17 @@ import textwrap
 import pytest
 import standin
 import torch
-from peers import Peer, eventually
+from peers import Peer, eventually, on_host
 from standin.build import library
 
 import torch_ipcrc as ipcrc
+
+if standin.ACTIVE:
+    # A failure's report prints tensors. PyTorch does that with kernels, and may hang on their junk.
+    describe = torch.Tensor.__repr__
+    torch.Tensor.__repr__ = lambda tensor, **options: (
+        f"{on_host(tensor)!r} on {tensor.device}" if tensor.is_cuda else describe(tensor, **options)
+    )
 
 
 def pytest_addoption(parser):
@@ -49,9 +56,12 @@ def pytest_collection_modifyitems(items):
         if need == "cuda":
             # So `-m gpu` selects all that uses a GPU where there is one.
             item.add_marker("gpu")
-            need = "gpu" if item.get_closest_marker("kernels") else need
         if need and not needs[need][0]:
             item.add_marker(pytest.mark.skip(reason=needs[need][1]))
+        lack = item.get_closest_marker("no_standin")
+        host_case = hasattr(item, "callspec") and item.callspec.params.get("device") == "cpu"
+        if lack and standin.ACTIVE and not host_case:
+            item.add_marker(pytest.mark.skip(reason=f"the stand-in CUDA lacks {lack.args[0]}"))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

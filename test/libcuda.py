@@ -2,12 +2,27 @@
 
 import contextlib
 import ctypes
+import enum
 import functools
 import itertools
 import mmap
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 import torch
+
+
+class Error(enum.IntEnum):
+    INVALID_VALUE = 1
+    OUT_OF_MEMORY = 2
+    NOT_INITIALIZED = 3
+    INVALID_CONTEXT = 201
+    NOT_READY = 600
+    ILLEGAL_ADDRESS = 700
+    ALREADY_REGISTERED = 712
+    NOT_SUPPORTED = 801
+    CAPTURE_UNSUPPORTED = 900
+    CAPTURE_INVALIDATED = 901
+    CAPTURE_UNJOINED = 904
 
 
 @functools.cache

@@ -25,7 +25,7 @@ torch.set_num_threads(1)
 
 # The server imports torch once, so that a peer starts in milliseconds.
 context = torch.multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["torch", "torch_ipcrc"])
+context.set_forkserver_preload(["torch", "torch_ipcrc", *{"pytest"} & sys.modules.keys()])
 
 
 def filled(value, device, nbytes=4 * MIB):
@@ -35,13 +35,17 @@ def filled(value, device, nbytes=4 * MIB):
     return empty(nbytes // 4, dtype=torch.int32, device=device).fill_(value)
 
 
+def on_host(tensor):
+    """A copy that needs no kernel: the stand-in can copy a dense range, and can't gather."""
+    shape, strides = tensor.shape, tensor.stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    dense = tensor.detach().as_strided([span if tensor.numel() else 0], [1])
+    return dense.cpu().as_strided(shape, strides)
+
+
 def holds(tensor, value):
     if standin.ACTIVE and tensor.is_cuda:
-        # The stand-in can copy a dense range, and can neither gather nor compare.
-        shape, strides = tensor.shape, tensor.stride()
-        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        dense = tensor.detach().as_strided([span if tensor.numel() else 0], [1])
-        tensor = dense.cpu().as_strided(shape, strides)
+        tensor = on_host(tensor)
     return bool((tensor == value).all())
 
 

@@ -2,6 +2,11 @@
 
 say() { echo "$(basename "$0"): $*" >&2; }
 
+# run_pytest PYTHON ARGUMENT...: on every core, and one more process since tests often wait.
+run_pytest() {
+  "$1" -m pytest -q --numprocesses="$(($(nproc) < 8 ? $(nproc) + 1 : 8))" --dist=worksteal "${@:2}"
+}
+
 # has_packages PYTHON REQUIREMENT...: each is a name, or name==version. `torch` means a supported one.
 has_packages() {
   "$1" - "${@:2}" <<'PYTHON'

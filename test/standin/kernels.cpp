@@ -2,7 +2,6 @@
 
 #include <cxxabi.h>
 
-#include <array>
 #include <cstdio>
 #include <cstring>
 #include <optional>
@@ -48,13 +47,20 @@ Command elementwise(const std::string& name, const std::string& type, void** arg
     };
   }
   if constexpr (!std::is_same_v<T, Opaque16>) {
-    if (has("::CUDAFunctorOnSelf_add<" + type + ">")) {
-      const auto [first, second] = argument<std::array<T, 2>>(arguments, 1);
-      return [=, out = tensors[0], in = tensors[1], addend = T(first * second)] {
+    const auto each = [&](auto function) {
+      return [=, out = tensors[0], in = tensors[1]] {
         std::string bytes = load(device, in, count * sizeof(T));
-        for (T& element : std::span(reinterpret_cast<T*>(bytes.data()), count)) element += addend;
+        for (T& x : std::span(reinterpret_cast<T*>(bytes.data()), count)) x = function(x);
         return store(device, out, bytes), true;
       };
+    };
+    // The first has a number and its factor. The second has an empty struct and a number.
+    const T* const fields = static_cast<const T*>(arguments[1]);
+    if (has("::CUDAFunctorOnSelf_add<" + type + ">")) {
+      return each([addend = fields[0] * fields[1]](T x) { return x + addend; });
+    }
+    if (has("::AUnaryFunctor<" + type + ",") && has("::MulFunctor<" + type + ">")) {
+      return each([factor = fields[1]](T x) { return x * factor; });
     }
   }
   return nullptr;
