@@ -94,9 +94,22 @@ def test_only_a_change_compiles_again_and_a_built_library_needs_no_tools(project
     assert project.load().stdout == "second\n"
     assert project.links.read_text() == "\n\n"
 
-    for library in project.cache.glob("*/*/*.so"):
-        library.write_bytes(b"damaged")
-    assert "and it compiles again" in project.load(check=False).stderr
+
+def test_a_library_that_is_cut_short_is_never_loaded_and_is_compiled_again(project, monkeypatch):
+    project.load()
+    [library] = project.cache.glob("*/*/*.so")
+    whole = library.read_bytes()
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(project.cache))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert _build.find(project.sources) == library
+    half = whole[: len(whole) // 2]
+    for damaged in b"", b"damaged" * 99, whole[:-1], half.ljust(len(whole), b"\0"), half:
+        library.write_bytes(damaged)
+        assert _build.find(project.sources) is None
+    with pytest.raises(ImportError, match="found no C"):
+        _build.load(project.sources)
+    done = project.load()
+    assert done.stdout == "first\n" and f"{library} is cut short" in done.stderr
 
 
 def test_a_cache_that_is_read_only_serves_another_compiler_too(project, monkeypatch):

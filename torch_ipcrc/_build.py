@@ -9,6 +9,7 @@ import logging
 import os
 import shlex
 import shutil
+import struct
 import sys
 import tempfile
 import threading
@@ -52,11 +53,11 @@ def cache_folder() -> Path:
 def find(sources: Path) -> Path | None:
     """The library that an import would load with no compile."""
     library = _library_for(sources)
-    if os.path.exists(library):
+    if _is_whole(library):
         return library
     # An image may have been built with a compiler, and shipped without it or with another.
     if _toolchain.compiler_identity() is None or not os.access(library.parent, os.W_OK):
-        return min(library.parent.glob("*.so"), default=None)
+        return min(filter(_is_whole, library.parent.glob("*.so")), default=None)
     return None
 
 
@@ -64,19 +65,40 @@ def load(sources: Path) -> ModuleType:
     _toolchain.check_supported()
     if found := find(sources):
         return import_library(found)
+    library = _library_for(sources)
+    for other in library.parent.glob("*.so"):
+        if not _is_whole(other):
+            _say(f"{other} is cut short or damaged, so it must be compiled or copied again.")
     if _toolchain.compiler_identity() is None:
         raise ImportError(
             "torch_ipcrc compiles itself at first import, and found no C++ compiler "
             f"`{_toolchain.compiler_command()}`. {_toolchain.GET_A_COMPILER}"
         )
-    library = _library_for(sources)
     with _only_builder(library.parent) as scratch:
-        return import_library(library) if library.exists() else _compile(sources, scratch, library)
+        if _is_whole(library):
+            return import_library(library)
+        return _compile(sources, scratch, library)
 
 
 def run() -> None:
     """``python -m torch_ipcrc build``. The package's import has done the work."""
     print(find(source_folder()))
+
+
+def _is_whole(library: Path) -> bool:
+    """The loader maps a library without looking at its size, and a missing page is a SIGBUS.
+
+    A linker writes the table of sections last in the file. A copy that was interrupted lacks it, or
+    has zeros in its place.
+    """
+    try:
+        with library.open("rb") as file:
+            magic, table_at, entry_size, entries = struct.unpack("=4s36xQ10xHH", file.read(62))
+            file.seek(table_at + entry_size * (entries - 1))
+            last_entry = file.read(entry_size)
+    except (OSError, ValueError, struct.error):
+        return False
+    return magic == b"\x7fELF" and len(last_entry) == entry_size and any(last_entry)
 
 
 def _library_for(sources: Path) -> Path:
