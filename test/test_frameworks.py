@@ -69,7 +69,18 @@ def test_an_unpickler_that_allows_only_torchs_names_opens_it(reset):
 
 @pytest.mark.parametrize(
     ("item", "value"),
-    [(1, (2**20 + 1,)), (2, (2,)), (3, 1), (3, -1), (5, torch.int64), (6, -7), (10, True)],
+    [
+        (1, (2**20 + 1,)),
+        (2, (2,)),
+        (3, 1),
+        (3, -1),
+        (5, torch.int64),
+        (6, -7),
+        (10, True),
+        (1, [2**21]),
+        (1, None),
+        (12, 1),
+    ],
 )
 def test_a_tuple_that_does_not_fit_its_block_is_refused_and_spends_nothing(device, item, value):
     arguments = list(arguments_of(filled(7, device)))

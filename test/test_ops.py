@@ -76,6 +76,11 @@ def test_a_receive_with_the_wrong_shape_says_the_right_one_and_spends_nothing():
     assert holds(ops.receive(ticket, [3, 2], torch.float32, cpu, [1, 3]), 1)
 
 
+def test_an_empty_view_that_starts_beyond_its_storage_can_be_received():
+    view = torch.ones(4).as_strided([0], [1], 9)
+    assert ops.receive(ops.share(view), [0], view.dtype, view.device).shape == (0,)
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compile_does_not_drop_merge_or_reorder_them(device, backend):
     @torch.compile(backend=backend, fullgraph=True)

@@ -1,11 +1,21 @@
 """Forks, execs, exits and other users."""
 
 import os
+import sys
 import time
 
 import pytest
 import torch
-from peers import eventually, filled, holds, overwrite_free_memory, run_python
+from peers import (
+    PATIENCE_S,
+    context,
+    eventually,
+    filled,
+    holds,
+    overwrite_free_memory,
+    run_command,
+    run_python,
+)
 
 import torch_ipcrc as ipcrc
 
@@ -99,3 +109,73 @@ def test_the_host_heap_runs_out_with_an_error_that_can_be_caught():
     with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 8 TiB"):
         ipcrc.empty(2**43, dtype=torch.uint8, device="cpu")
     assert holds(filled(1, "cpu"), 1)
+
+
+def test_leaving_a_loader_early_does_not_wait_for_its_unread_batches(device, tmp_path):
+    script = tmp_path / "loader.py"
+    script.write_text(
+        f"""if True:
+        from peers import *
+        def collate(items):
+            return filled(items[0], {device!r}, 4096)
+        if __name__ == "__main__":
+            loader = torch.utils.data.DataLoader(
+                range(99), num_workers=2, collate_fn=collate, multiprocessing_context=context
+            )
+            batches = iter(loader)
+            read, workers = [next(batches) for _ in range(3)], batches._workers
+            eventually(lambda: len(batches._task_info[3]) > 1 or not batches._data_queue.empty())
+            terminated = []
+            for worker in workers:
+                worker.terminate = lambda: terminated.append(worker.kill())
+            del batches
+            assert terminated == [] and [worker.exitcode for worker in workers] == [0, 0]
+            assert all(holds(batch, i) for i, batch in enumerate(read))
+        """
+    )
+    done = run_command([sys.executable, "-W", "ignore", script], TORCH_IPCRC_LINGER=1000)
+    assert done.stderr == ""
+
+
+def test_an_exit_does_not_wait_for_a_queue_that_nobody_is_left_to_read():
+    run_python(
+        """
+        from peers import *
+        queue = context.Queue()
+        queue.put(filled(7, "cpu"))
+        eventually(lambda: ipcrc.holders())
+        signal.alarm(30)
+        """,
+        TORCH_IPCRC_LINGER=1000,
+    )
+
+
+def put_and_abandon(queue):
+    queue.put(filled(7, "cpu"))
+    eventually(lambda: ipcrc.holders())
+    queue.cancel_join_thread()
+    ipcrc._exit.settings = lambda: ipcrc._settings.Settings(linger=1000)
+
+
+def test_a_join_does_not_wait_for_a_queue_that_the_child_has_abandoned():
+    queue = context.Queue()
+    child = context.Process(target=put_and_abandon, args=(queue,), daemon=True)
+    child.start()
+    child.join(PATIENCE_S)
+    assert child.exitcode == 0
+
+
+def test_a_daemon_thread_that_is_sending_does_not_abort_the_exit():
+    done = run_python(
+        """
+        import threading
+        from peers import *
+        def send(tensor):
+            while True:
+                torch.multiprocessing.reductions.reduce_tensor(tensor)
+        threading.Thread(target=send, args=[filled(7, "cpu")], daemon=True).start()
+        eventually(lambda: ipcrc.holders())
+        """,
+        TORCH_IPCRC_LINGER=0,
+    )
+    assert done.stderr == ""

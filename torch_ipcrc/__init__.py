@@ -14,7 +14,7 @@ if _sys.argv[:2] in (["-m", "doctor"], ["-m", "--help"], ["-m", "-h"]) and (
 
     _main()
 
-from . import _exit, _install, _ops, _stock_calls, cublas, pinned
+from . import _exit, _install, _ops, _queues, _stock_calls, cublas, pinned
 from ._errors import BadMessageError, IpcError, PeerGoneError, PeerTimeoutError, StaleMessageError
 from ._install import allocator, install, is_installed
 from ._memory import SharedBlock, collect, empty, empty_cache, holders, ref_count, stats
@@ -52,6 +52,7 @@ __all__ = [
 ]
 
 _stock_calls.take_over()
+_queues.keep_stream_order()
 _ops.register()
 _exit.linger_at_exit()
 _install.at_import()

@@ -66,7 +66,7 @@ def ref_count(tensor: torch.Tensor) -> int:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"ref_count() takes a tensor, and got {type(tensor).__name__}.")
     storages = _native.storages_in(tensor.detach())
-    return max(_native.ref_count(storage, PEER_TIMEOUT) for storage in storages)
+    return max((_native.ref_count(storage, PEER_TIMEOUT) for storage in storages), default=1)
 
 
 def holders() -> list[SharedBlock]:

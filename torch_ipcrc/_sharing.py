@@ -74,7 +74,8 @@ def share(obj: Any, readers: int = 1, ttl: float | None = None) -> Ticket:
     The memory stays alive until ``readers`` calls of ``receive`` have been made and their tensors
     dropped. After ``ttl`` seconds, reads that have not been made are given up.
 
-    A CPU tensor that is not in shareable memory moves there, as with ``share_memory_()``.
+    A CPU tensor that is not in shareable memory moves there, as with ``share_memory_()``. It is
+    refused if that would part it from a mapped file, or from a process that has it.
     """
     return Ticket(send(obj, readers, ttl))
 
@@ -85,7 +86,7 @@ def receive(ticket_or_bytes: Ticket | bytes, timeout: float | None = PEER_TIMEOU
     The current stream waits for whatever the sender had queued. The call itself waits only for the
     owner to hand over memory that is not mapped yet, for at most ``timeout`` seconds.
     """
-    return _native.receive(_ticket_bytes(ticket_or_bytes), _limit(timeout))
+    return _native.receive(_ticket_bytes(ticket_or_bytes), _limit(timeout), None)
 
 
 def revoke_unopened(older_than: float = 0) -> int:
@@ -109,6 +110,11 @@ def send(obj: Any, readers: int, ttl: float | None, least_size: int = 0) -> byte
         raise ValueError(f"readers must be from 1 to 2**32 - 1, and is {readers}.")
     ttl = None if ttl is None else _seconds("ttl", ttl)
     return _native.share(obj, operator.index(readers), ttl, least_size)
+
+
+def receive_as(data: bytes, timeout: float, finish: Callable[[Any], Any]) -> Any:
+    """Returns ``finish`` of what was shared. If that raises, no read is spent."""
+    return _native.receive(data, _limit(timeout), finish)
 
 
 def wait_until(condition: Callable[[], bool], timeout: float) -> bool:

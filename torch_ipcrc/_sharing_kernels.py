@@ -44,12 +44,16 @@ def receive(
     wanted = _like(size, dtype, "meta", stride)
     # Before the open, so that a mistake spends no read.
     _check_promise(data, wanted, device)
-    tensor = _sharing.receive(data, timeout)
-    # A compiler takes an op's result to start at the start of its storage.
-    storage = tensor.untyped_storage()
-    if tensor.storage_offset() != 0:
-        storage = storage[tensor.storage_offset() * dtype.itemsize :]
-    return torch.empty(0, dtype=dtype, device=tensor.device).set_(storage, 0, size, wanted.stride())
+
+    def as_promised(tensor: Tensor) -> Tensor:
+        # A compiler takes an op's result to start at the start of its storage.
+        storage = tensor.untyped_storage()
+        if tensor.storage_offset() != 0 and tensor.numel() > 0:
+            storage = storage[tensor.storage_offset() * dtype.itemsize :]
+        result = torch.empty(0, dtype=dtype, device=tensor.device)
+        return result.set_(storage, 0, size, wanted.stride())
+
+    return _sharing.receive_as(data, timeout, as_promised)  # type: ignore[no-any-return]
 
 
 def _check_promise(data: bytes, wanted: Tensor, device: torch.device) -> None:

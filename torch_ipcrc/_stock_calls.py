@@ -5,6 +5,7 @@ The storage methods beneath it are shadowed, and each leaves what is not ours to
 is enough to be correct; ``_reducers`` makes it fast.
 """
 
+import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -14,9 +15,10 @@ from torch import UntypedStorage
 from torch.multiprocessing import reductions
 
 from . import _native, _reducers
-from ._errors import BadMessageError
+from ._errors import BadMessageError, IpcError
+from ._host_memory import move_lock, warn_if_inherited
 from ._sharing import PEER_TIMEOUT
-from ._structure import HOST_INDEX, shareable_copy
+from ._structure import HOST_INDEX, shareable_copy, why_unshareable
 
 _stock_share = UntypedStorage._share_cuda_
 _stock_open = UntypedStorage._new_shared_cuda
@@ -24,21 +26,34 @@ _stock_release = UntypedStorage._release_ipc_counter_cuda
 _stock_is_shared = UntypedStorage.is_shared
 _stock_share_memory = UntypedStorage.share_memory_
 _stock_reduce_storage = reductions.reduce_storage
+_stock_cache_get = reductions.shared_cache.get
+# What PyTorch's allocator and ours say of memory that they did not allocate.
+_NOT_AN_ALLOCATORS = "invalid device pointer", "not from PyTorch's allocator"
 
 
 def _share_cuda_(self: UntypedStorage) -> tuple[Any, ...]:
     """Items 6 to 9 and 11 to 14 of the tuple from ``reduce_tensor``.
 
-    PyTorch keys its cache of open storages by the handle, so what is new with each send goes where
+    Receivers tell storages apart by the handle, so what is new with each send goes where
     it has its reference counter.
     """
     if not _native.is_shareable(self):
         if not _native.is_recycled(self):
-            return _stock_share(self)  # type: ignore[no-any-return]
+            return _share_the_stock_way(self)
         self = shareable_copy(self)
-    handle, delivery = _native.send(self)
+    handle, delivery = _native.send_storage(self)
     device = self.get_device() if self.is_cuda else HOST_INDEX
     return device, handle, self.nbytes(), 0, delivery, 0, b"", False
+
+
+def _share_the_stock_way(storage: UntypedStorage) -> tuple[Any, ...]:
+    try:
+        return _stock_share(storage)  # type: ignore[no-any-return]
+    except RuntimeError as error:
+        # The rest are faults of the device or the system, and name themselves.
+        if not storage.is_cuda or not any(text in str(error) for text in _NOT_AN_ALLOCATORS):
+            raise
+        raise IpcError(why_unshareable(storage)) from error
 
 
 def _is_ours(part: object) -> bool:
@@ -57,8 +72,36 @@ def _new_shared_cuda(*items: Any) -> UntypedStorage:
     return _native.open(handle, delivery, PEER_TIMEOUT, device)
 
 
+def open_first(*items: Any) -> UntypedStorage:
+    """For the message that made this process import the package.
+
+    PyTorch's own ``rebuild_cuda_tensor`` is still running for it, and knows of no lazy bits. They
+    are set as it makes the tensor.
+    """
+    storage = _new_shared_cuda(*items)
+    if lazy_bits := items[5]:
+        stock, thread = torch._utils._rebuild_tensor, threading.get_ident()
+
+        def rebuild_once(typed: Any, *geometry: Any) -> Any:
+            tensor = stock(typed, *geometry)
+            if threading.get_ident() == thread:
+                torch._utils._rebuild_tensor = stock
+                if typed._untyped_storage._cdata == opened:
+                    _reducers.set_lazy_bits(tensor, lazy_bits)
+            return tensor
+
+        opened = storage._cdata
+        torch._utils._rebuild_tensor = rebuild_once  # type: ignore[assignment]
+    return storage
+
+
+def _cached_storage(key: Any) -> Any:
+    """PyTorch's cache would hand out a storage that has been resized since. We have our own."""
+    return None if isinstance(key, tuple) and _is_ours(key[0]) else _stock_cache_get(key)
+
+
 def _release_ipc_counter_cuda(delivery: bytes, offset: int) -> None:
-    """All that PyTorch calls when the storage is in its cache."""
+    """What a framework calls in place of an open, if it has the storage already."""
     if _is_ours(delivery):
         _native.open_again(delivery, PEER_TIMEOUT)
     else:
@@ -66,13 +109,14 @@ def _release_ipc_counter_cuda(delivery: bytes, offset: int) -> None:
 
 
 def _is_shared(self: UntypedStorage) -> bool:
-    return _stock_is_shared(self) or _native.is_shareable(self)
+    return _stock_is_shared(self) or _native.is_shareable(self) or _native.is_inherited(self)
 
 
 def _share_memory_(self: UntypedStorage, *args: Any, **kwargs: Any) -> UntypedStorage:
     """Moving one of our host storages would silently part it from the processes that have it."""
-    if not _native.is_shareable(self):
-        _stock_share_memory(self, *args, **kwargs)
+    with move_lock(self):
+        if not (_native.is_shareable(self) or _native.is_inherited(self)):
+            _stock_share_memory(self, *args, **kwargs)
     return self
 
 
@@ -82,11 +126,15 @@ def rebuild_storage(*items: Any) -> UntypedStorage:
 
 def reduce_storage(storage: UntypedStorage) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """Stock PyTorch refuses a bare CUDA storage, and would move one of our host storages."""
-    if isinstance(storage, UntypedStorage) and (
-        _native.is_shareable(storage) or _native.is_recycled(storage)
-    ):
-        return rebuild_storage, _share_cuda_(storage)
-    return _stock_reduce_storage(storage)  # type: ignore[no-any-return]
+    if not isinstance(storage, UntypedStorage):
+        return _stock_reduce_storage(storage)  # type: ignore[no-any-return]
+    with move_lock(storage):
+        if not (_native.is_shareable(storage) or _native.is_recycled(storage)):
+            if storage.is_cuda:
+                raise IpcError(f"Cannot pickle CUDA storage: {why_unshareable(storage)}")
+            warn_if_inherited(storage)
+            return _stock_reduce_storage(storage)  # type: ignore[no-any-return]
+    return rebuild_storage, _share_cuda_(storage)
 
 
 def take_over() -> None:
@@ -103,4 +151,5 @@ def take_over() -> None:
     # Under its own name too, where init_reductions() looks when a framework calls it again.
     reductions.reduce_storage = reduce_storage
     ForkingPickler.register(UntypedStorage, reduce_storage)
+    reductions.shared_cache.get = _cached_storage  # type: ignore[method-assign]
     _reducers.stand_in()

@@ -6,6 +6,9 @@ receiver run code.
 """
 
 import collections
+import functools
+import os
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,10 +25,54 @@ _ROW_LAYOUTS = {str(layout): layout for layout in (torch.sparse_csr, torch.spars
 _COLUMN_LAYOUTS = {str(layout): layout for layout in (torch.sparse_csc, torch.sparse_bsc)}
 
 
+class _Place:
+    """Where an object lies in a structure. Only an error spells it out: a key can be huge."""
+
+    def __init__(self, path: Sequence[object]) -> None:
+        self._path = path
+
+    def __str__(self) -> str:
+        brief = reprlib.Repr()
+        brief.maxstring, brief.maxlevel = 200, 3
+        return "obj" + "".join(f"[{brief.repr(step)}]" for step in self._path)
+
+
+@functools.lru_cache(maxsize=256)
+def _named_tuple_class(name: str, fields: str) -> Any:
+    # A class can have any name, as "Batch[Tensor]", though namedtuple() takes only identifiers.
+    kind = collections.namedtuple("Named", fields, rename=True)  # type: ignore[misc]
+    kind.__name__ = kind.__qualname__ = name
+    return kind
+
+
+class NamedTuples:
+    """Takes the tuple subclasses of one structure apart, and looks at each class only once."""
+
+    def __init__(self) -> None:
+        self._classes: dict[type, tuple[int, str, str]] = {}
+
+    def __call__(self, obj: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """None for one that travels as a plain tuple."""
+        kind = type(obj)
+        if kind not in self._classes:
+            self._classes[kind] = self._describe(kind)
+        length, name, fields = self._classes[kind]
+        items = tuple(obj) if length >= 0 else ()
+        return (*items, name, fields, "named") if len(items) == length else None
+
+    @staticmethod
+    def _describe(kind: Any) -> tuple[int, str, str]:
+        """The length is -1 unless a receiver can make such a class."""
+        try:
+            fields = " ".join(kind._fields)
+            length = len(_named_tuple_class(kind.__name__, fields)._fields)
+        except (AttributeError, SyntaxError, TypeError):
+            return -1, "", ""
+        return length, kind.__name__, fields
+
+
 def take_apart(obj: object, path: Sequence[object]) -> tuple[Any, ...]:
-    name = "obj" + "".join(f"[{step!r}]" for step in path)
-    if isinstance(obj, tuple):
-        return *obj, type(obj).__name__, " ".join(obj._fields), "named"  # type: ignore[attr-defined]
+    name = _Place(path)
     if not isinstance(obj, Tensor):
         raise TypeError(
             f"{name} is of type {type(obj).__name__}, which share() can't send. It takes tensors, "
@@ -47,10 +94,12 @@ def take_apart(obj: object, path: Sequence[object]) -> tuple[Any, ...]:
     return *parts, isinstance(obj, nn.Parameter), obj.requires_grad, kind
 
 
-def _tensor_parts(tensor: Any, name: str) -> tuple[Any, ...]:
+def _tensor_parts(tensor: Any, name: _Place) -> tuple[Any, ...]:
     layout = str(tensor.layout)
     if tensor.layout is torch.jagged:
         return tensor.values(), tensor.offsets(), tensor.lengths(), tensor._ragged_idx, "jagged"
+    if tensor.is_nested and tensor.size(0) == 0:
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device), "empty nested"
     if tensor.is_nested:
         shapes = [
             tensor._nested_tensor_size(),
@@ -71,7 +120,10 @@ def _tensor_parts(tensor: Any, name: str) -> tuple[Any, ...]:
     if layout in _COLUMN_LAYOUTS:
         return tensor.ccol_indices(), tensor.row_indices(), tensor.values(), tensor.shape, layout
     if tensor.layout is torch.strided:
-        raise ValueError(f"{name} has no storage for its elements. Give it memory first.")
+        raise ValueError(
+            f"{name} has no storage for its elements, as after a resize of its storage to 0. "
+            "Give it memory first."
+        )
     raise TypeError(f"{name} has the layout {layout}. Send its to_dense().")
 
 
@@ -82,26 +134,36 @@ def _quantizer(tensor: Tensor) -> tuple[Any, ...]:
     return scales, zero_points, tensor.q_per_channel_axis()
 
 
-def put_together(items: list[Any]) -> Any:
-    """The inverse of ``take_apart``."""
-    *parts, first, second, kind = items
-    if kind == "named":
-        return collections.namedtuple(first, second, rename=True)(*parts)
-    tensor = _tensor_from(kind, parts)
-    if first:
-        return nn.Parameter(tensor, second)
-    return tensor.detach().requires_grad_() if second else tensor
+class Assembler:
+    """Puts the composites of one ticket together, and makes each named tuple's class only once."""
+
+    def __init__(self) -> None:
+        self._classes: dict[tuple[str, str], Any] = {}
+
+    def __call__(self, items: list[Any]) -> Any:
+        *parts, first, second, kind = items
+        if kind == "named":
+            if (first, second) not in self._classes:
+                self._classes[first, second] = _named_tuple_class(first, second)
+            return self._classes[first, second]._make(parts)
+        tensor = _tensor_from(kind, parts)
+        if first:
+            return nn.Parameter(tensor, second)
+        return tensor.detach().requires_grad_() if second else tensor
 
 
 def _tensor_from(kind: str, parts: list[Any]) -> Tensor:
     if kind == "jagged":
         return torch.nested.nested_tensor_from_jagged(*parts)
+    if kind == "empty nested":
+        return torch.nested.nested_tensor([], dtype=parts[0].dtype, device=parts[0].device)
     if kind == "nested":
         shapes = (torch.tensor(part, dtype=torch.int64, device="cpu") for part in parts[1:])
         return torch._nested_view_from_buffer(parts[0], *shapes)
     if kind == "quantized":
         data, dtype, offset, size, stride, *quantizer = parts
-        tensor = _empty_quantized(size, _DTYPES[dtype], data.device, *quantizer)
+        tensor = _empty_quantized(_DTYPES[dtype], data.device, *quantizer)
+        _check_quantized_fits(tensor, data.numel(), offset, size, stride)
         return tensor.set_(data.untyped_storage(), offset, size, stride)
     where: dict[str, Any] = {"device": parts[1].device, "check_invariants": False}
     if kind == "coo":
@@ -110,14 +172,24 @@ def _tensor_from(kind: str, parts: list[Any]) -> Tensor:
     return torch.sparse_compressed_tensor(*parts, layout=layout, **where)
 
 
+def _check_quantized_fits(
+    like: Tensor, nbytes: int, offset: int, size: Sequence[int], stride: Sequence[int]
+) -> None:
+    last = offset + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    per_byte = {torch.quint4x2: 2, torch.quint2x4: 4}.get(like.dtype, 1)
+    if 0 not in size and (last + 1) * like.element_size() > nbytes * per_byte:
+        raise ValueError("a quantized tensor has no storage for its elements.")
+
+
 def _empty_quantized(
-    size: list[int],
     dtype: torch.dtype,
     device: torch.device,
     scale: Any,
     zero: Any,
     axis: Any = None,
 ) -> Tensor:
+    # With no elements: an expanded tensor can have more than any memory holds.
+    size = [0]
     if axis is None:
         return torch._empty_affine_quantized(
             size, scale=scale, zero_point=zero, dtype=dtype, device=device
@@ -136,11 +208,29 @@ def shareable_copy(storage: UntypedStorage) -> UntypedStorage:
             "send it then, or use torch.ops.ipcrc.share."
         )
     if not _native.is_shareable(copy):
-        raise ValueError(
+        raise ValueError(why_unshareable(copy))
+    return copy
+
+
+def why_unshareable(storage: UntypedStorage) -> str:
+    """For a CUDA storage that is not in our heaps."""
+    if storage.nbytes() == 0:
+        return "this CUDA storage has no memory, as after a resize to 0. Give it memory first."
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
+        return (
+            "this CUDA tensor was made with caching switched off, so it can't be shared. Unset "
+            "PYTORCH_NO_CUDA_MEMORY_CACHING, or copy it into a torch_ipcrc.empty()."
+        )
+    if not _native.is_installed():
+        return (
             "this CUDA tensor's memory is from another allocator, so it can't be shared. Import "
             "torch_ipcrc before the first CUDA call, or copy it into a torch_ipcrc.empty()."
         )
-    return copy
+    return (
+        "this CUDA tensor's memory is from another allocator, so it can't be shared: that of a "
+        "MemPool, a library, a stock sender or a cudaMalloc hook, or cudaMalloc itself while "
+        "caching was off. Copy it into a torch_ipcrc.empty()."
+    )
 
 
 def device_at(index: int) -> torch.device:

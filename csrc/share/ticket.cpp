@@ -19,22 +19,27 @@ std::string_view bytes_in(std::span<const int64_t> numbers) {
   return {reinterpret_cast<const char*>(numbers.data()), numbers.size_bytes()};
 }
 
-// Reads one item and all that is in it. `ended` counts the tensors and composites so far.
-void check_item(TreeReader& tree, std::span<const StorageRecord> storages, size_t depth,
-                uint64_t& ended) {
+// Reads one item and all that is in it, and returns how many levels it has. `ended` has those of
+// the repeatable items so far, so that a repeat can't nest deeper than the limit either.
+size_t check_item(TreeReader& tree, std::span<const StorageRecord> storages, size_t depth,
+                  std::vector<uint8_t>& ended) {
   const TreeReader::Item item = tree.next();
+  require_in_range(item.tag != Tag::kAgain || item.number < ended.size());
+  size_t levels = item.tag == Tag::kAgain ? ended[item.number] : has_items(item.tag);
+  if (depth + levels > Ticket::kDeepest) throw bad_message("is nested too deeply");
   if (has_items(item.tag)) {
-    if (depth >= Ticket::kDeepest) throw bad_message("is nested too deeply");
     require_in_range(item.tag != Tag::kDict || item.number % 2 == 0);
     require_in_range(item.tag != Tag::kOrderedDict || item.number % 2 == 1);
-    for (uint64_t i = 0; i < item.number; ++i) check_item(tree, storages, depth + 1, ended);
+    for (uint64_t i = 0; i < item.number; ++i) {
+      levels = std::max(levels, 1 + check_item(tree, storages, depth + 1, ended));
+    }
   }
-  require_in_range(item.tag != Tag::kAgain || item.number < ended);
   if (item.tag == Tag::kTensor) {
     require_in_range(item.tensor.storage < storages.size() &&
                      item.geometry.fits_in(storages[item.tensor.storage].nbytes));
   }
-  ended += item.tag == Tag::kTensor || item.tag == Tag::kComposite;
+  if (is_repeatable(item.tag, item.number)) ended.push_back(static_cast<uint8_t>(levels));
+  return levels;
 }
 
 }  // namespace
@@ -128,7 +133,7 @@ Ticket Ticket::decode(std::string_view bytes) {
   }
   ticket.tree = from.rest();
   TreeReader tree(ticket.tree);
-  uint64_t ended = 0;
+  std::vector<uint8_t> ended;
   check_item(tree, ticket.storages, 0, ended);
   if (tree.rest().find_first_not_of('\0') != std::string_view::npos) {
     throw bad_message("goes on after its end");

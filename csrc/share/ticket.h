@@ -25,7 +25,7 @@ enum class Tag : uint8_t {
   kBool,
   kInt,
   kFloat,
-  kAgain,  // the tensor or composite that ended after so many others
+  kAgain,  // the repeatable item that ended after so many others
   // These have bytes.
   kHugeInt,  // in hexadecimal
   kText,
@@ -38,6 +38,14 @@ enum class Tag : uint8_t {
   kComposite,    // what Python has taken apart, and puts together again
   kTensor,
 };
+
+// Bytes of this length or more are written once, however often they appear.
+constexpr size_t kLongBytes = 64;
+
+// Whether a later kAgain may stand for the item. `number` is its count of bytes, if it has bytes.
+inline bool is_repeatable(Tag tag, uint64_t number) {
+  return tag >= Tag::kList || (tag >= Tag::kHugeInt && number >= kLongBytes);
+}
 
 struct TensorRecord {
   enum Flag : uint32_t { kParameter = 1, kRequiresGrad = 2, kConjugate = 4, kNegative = 8 };

@@ -1,8 +1,11 @@
 // From a ticket to the structure of tensors. Nothing here unpickles, or imports what a ticket
 // names.
+#include <torch/csrc/utils/device_lazy_init.h>
+
 #include <bit>
 
 #include "torch/bindings.h"
+#include "torch/runtime.h"
 #include "torch/storages.h"
 
 namespace ipcrc {
@@ -20,6 +23,13 @@ class Builder {
 
   py::object next() {
     const TreeReader::Item item = tree_.next();
+    py::object object = build(item);
+    if (is_repeatable(item.tag, item.number)) ended_.push_back(object);
+    return object;
+  }
+
+ private:
+  py::object build(const TreeReader::Item& item) {
     switch (item.tag) {
       case Tag::kNone:
         return py::none();
@@ -47,14 +57,18 @@ class Builder {
       case Tag::kOrderedDict:
         return next_ordered_dict(item.number);
       case Tag::kComposite:
-        return ended_.emplace_back(structure_function("put_together")(next_items(item.number)));
+        return next_composite(item.number);
       case Tag::kTensor:
-        return ended_.emplace_back(tensor_from(item));
+        return tensor_from(item);
     }
     throw bad_message("has a value that is out of range");
   }
 
- private:
+  py::object next_composite(size_t items) {
+    if (!assembler_) assembler_ = structure_function("Assembler")();
+    return assembler_(next_items(items));
+  }
+
   py::list next_items(size_t count) {
     py::list items;
     while (count-- > 0) items.append(next());
@@ -62,9 +76,13 @@ class Builder {
   }
 
   py::object fill(py::object dict, size_t items) {
-    for (; items >= 2; items -= 2) {
+    for (size_t i = 0; i < items / 2; ++i) {
       const py::object key = next();
       dict[key] = next();
+    }
+    if (py::len(dict) != items / 2) {
+      py::set_error(PyExc_ValueError, "two keys of a dict are equal as plain values");
+      throw py::error_already_set();
     }
     return dict;
   }
@@ -84,36 +102,66 @@ class Builder {
   TreeReader tree_;
   const std::span<const c10::Storage> storages_;
   std::vector<py::object> ended_;
+  py::object assembler_;
 };
 
 Ticket decode_ticket(const py::bytes& data) {
   const std::string_view bytes = data;
-  const py::gil_scoped_release release;
+  const GilRelease release;
   return Ticket::decode(bytes);
 }
 
-py::object receive(const py::bytes& data, double timeout) {
-  const Ticket ticket = decode_ticket(data);
-  // These can fail, so they come before any read is spent.
-  std::vector<c10::Storage> storages(ticket.storages.size());
-  for (size_t i = 0; i < storages.size(); ++i) {
-    const StorageRecord record = ticket.storages[i];
-    if (record.has_data()) continue;
-    storages[i] =
-        structure_function("without_data")(record.device, record.nbytes).cast<c10::Storage>();
+std::vector<std::unique_ptr<Lease>> open_unspent(std::span<const Message> messages,
+                                                 double timeout) {
+  const auto on_gpu = [](const Message& message) { return message.block.device != Uuid{}; };
+  if (const auto first = std::ranges::find_if(messages, on_gpu); first != messages.end()) {
+    // First, since PyTorch's error would not say which GPU is missing.
+    node().home_of(first->block);
+    torch::utils::device_lazy_init(at::kCUDA);
   }
-  auto leases = open_messages(ticket.messages, timeout);
+  const GilRelease release;
+  return node().open_unspent(messages, from_seconds(timeout));
+}
+
+std::vector<c10::Storage> open_storages(const Ticket& ticket, double timeout) {
+  auto leases = open_unspent(ticket.messages, timeout);
   auto lease = leases.begin();
-  for (c10::Storage& storage : storages) {
-    if (!storage) storage = storage_for(std::move(*lease++));
+  std::vector<c10::Storage> storages;
+  storages.reserve(ticket.storages.size());
+  for (const StorageRecord record : ticket.storages) {
+    storages.push_back(record.has_data()
+                           ? received_storage_for(std::move(*lease++))
+                           : structure_function("without_data")(record.device, record.nbytes)
+                                 .cast<c10::Storage>());
   }
+  return storages;
+}
+
+py::object build_received(std::string_view tree, std::span<const c10::Storage> storages) {
   try {
-    return Builder(ticket.tree, storages).next();
+    return build_tree(tree, storages);
   } catch (const py::error_already_set& error) {
-    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
+    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError) ||
+        error.matches(PyExc_Warning)) {
+      throw;
+    }
   } catch (const c10::Error&) {
   }
   throw bad_message("is malformed");
+}
+
+// Returns `finish` of the structure, unless that is None.
+py::object receive(const py::bytes& data, double timeout, py::handle finish) {
+  const Ticket ticket = decode_ticket(data);
+  const std::vector<c10::Storage> storages = open_storages(ticket, timeout);
+  py::object result = build_received(ticket.tree, storages);
+  if (!finish.is_none()) result = finish(result);
+  // Last, so that a failure leaves the ticket as it was.
+  {
+    const GilRelease release;
+    node().spend(ticket.messages, from_seconds(timeout));
+  }
+  return result;
 }
 
 // The sizes, strides and dtype of a ticket that is one plain tensor, and its device's index.
@@ -135,6 +183,10 @@ py::object describe_ticket(const py::bytes& data) {
 }
 
 }  // namespace
+
+py::object build_tree(std::string_view tree, std::span<const c10::Storage> storages) {
+  return Builder(tree, storages).next();
+}
 
 void bind_receive(py::module_& module) {
   module.def("receive", &receive);

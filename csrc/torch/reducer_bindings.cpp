@@ -20,6 +20,8 @@ enum Item {
   kHandle = 7,
   kRequiresGrad = 10,
   kDelivery = 11,
+  // PyTorch has the offset of its reference counter here.
+  kLazyBits = 12,
   kItems = 15,
 };
 
@@ -54,20 +56,34 @@ std::string_view bytes_in(PyObject* object) {
   return {PyBytes_AS_STRING(object), static_cast<size_t>(PyBytes_GET_SIZE(object))};
 }
 
+Message send_with_one_read(const c10::Storage& storage) {
+  const GilRelease release;
+  return std::move(send_storages({&storage, 1}, 1, std::nullopt)[0]);
+}
+
 py::object reduce(py::handle object, py::handle storage_class, bool plain_sizes) {
   const at::Tensor* tensor = plain_tensor(object);
+  if (tensor == nullptr && THPVariable_Check(object.ptr()) &&
+      lacks_memory(THPVariable_Unpack(object.ptr()))) {
+    // PyTorch would send it, and the receiver would read memory that nobody has written.
+    throw ShareError(ShareError::Kind::kOther,
+                     "this tensor has no storage for its elements: its storage was resized to " +
+                         std::to_string(THPVariable_Unpack(object.ptr()).storage().nbytes()) +
+                         " bytes, as FSDP does between uses. Send it while it has its memory.");
+  }
   if (tensor == nullptr || !is_shareable(tensor->storage())) return py::none();
   // PyTorch warns that hooks are not sent.
   if (tensor->requires_grad() && !object.attr("_backward_hooks").is_none()) return py::none();
   const c10::Storage storage = tensor->storage();
-  const Message message = send_once(storage);
+  const Message message = send_with_one_read(storage);
   const py::handle dtype(reinterpret_cast<PyObject*>(torch::getTHPDtype(tensor->scalar_type())));
-  return py::make_tuple(
-      py::type::handle_of(object),
-      tuple_of(plain_sizes ? PyTuple_Type : THPSizeType, tensor->sizes()),
-      tuple_of(PyTuple_Type, tensor->strides()), tensor->storage_offset(), storage_class, dtype,
-      message.delivery.device_index, py::bytes(message.encode_handle()), message.storage.size, 0,
-      tensor->requires_grad(), py::bytes(message.delivery.encode()), 0, py::bytes(), false);
+  return py::make_tuple(py::type::handle_of(object),
+                        tuple_of(plain_sizes ? PyTuple_Type : THPSizeType, tensor->sizes()),
+                        tuple_of(PyTuple_Type, tensor->strides()), tensor->storage_offset(),
+                        storage_class, dtype, message.delivery.device_index,
+                        py::bytes(message.encode_handle()), message.storage.size, 0,
+                        tensor->requires_grad(), py::bytes(message.delivery.encode()),
+                        lazy_bits_of(*tensor), py::bytes(), false);
 }
 
 py::object rebuild(const py::tuple& arguments, double timeout) {
@@ -75,9 +91,10 @@ py::object rebuild(const py::tuple& arguments, double timeout) {
   const auto item = [&](Item index) { return PyTuple_GET_ITEM(arguments.ptr(), index); };
   const auto sizes = numbers_in(item(kSizes)), strides = numbers_in(item(kStrides));
   const auto offset = number_in(item(kOffset)), device = number_in(item(kDevice));
+  const auto lazy_bits = number_in(item(kLazyBits));
   const bool is_parameter = item(kClass) == ParameterClass;
   if (!Unsealer::recognizes(bytes_in(item(kHandle))) || !sizes || !strides || !offset || !device ||
-      !THPDtype_Check(item(kDtype)) || !PyBool_Check(item(kRequiresGrad))) {
+      !lazy_bits || !THPDtype_Check(item(kDtype)) || !PyBool_Check(item(kRequiresGrad))) {
     return py::none();
   }
   const at::ScalarType dtype = reinterpret_cast<THPDtype*>(item(kDtype))->scalar_type;
@@ -85,7 +102,9 @@ py::object rebuild(const py::tuple& arguments, double timeout) {
 
   const Message message = Message::decode(bytes_in(item(kHandle)), bytes_in(item(kDelivery)));
   const Geometry geometry{*sizes, *strides, *offset, c10::elementSize(dtype)};
-  const uint32_t flags = TensorRecord::kParameter * is_parameter |
+  require_in_range((*lazy_bits & ~int64_t{TensorRecord::kConjugate | TensorRecord::kNegative}) ==
+                   0);
+  const uint32_t flags = *lazy_bits | TensorRecord::kParameter * is_parameter |
                          TensorRecord::kRequiresGrad * (item(kRequiresGrad) == Py_True);
   check_tensor(dtype, geometry, flags, message.storage.size);
   require_in_range(*device >= Driver::kHostIndex && *device <= INT8_MAX);
@@ -98,6 +117,15 @@ py::object rebuild(const py::tuple& arguments, double timeout) {
 void bind_reducers(py::module_& module) {
   module.def("reduce", &reduce);
   module.def("rebuild", &rebuild);
+  module.def("send_storage", [](const c10::Storage& storage) {
+    const Message message = send_with_one_read(storage);
+    return py::make_tuple(py::bytes(message.encode_handle()), py::bytes(message.delivery.encode()));
+  });
+  module.def("mark_queue_thread", &mark_queue_thread);
+  module.def("sent_only_into_queues", &sent_only_into_queues);
+#ifdef IPCRC_WITH_CUDA
+  bind_stream_order(module);
+#endif
 }
 
 }  // namespace ipcrc

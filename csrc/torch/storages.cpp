@@ -1,7 +1,8 @@
 #include "torch/storages.h"
 
-#include <cstring>
+#include <c10/core/CPUAllocator.h>
 
+#include "torch/host_data.h"
 #include "torch/runtime.h"
 
 #ifdef IPCRC_WITH_CUDA
@@ -13,23 +14,9 @@
 namespace ipcrc {
 namespace {
 
-// The context of a host block is not its data, as it is not for PyTorch's own shared memory. That
-// keeps copy-on-write from it, which would part the storage from the processes that have it.
-constexpr size_t kContextOffset = 1;
-
-void free_on_host(void* context) noexcept {
-  try {
-    Heap::free(address_of(context) - kContextOffset);
-  } catch (...) {
-    // The block is never reused, which is safe.
-  }
-}
-
-c10::DataPtr allocate_on_host(size_t nbytes) {
-  if (nbytes == 0) return {nullptr, c10::kCPU};
-  const Address block = node().heap(driver_at(Driver::kHostIndex)).allocate(nbytes, nullptr);
-  return {pointer_at(block), pointer_at(block + kContextOffset), &free_on_host, c10::kCPU};
-}
+thread_local bool is_queue_thread = false;
+// Relaxed: it orders nothing.
+std::atomic<bool> sent_outside_queues = false;
 
 void end_lease(void* context) noexcept {
   auto* lease = static_cast<Lease*>(context);
@@ -37,7 +24,25 @@ void end_lease(void* context) noexcept {
   if (&lease->node() == node_if_made()) delete lease;
 }
 
-// Without an allocator it can't be resized, which would take it away from the shared memory.
+c10::DataPtr data_for(std::unique_ptr<Lease> lease) {
+  const c10::Device device = device_of(lease->driver());
+  if (device.is_cpu()) return host_data_for(std::move(lease));
+#ifdef IPCRC_WITH_CUDA
+  relay_unless_installed();
+#endif
+  void* start = pointer_at(lease->bytes().start);
+  return {start, lease.release(), &end_lease, device};
+}
+
+// Where the device's ordinary tensors come from.
+c10::Allocator* allocator_of([[maybe_unused]] c10::Device device) {
+#ifdef IPCRC_WITH_CUDA
+  if (device.is_cuda()) return cca::get();
+#endif
+  return c10::GetCPUAllocator();
+}
+
+// Without an allocator it can't be resized.
 c10::Storage storage_on(c10::DataPtr data, size_t nbytes, c10::Allocator* allocator = nullptr) {
   return {c10::Storage::use_byte_size_t(), nbytes, std::move(data), allocator,
           allocator != nullptr};
@@ -46,7 +51,7 @@ c10::Storage storage_on(c10::DataPtr data, size_t nbytes, c10::Allocator* alloca
 }  // namespace
 
 c10::Storage new_storage(size_t nbytes, int device_index) {
-  [[maybe_unused]] const c10::Device device = device_of(driver_at(device_index));
+  const c10::Device device = device_of(driver_at(device_index));
 #ifdef IPCRC_WITH_CUDA
   if (device.is_cuda()) {
     relay_unless_installed();
@@ -56,7 +61,7 @@ c10::Storage new_storage(size_t nbytes, int device_index) {
     return storage_on(cuda_data(block, device.index()), nbytes, cuda_allocator().get());
   }
 #endif
-  return storage_on(allocate_on_host(nbytes), nbytes);
+  return storage_on(allocate_host_data(nbytes), nbytes, allocator_of(device));
 }
 
 Range bytes_of(const c10::Storage& storage) {
@@ -70,13 +75,6 @@ bool is_shareable(const c10::Storage& storage) {
   return node != nullptr && bytes.size > 0 && node->can_send(bytes);
 }
 
-void make_shareable(const c10::Storage& storage) {
-  c10::DataPtr data = allocate_on_host(storage.nbytes());
-  std::memcpy(data.get(), storage.data(), storage.nbytes());
-  storage.set_data_ptr_noswap(std::move(data));
-  storage.unsafeGetStorageImpl()->set_resizable(false);
-}
-
 std::vector<Message> send_storages(std::span<const c10::Storage> storages, uint32_t reads,
                                    std::optional<Duration> ttl) {
   std::vector<Node::Outgoing> outgoing;
@@ -86,30 +84,43 @@ std::vector<Message> send_storages(std::span<const c10::Storage> storages, uint3
     storage.mutable_data();
     outgoing.push_back({bytes_of(storage), &driver_at(index_of(storage.device()))});
   }
+  if (!is_queue_thread) sent_outside_queues.store(true, std::memory_order_relaxed);
   return node().send(outgoing, reads, ttl);
 }
 
+void mark_queue_thread() {
+  is_queue_thread = true;
+}
+
+bool sent_only_into_queues() {
+  return !sent_outside_queues.load(std::memory_order_relaxed);
+}
+
 c10::Storage storage_for(std::unique_ptr<Lease> lease) {
-  const Range bytes = lease->bytes();
-  const c10::Device device = device_of(lease->driver());
-#ifdef IPCRC_WITH_CUDA
-  if (device.is_cuda()) relay_unless_installed();
-#endif
-  return storage_on({pointer_at(bytes.start), lease.release(), &end_lease, device}, bytes.size);
+  const size_t nbytes = lease->bytes().size;
+  return storage_on(data_for(std::move(lease)), nbytes);
+}
+
+c10::Storage received_storage_for(std::unique_ptr<Lease> lease) {
+  const size_t nbytes = lease->bytes().size;
+  c10::DataPtr data = data_for(std::move(lease));
+  c10::Allocator* allocator = allocator_of(data.device());
+  return storage_on(std::move(data), nbytes, allocator);
 }
 
 c10::Storage shared_storage_for(std::unique_ptr<Lease> lease) {
   namespace weak = c10::raw::weak_intrusive_ptr;
   if (auto* noted = static_cast<c10::StorageImpl*>(lease->note())) {
     c10::Storage earlier(c10::intrusive_ptr<c10::StorageImpl>::reclaim(weak::lock(noted)));
-    if (earlier && earlier.data_ptr().get_deleter() == &end_lease &&
-        bytes_of(earlier) == lease->bytes() && earlier.device() == device_of(lease->driver())) {
+    // One that has been resized lies elsewhere, since the block is still held.
+    if (earlier && bytes_of(earlier) == lease->bytes() &&
+        earlier.device() == device_of(lease->driver())) {
       Lease::undo(std::move(lease));
       return earlier;
     }
   }
   const Lease& kept = *lease;
-  c10::Storage storage = storage_for(std::move(lease));
+  c10::Storage storage = received_storage_for(std::move(lease));
   kept.set_note(c10::raw::intrusive_ptr::make_weak(storage.unsafeGetStorageImpl()),
                 [](void* note) { weak::decref(static_cast<c10::StorageImpl*>(note)); });
   return storage;

@@ -52,6 +52,19 @@ TEST_CASE("a ticket with a good checksum is refused if it lies") {
   SUBCASE("too deep") {
     tree = nested(Ticket::kDeepest + 1);
   }
+  SUBCASE("too deep through repeats") {
+    tree.add(Tag::kList, Ticket::kDeepest);
+    tree.add(Tag::kList, 0);
+    for (size_t earlier = 0; earlier + 1 < Ticket::kDeepest; ++earlier) {
+      tree.add(Tag::kList, 1);
+      tree.add(Tag::kAgain, earlier);
+    }
+  }
+  SUBCASE("a repeat of a short text") {
+    tree.add(Tag::kList, 2);
+    tree.add(Tag::kText, "short");
+    tree.add(Tag::kAgain, 0);
+  }
   SUBCASE("more items than bytes") {
     tree.add(Tag::kList, UINT64_MAX);
   }
