@@ -5,15 +5,45 @@ Every program pays for this, so it is outside the package, whose import may comp
 
 import importlib
 import os
+import sys
 from typing import Any
 
 # Whether the package was imported only to open a message. It then installs nothing.
 met_a_handle = False
 
+_ON = ("1", "true", "t", "on", "yes", "y", "enable", "enabled")
+_OFF = ("0", "false", "f", "off", "no", "n", "disable", "disabled")
+FLAG_FORM = "1, true, on or yes, or else 0, false, off or no"
+
+
+def unquoted(text: str) -> str:
+    """A file of variables may leave its quotes and line ends on a value."""
+    text = text.strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "'\"" else text
+
+
+def flag(text: str) -> bool:
+    if text.lower() not in _ON + _OFF:
+        raise ValueError
+    return text.lower() in _ON
+
+
+def _is_enabled() -> bool:
+    text = unquoted(os.environ.get("TORCH_IPCRC_ENABLE", ""))
+    try:
+        return bool(text) and flag(text)
+    except ValueError:
+        # Not a warning, which a filter could turn into a failure of `import torch`.
+        print(
+            f"torch_ipcrc: TORCH_IPCRC_ENABLE={text!r} is not valid, so it switches nothing on. "
+            f"Give {FLAG_FORM}.",
+            file=sys.stderr,
+        )
+        return False
+
 
 def load() -> None:
-    # The package says what is wrong with any other value than 1.
-    if os.environ.get("TORCH_IPCRC_ENABLE", "").strip() not in ("", "0"):
+    if _is_enabled():
         importlib.import_module("torch_ipcrc")
     else:
         _watch_for_handles()
@@ -30,6 +60,6 @@ def _watch_for_handles() -> None:
         if len(items) != 8 or not (isinstance(items[1], bytes) and items[1].startswith(b"\x7fipc")):
             return stock(*items)
         met_a_handle = True
-        return importlib.import_module("torch_ipcrc._stock_calls")._new_shared_cuda(*items)
+        return importlib.import_module("torch_ipcrc._stock_calls").open_first(*items)
 
     UntypedStorage._new_shared_cuda = staticmethod(_new_shared_cuda)  # type: ignore[method-assign]

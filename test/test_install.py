@@ -116,7 +116,7 @@ def test_a_bad_setting_is_an_error_that_names_it():
     for name, value in [
         ("LINGR", "1"),
         ("LINGER", "nan"),
-        ("AUTO_INSTALL", "no"),
+        ("AUTO_INSTALL", "maybe"),
         ("ALLOW_UIDS", "root"),
         ("PINNED_IDLE_MB", "1G"),
     ]:
@@ -128,8 +128,19 @@ def test_a_bad_setting_is_an_error_that_names_it():
         """\
 TORCH_IPCRC_LINGR is not a setting of torch_ipcrc. Unset it, or use one of TORCH_IPCRC_ALLOW_UIDS, TORCH_IPCRC_AUTO_INSTALL, TORCH_IPCRC_CUBLAS, TORCH_IPCRC_CXXFLAGS, TORCH_IPCRC_DIR, TORCH_IPCRC_ENABLE, TORCH_IPCRC_FIXED_SEGMENTS, TORCH_IPCRC_LINGER, TORCH_IPCRC_MESSAGE_TTL, TORCH_IPCRC_PINNED, TORCH_IPCRC_PINNED_IDLE_MB, TORCH_IPCRC_STREAM_TIMEOUT.
 TORCH_IPCRC_LINGER='nan' is not valid. Give a number of seconds, 0 or more.
-TORCH_IPCRC_AUTO_INSTALL='no' is not valid. Give 0 or 1.
+TORCH_IPCRC_AUTO_INSTALL='maybe' is not valid. Give 1, true, on or yes, or else 0, false, off or no.
 TORCH_IPCRC_ALLOW_UIDS='root' is not valid. Give numeric user ids with commas between them.
 TORCH_IPCRC_PINNED_IDLE_MB='1G' is not valid. Give a whole number of MiB, 0 or more.""",
     )
     assert lines[0] in run_python("import torch_ipcrc", check=False, TORCH_IPCRC_LINGR=1).stderr
+
+
+def test_settings_are_understood_as_people_type_them(monkeypatch, tmp_path):
+    for text in "1", "true", "True", "ON", "yes", "Y", " on\r", '"true"':
+        assert _settings.parse({"TORCH_IPCRC_ENABLE": text}).enable is True
+    for text in "0", "false", "False", "OFF", "No", "n", "'0'":
+        assert _settings.parse({"TORCH_IPCRC_PINNED": text}).pinned is False
+    for text in "1,2", "1 2", "1; 2,", '"1, 2"':
+        assert _settings.parse({"TORCH_IPCRC_ALLOW_UIDS": text}).allow_uids == (1, 2)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert _settings.parse({"TORCH_IPCRC_DIR": "~"}).dir == str(tmp_path)

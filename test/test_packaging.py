@@ -109,7 +109,7 @@ ENABLED = f"True {torch.version.cuda is not None}\n"
 @pytest.mark.parametrize("first", ["torch.multiprocessing", "torch_ipcrc"])
 def test_the_setting_switches_it_on(installed, first):
     source = f"import {first}" + textwrap.dedent(STATE)
-    assert installed.run_source(source, TORCH_IPCRC_ENABLE=1).stdout == ENABLED
+    assert installed.run_source(source, TORCH_IPCRC_ENABLE="True").stdout == ENABLED
 
 
 def test_the_setting_reaches_every_rank_of_torchrun(installed):
@@ -119,10 +119,12 @@ def test_the_setting_reaches_every_rank_of_torchrun(installed):
     assert done.stdout == 2 * ENABLED
 
 
-def test_without_the_setting_nothing_is_imported_and_a_bad_value_is_named(installed):
+def test_unless_it_is_switched_on_nothing_is_imported_and_no_variable_breaks_torch(installed):
     assert installed.run_source(STATE).stdout == "False False\n"
-    error = installed.run_source(STATE, check=False, TORCH_IPCRC_ENABLE="yes").stderr
-    assert "TORCH_IPCRC_ENABLE='yes' is not valid" in error
+    done = installed.run_source(STATE, TORCH_IPCRC_ENABLE="False", TORCH_IPCRC_LINGR="x")
+    assert done.stdout == "False False\n" and "torch_ipcrc" not in done.stderr
+    done = installed.run_source(STATE, TORCH_IPCRC_ENABLE="maybe")
+    assert done.stdout == "False False\n" and "ENABLE='maybe' is not valid" in done.stderr
 
 
 def test_a_process_that_meets_a_handle_opens_it_and_installs_nothing(installed, device):

@@ -2,9 +2,12 @@
 
 import functools
 import os
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+from _torch_ipcrc_entry import FLAG_FORM, flag, unquoted
 
 PREFIX = "TORCH_IPCRC_"
 _NCCL_HOOK = [f"{prefix}NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK" for prefix in ("TORCH_", "")]
@@ -27,10 +30,6 @@ class Settings(NamedTuple):
     stream_timeout: float = 300.0
 
 
-def _flag(text: str) -> bool:
-    return bool(("0", "1").index(text))
-
-
 def _seconds(text: str) -> float:
     if not float(text) >= 0:
         raise ValueError
@@ -50,29 +49,30 @@ def _mebibytes(text: str) -> int:
 
 
 def _uids(text: str) -> tuple[int, ...]:
-    uids = tuple(int(uid) for uid in text.split(","))
+    uids = tuple(int(uid) for uid in re.split(r"[\s,;]+", text.strip(",; ")))
     if not all(0 <= uid < 2**32 for uid in uids):
         raise ValueError
     return uids
 
 
 def _folder(text: str) -> str:
-    if not os.path.isdir(text):
+    path = os.path.abspath(os.path.expanduser(text))
+    if not os.path.isdir(path):
         raise ValueError
-    return os.path.abspath(text)
+    return path
 
 
 _FORMS: dict[str, tuple[Callable[[str], Any], str]] = {
     "ALLOW_UIDS": (_uids, "numeric user ids with commas between them"),
-    "AUTO_INSTALL": (_flag, "0 or 1"),
-    "CUBLAS": (_flag, "0 or 1"),
+    "AUTO_INSTALL": (flag, FLAG_FORM),
+    "CUBLAS": (flag, FLAG_FORM),
     "CXXFLAGS": (lambda text: tuple(shlex.split(text)), "compiler flags, quoted as in a shell"),
     "DIR": (_folder, "a folder that exists"),
-    "ENABLE": (_flag, "0 or 1"),
-    "FIXED_SEGMENTS": (_flag, "0 or 1"),
+    "ENABLE": (flag, FLAG_FORM),
+    "FIXED_SEGMENTS": (flag, FLAG_FORM),
     "LINGER": (_seconds, "a number of seconds, 0 or more"),
     "MESSAGE_TTL": (_positive_seconds, "a number of seconds above 0"),
-    "PINNED": (_flag, "0 or 1"),
+    "PINNED": (flag, FLAG_FORM),
     "PINNED_IDLE_MB": (_mebibytes, "a whole number of MiB, 0 or more"),
     "STREAM_TIMEOUT": (_positive_seconds, "a number of seconds above 0"),
 }
@@ -93,6 +93,8 @@ def parse(environ: Mapping[str, str]) -> Settings:
                 f"{variable} is not a setting of torch_ipcrc. Unset it, or use one of {known}."
             )
         convert, form = _FORMS[name]
+        if name != "CXXFLAGS":
+            text = unquoted(text)
         try:
             if text:
                 values[name.lower()] = convert(text)
