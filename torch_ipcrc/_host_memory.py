@@ -37,7 +37,7 @@ os.register_at_fork(after_in_child=_make_locks)
 
 def move_lock(storage: UntypedStorage) -> threading.RLock:
     """Held by whoever may move it, PyTorch too: a move frees what another would be copying."""
-    return _locks[storage._cdata % len(_locks)]
+    return _locks[int(storage._cdata) % len(_locks)]
 
 
 def make_shareable(storages: Sequence[UntypedStorage]) -> None:

@@ -79,7 +79,7 @@ def reduce(tensor: torch.Tensor, plain_sizes: bool = True) -> Any:
     if arguments is None:
         reduced = _stock["reduce_tensor"](tensor)
         bits = _CONJUGATE * tensor.is_conj() | _NEGATIVE * tensor.is_neg()
-        return _with_lazy_bits(*reduced, bits) if bits else reduced
+        return _with_lazy_bits(reduced[0], reduced[1], bits) if bits else reduced
     # Looked up each time, as PyTorch does: a framework may have wrapped it.
     return rebuild if arguments[_DEVICE] < 0 else reductions.rebuild_cuda_tensor, arguments
 
