@@ -106,8 +106,9 @@ def test_a_library_that_is_cut_short_is_never_loaded_and_is_compiled_again(proje
     for damaged in b"", b"damaged" * 99, whole[:-1], half.ljust(len(whole), b"\0"), half:
         library.write_bytes(damaged)
         assert _build.find(project.sources) is None
-    with pytest.raises(ImportError, match="found no C"):
+    with pytest.raises(ImportError, match="is cut short or damaged"):
         _build.load(project.sources)
+    monkeypatch.undo()
     done = project.load()
     assert done.stdout == "first\n" and f"{library} is cut short" in done.stderr
 

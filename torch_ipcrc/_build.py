@@ -66,14 +66,20 @@ def load(sources: Path) -> ModuleType:
     if found := find(sources):
         return import_library(found)
     library = _library_for(sources)
-    for other in library.parent.glob("*.so"):
-        if not _is_whole(other):
-            _say(f"{other} is cut short or damaged, so it must be compiled or copied again.")
+    damaged = [path for path in library.parent.glob("*.so") if not _is_whole(path)]
     if _toolchain.compiler_identity() is None:
-        raise ImportError(
-            "torch_ipcrc compiles itself at first import, and found no C++ compiler "
-            f"`{_toolchain.compiler_command()}`. {_toolchain.GET_A_COMPILER}"
+        cause = (
+            f"could not load its compiled library: {damaged[0]} is cut short or damaged. Copy it "
+            "anew, or give it a compiler, and it compiles again. It"
+            if damaged
+            else "compiles itself at first import, and"
         )
+        raise ImportError(
+            f"torch_ipcrc {cause} found no C++ compiler `{_toolchain.compiler_command()}`. "
+            f"{_toolchain.GET_A_COMPILER}"
+        )
+    if library in damaged:
+        _say(f"{library} is cut short or damaged, so it compiles again.")
     with _only_builder(library.parent) as scratch:
         if _is_whole(library):
             return import_library(library)
