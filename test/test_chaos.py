@@ -3,9 +3,11 @@
 import runpy
 
 import chaos
+import pytest
 from peers import ROOT
 
 
+@pytest.mark.no_standin("kernels")
 def test_no_wrong_byte_leak_or_hang_among_eight_processes(device):
     tally = chaos.run(operations=20_000 if device == "cpu" else 3000, kills=5, device=device)
     assert tally["kills"] == 5

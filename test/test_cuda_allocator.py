@@ -3,7 +3,7 @@
 import pytest
 from peers import MIB, filled, run_python
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.cuda
 
 
 def test_statistics_are_exact(spawn):
@@ -84,11 +84,13 @@ def test_record_stream_holds_a_block_back(spawn):
     )
 
 
+@pytest.mark.gpu
 def test_a_block_over_several_extents_is_one_tensor_on_both_sides(spawn):
     tensor = filled(3, "cuda", 2500 * MIB)
     assert spawn().get("t.min().item(), t.max().item(), t[-1].cpu().item()", t=tensor) == (3, 3, 3)
 
 
+@pytest.mark.gpu
 def test_an_extent_moves_under_a_busy_stream_without_a_wait_or_a_wrong_byte(spawn):
     spawn().run(
         """
@@ -129,6 +131,7 @@ def test_raw_allocations_and_dlpack(spawn):
     )
 
 
+@pytest.mark.gpu
 def test_cudnn_benchmarking_gets_its_workspaces(spawn):
     spawn().run(
         """

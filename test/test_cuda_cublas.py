@@ -39,7 +39,7 @@ def test_a_clear_leaves_none_outside_graphs_with_or_without_a_gpu():
     assert [w for w in ipcrc.cublas.workspaces() if w.graph is None] == []
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("empty_cache", ["torch.cuda.empty_cache", "ipcrc.empty_cache"])
 def test_each_thread_has_its_own_on_each_stream_and_a_tensor_is_none(run, empty_cache):
     run(
@@ -92,7 +92,7 @@ def test_threads_that_go_round_many_streams_need_few(run, lagging):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_idle_ones_go_before_the_heap_grows(run):
     run(
         """
@@ -125,7 +125,7 @@ def test_a_stream_that_the_program_has_destroyed_is_never_touched(run):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_a_clear_frees_those_of_backward_passes_and_of_waiting_threads(run):
     run(
         """
@@ -268,7 +268,7 @@ def test_graphs_of_one_stream_replay_at_once_and_beside_eager_work(run, where):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_a_capture_leaves_other_threads_theirs(run):
     run(
         """
@@ -332,7 +332,7 @@ def test_sizes_and_determinism_are_as_configured_and_the_exit_is_clean(unified):
     assert "torch_ipcrc:" not in done.stderr and "rror" not in done.stderr
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_switched_off_they_are_pytorchs():
     run_python(
         PREAMBLE

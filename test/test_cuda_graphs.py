@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.cuda
 
 
 @pytest.mark.parametrize("mode", ["global", "thread_local", "relaxed"])
@@ -26,6 +26,7 @@ def test_a_replay_never_writes_into_an_eager_tensor(spawn, mode):
     )
 
 
+@pytest.mark.gpu
 def test_graphs_that_share_a_pool_share_its_memory_until_the_last_goes(spawn):
     spawn().run(
         """
@@ -89,6 +90,7 @@ def test_another_thread_allocates_and_frees_during_a_capture(spawn):
     )
 
 
+@pytest.mark.gpu
 def test_graphed_callables_train_as_eager_code_does(spawn):
     spawn().run(
         """

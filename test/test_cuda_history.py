@@ -3,7 +3,7 @@
 import pytest
 from peers import run_python
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.cuda
 
 
 def test_a_snapshot_has_stacks_and_loads_in_the_visualiser(spawn):
@@ -97,6 +97,7 @@ def test_an_observer_hears_of_running_out_and_can_take_a_snapshot(spawn):
     )
 
 
+@pytest.mark.gpu
 def test_nccl_registers_a_pools_segments_through_its_trace_tracker(tmp_path):
     done = run_python(
         f"""
@@ -119,6 +120,7 @@ def test_nccl_registers_a_pools_segments_through_its_trace_tracker(tmp_path):
     assert "tracker failed" not in done.stderr
 
 
+@pytest.mark.gpu
 def test_with_nccl_registering_everything_each_segment_is_fixed(tmp_path):
     done = run_python(
         f"""

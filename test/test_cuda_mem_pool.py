@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.cuda
 
 # An allocator of two C functions, which are Python callbacks around cudaMalloc and cudaFree.
 POOLS = """
@@ -35,7 +35,9 @@ torch.cuda.init()
 """
 
 
-@pytest.fixture(params=[False, True], ids=["ours", "its own allocator"])
+@pytest.fixture(
+    params=[False, pytest.param(True, marks=pytest.mark.gpu)], ids=["ours", "its own allocator"]
+)
 def peer(request, spawn):
     peer = spawn()
     peer.run(POOLS, own=request.param)
@@ -135,6 +137,7 @@ def test_a_pools_tensor_can_be_sent(peer, spawn):
     assert spawn().get("holds(__import__('pickle').loads(m), 1)", m=message)
 
 
+@pytest.mark.gpu
 def test_idle_workspaces_go_before_a_pools_own_allocator_fails(spawn):
     spawn().run(
         POOLS

@@ -63,7 +63,7 @@ def test_switched_off_pinned_memory_is_pytorchs(setting):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_every_way_of_pinning_is_ours_and_is_counted(run):
     run(
         """
@@ -87,7 +87,7 @@ def test_every_way_of_pinning_is_ours_and_is_counted(run):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     "view", ["block", "block[1:]", "torch.from_dlpack(torch.to_dlpack(block[1:]))"]
 )
@@ -114,7 +114,7 @@ def test_a_slow_copy_holds_up_its_own_block_and_no_other(run, view):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_a_graph_keeps_what_it_pinned_or_copied_from(run):
     run(
         """
@@ -141,7 +141,7 @@ def test_a_graph_keeps_what_it_pinned_or_copied_from(run):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_pinning_goes_on_after_a_capture_that_failed(run):
     run(
         """
@@ -158,7 +158,7 @@ def test_pinning_goes_on_after_a_capture_that_failed(run):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_it_pins_what_was_asked_and_gives_back_what_is_idle_above_the_limit(run):
     run(
         """
@@ -174,7 +174,7 @@ def test_it_pins_what_was_asked_and_gives_back_what_is_idle_above_the_limit(run)
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_giving_back_behind_a_long_kernel_holds_up_no_launch(run):
     run(
         """
@@ -191,7 +191,7 @@ def test_giving_back_behind_a_long_kernel_holds_up_no_launch(run):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_a_request_that_cannot_be_met_raises_and_the_process_goes_on(run):
     run(
         """
@@ -204,7 +204,7 @@ def test_a_request_that_cannot_be_met_raises_and_the_process_goes_on(run):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_forks_and_the_exit_are_clean_with_copies_in_flight():
     done = run_python(
         PREAMBLE
@@ -232,7 +232,7 @@ def test_forks_and_the_exit_are_clean_with_copies_in_flight():
     assert "torch_ipcrc:" not in done.stderr and "rror" not in done.stderr
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_what_pytorch_pinned_before_the_install_still_waits_for_its_copy():
     run_python(
         """
@@ -250,7 +250,7 @@ def test_what_pytorch_pinned_before_the_install_still_waits_for_its_copy():
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_it_works_where_huge_pages_are_off(run):
     run(
         """

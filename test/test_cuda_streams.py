@@ -8,7 +8,7 @@ from peers import MIB, busy, eventually, filled, holds, overwrite_free_memory, r
 
 import torch_ipcrc as ipcrc
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.cuda
 
 
 @pytest.fixture

@@ -1,9 +1,11 @@
 import sys
 
+import pytest
 import torch
 from peers import run_command
 
 
+@pytest.mark.no_standin("kernels")
 def test_the_demo_shows_the_memory_coming_back():
     done = run_command([sys.executable, "-m", "torch_ipcrc", "demo"])
     assert ("the GPU" if torch.cuda.is_available() else "the host back end") in done.stdout

@@ -7,6 +7,7 @@ import pytest
 import torch
 from peers import ROOT, run_command
 
+pytestmark = pytest.mark.no_standin("kernels")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

@@ -69,7 +69,7 @@ def test_a_cpu_only_torch_has_no_allocator_to_install():
         ipcrc.empty(1, device="cuda")
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_an_import_after_cuda_warns_once_and_can_still_share():
     done = run_python(
         """

@@ -66,6 +66,7 @@ def test_a_checkpoint_of_many_chunks_loads_into_a_table_or_a_tensor(new, saved, 
 
 
 @pytest.mark.usefixtures("small_chunks")
+@pytest.mark.no_standin("kernels")
 def test_a_tensors_checkpoint_loads_into_a_table_of_another_dtype(new, saved, device):
     values = torch.rand(8, 1000, device=device).T
     dcp.save({"table": values}, checkpoint_id=saved)
@@ -74,6 +75,7 @@ def test_a_tensors_checkpoint_loads_into_a_table_of_another_dtype(new, saved, de
     assert torch.equal(whole(table), values.half().cpu())
 
 
+@pytest.mark.no_standin("kernels")
 def test_a_table_in_a_module_is_saved_and_loaded_with_it(new, saved, device):
     def model(table):
         module = torch.nn.Linear(2, 2, device=device)

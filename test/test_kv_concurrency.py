@@ -60,6 +60,7 @@ def open_files(folder):
     return [link for link in links if link.startswith(str(folder))]
 
 
+@pytest.mark.no_standin("kernels")
 def test_32_threads_load_a_table(tmp_path, pool, device):
     values, step = torch.rand(32 * 5000, 128, device=device), 5000
     with KVTensor(tmp_path, values.shape) as table:

@@ -81,6 +81,7 @@ def test_threads_that_share_blocks_agree_with_a_plain_tensor(
 
 
 @pytest.mark.parametrize("dtype", _layout.DTYPES.values(), ids=str)
+@pytest.mark.no_standin("kernels")
 def test_every_dtype_keeps_its_bits(tmp_path, dtype, device):
     values = noise(50, 6, dtype)
     with KVTensor(tmp_path, (100, 3), dtype, shards=1) as table:
@@ -106,6 +107,7 @@ KINDS = {
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.no_standin("kernels")
 def test_values_of_any_kind_are_stored_as_they_read(tmp_path, kind, device):
     values = KINDS[kind](torch.rand(500, 8, device=device))
     with KVTensor(tmp_path, (1000, 8), shards=3) as table:
@@ -116,6 +118,7 @@ def test_values_of_any_kind_are_stored_as_they_read(tmp_path, kind, device):
     assert torch.equal(got, torch.cat([values, values.flip(0)]).cpu())
 
 
+@pytest.mark.no_standin("kernels")
 def test_a_range_of_many_stripes_goes_to_every_shard(tmp_path, device):
     values = torch.rand(40 * MIB // 512 + 77, 128, device=device)
     with KVTensor(tmp_path, (10**6, 128), shards=4) as table:
@@ -229,7 +232,7 @@ def test_a_large_range_streams_in_bounded_memory_without_numpy(tmp_path):
     """)
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_gpu_values_are_read_in_the_order_of_the_callers_stream(tmp_path):
     values = torch.zeros(16 * MIB // 512, 128, device="cuda")
     torch.cuda.synchronize()

@@ -211,6 +211,7 @@ def test_a_holders_empty_cache_unmaps_only_idle_imports(device, spawn):
     assert holds(kept, 7)
 
 
+@pytest.mark.no_standin("extents that take no descriptor")
 def test_thousands_of_blocks_need_few_descriptors(device, spawn):
     owner, holder = spawn(), spawn()
     for peer in owner, holder:

@@ -41,17 +41,20 @@ ipcrc::window_wait_signal(SymInt window, SymInt rank) -> ()""",
     )
 
 
+@pytest.mark.no_standin("kernels")
 def test_opcheck_share(device):
     # Each ticket has a credit of its own, so only their form can be compared.
     torch.library.opcheck(ops.share, (numbers(device).requires_grad_(), 2), atol=255, rtol=1)
 
 
+@pytest.mark.no_standin("kernels")
 def test_opcheck_receive(device):
     view = numbers(device).view(4, 4)[1:, 1:].t()
     arguments = ops.share(view), view.shape, view.dtype, view.device, view.stride()
     torch.library.opcheck(ops.receive, arguments)
 
 
+@pytest.mark.no_standin("kernels")
 def test_opcheck_ref_count(device):
     torch.library.opcheck(ops.ref_count, (numbers(device),))
 
@@ -82,6 +85,7 @@ def test_an_empty_view_that_starts_beyond_its_storage_can_be_received():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.no_standin("Triton")
 def test_compile_does_not_drop_merge_or_reorder_them(device, backend):
     @torch.compile(backend=backend, fullgraph=True)
     def counts(x):
@@ -121,6 +125,7 @@ def test_compile_keeps_the_clear_of_workspaces():
     assert ipcrc.cublas.workspaces() == []
 
 
+@pytest.mark.no_standin("Triton")
 def test_inductor_does_not_write_into_what_was_shared(device):
     @torch.compile(fullgraph=True)
     def share_and_go_on(x, index):
@@ -135,6 +140,7 @@ def test_inductor_does_not_write_into_what_was_shared(device):
 
 
 @pytest.mark.parametrize("use", [lambda t, i: t + 1, lambda t, i: t.index_put((i,), i.float() + 9)])
+@pytest.mark.no_standin("Triton")
 def test_inductor_does_not_write_into_what_was_received(device, use):
     x, index = numbers(device), torch.tensor([5], device=device)
 

@@ -127,6 +127,7 @@ def test_unless_it_is_switched_on_nothing_is_imported_and_no_variable_breaks_tor
     assert done.stdout == "False False\n" and "ENABLE='maybe' is not valid" in done.stderr
 
 
+@pytest.mark.no_standin("kernels")
 def test_a_process_that_meets_a_handle_opens_it_and_installs_nothing(installed, device):
     tensor = filled(7, device)
     items = tensor.untyped_storage()._share_cuda_()

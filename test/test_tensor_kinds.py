@@ -75,6 +75,7 @@ def hand_over(request, spawn):
     return hand_over
 
 
+@pytest.mark.no_standin("kernels")
 def test_every_kind_arrives_as_it_was(device, hand_over):
     tensors = {name: make(device) for name, make in KINDS.items()}
     arrived = hand_over(tensors).get("{name: describe(t) for name, t in got.items()}")
@@ -97,18 +98,21 @@ def test_views_of_one_storage_stay_views(device, hand_over):
     assert base[0].tolist() == [-1] * 4
 
 
+@pytest.mark.no_standin("kernels")
 def test_a_tensor_that_was_wrapped_anew_can_be_sent(device, hand_over):
     base = numbers(device, 1024)
     peer = hand_over(torch.from_dlpack(base[200:203]))
     assert peer.get("got.neg_().tolist()") == base[200:203].tolist() == [-200, -201, -202]
 
 
+@pytest.mark.no_standin("kernels")
 def test_a_ticket_keeps_the_lazy_conjugate_and_negation(device):
     conjugate = torch.tensor([1 + 2j], device=device).conj()
     got = ipcrc.receive(ipcrc.share([conjugate, conjugate.imag]))
     assert [tensor.clone().item() for tensor in got] == [1 - 2j, -2]
 
 
+@pytest.mark.no_standin("kernels")
 def test_a_ticket_shares_sparse_and_nested_values_without_a_copy(device):
     for name in "coo", "csr", "nested", "jagged":
         tensor = KINDS[name](device)

@@ -36,6 +36,7 @@ def test_plain_values_arrive_as_they_were(structure):
     assert repr(ipcrc.receive(ipcrc.share(structure))) == repr(structure)
 
 
+@pytest.mark.no_standin("kernels")
 def test_a_state_dict_loads_in_another_process_with_its_weights_tied(device, spawn):
     source = "nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4), nn.Linear(4, 9)).eval()"
     model, tokens = eval(source, {"nn": nn}).to(device), torch.arange(9, device=device)

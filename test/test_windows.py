@@ -9,6 +9,8 @@ from ranks import Ranks
 
 import torch_ipcrc as ipcrc
 
+pytestmark = pytest.mark.no_standin("NCCL")
+
 
 @pytest.fixture
 def ranks(device, spawn, tmp_path):
