@@ -64,6 +64,7 @@ ExtentPolicy policy_from(int count, char** arguments) {
       {"least_load", &policy.least_load},
       {"load_divisor", &policy.load_divisor},
       {"most_ahead", &policy.most_ahead},
+      {"most_vacated", &policy.most_vacated},
       {"most_moves", &policy.most_moves},
       {"allocations_per_move", &policy.allocations_per_move}};
   for (const std::string argument : std::span(arguments + 1, count - 1)) {

@@ -23,6 +23,7 @@ const CudaApi* load_cuda_api() {
   api.name = reinterpret_cast<decltype(api.name)>(cuda_symbol(library, IPCRC_QUOTE(name)));
   IPCRC_CUDA_FUNCTIONS(IPCRC_LOAD)
   IPCRC_LOAD(cuStreamGetCaptureInfo_v2)
+  IPCRC_LOAD(cuDeviceGetUuid_v2)
 #undef IPCRC_LOAD
 #undef IPCRC_QUOTE
   const CUresult result = api.cuInit(0);

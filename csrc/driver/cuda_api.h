@@ -14,7 +14,6 @@ namespace ipcrc {
   X(cuDeviceGet)                       \
   X(cuDeviceGetAttribute)              \
   X(cuDeviceGetCount)                  \
-  X(cuDeviceGetUuid)                   \
   X(cuDevicePrimaryCtxRetain)          \
   X(cuEventCreate)                     \
   X(cuEventDestroy)                    \
@@ -41,6 +40,8 @@ namespace ipcrc {
   X(cuMemcpyAsync)                     \
   X(cuModuleGetFunction)               \
   X(cuModuleLoadData)                  \
+  X(cuStreamCreate)                    \
+  X(cuStreamDestroy)                   \
   X(cuStreamGetId)                     \
   X(cuStreamIsCapturing)               \
   X(cuStreamQuery)                     \
@@ -57,6 +58,8 @@ struct CudaApi {
   // The one form of this that every supported driver has. CUDA 13's header no longer declares it.
   CUresult (*cuStreamGetCaptureInfo_v2)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
                                         const CUgraphNode**, size_t*);
+  // The first form gives every MIG instance its GPU's UUID. Only CUDA 13's header picks this one.
+  CUresult (*cuDeviceGetUuid_v2)(CUuuid*, CUdevice);
 
   // Loads and initialises libcuda once. Null where there is no driver or no GPU.
   static const CudaApi* get();

@@ -13,7 +13,12 @@ namespace {
 class CudaDriver final : public Driver, private Streams {
  public:
   CudaDriver(const CudaApi& api, int index, CUdevice device, const Uuid& uuid)
-      : Driver(index, uuid), api_(api), device_(device) {}
+      : Driver(index, uuid), api_(api), device_(device) {
+    // An older driver refuses the question.
+    int has = 0;
+    with_fabric_ =
+        api_.cuDeviceGetAttribute(&has, kHasFabricHandles, device_) == CUDA_SUCCESS && has;
+  }
 
   Streams* streams() override { return this; }
 
@@ -32,8 +37,11 @@ class CudaDriver final : public Driver, private Streams {
     return size;
   }
 
+  // The calls on addresses and extents need no context. Making one for a GPU that this process only
+  // imports from would cost that GPU hundreds of MiB.
+
   std::optional<Address> reserve(size_t size, size_t alignment) override {
-    const Scope scope(*this);
+    const Relaxed relaxed(api_);
     CUdeviceptr start = 0;
     const CUresult result = api_.cuMemAddressReserve(&start, size, alignment, 0, 0);
     if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
@@ -42,17 +50,27 @@ class CudaDriver final : public Driver, private Streams {
   }
 
   std::optional<Handle> create(size_t size) override {
-    const Scope scope(*this);
+    const Relaxed relaxed(api_);
     const CUmemAllocationProp kind = extent_kind();
     CUmemGenericAllocationHandle handle = 0;
-    const CUresult result = api_.cuMemCreate(&handle, size, &kind, 0);
+    CUresult result = CUDA_ERROR_NOT_SUPPORTED;
+    if (with_fabric_.load(std::memory_order_relaxed)) {
+      CUmemAllocationProp both = kind;
+      both.requestedHandleTypes =
+          static_cast<CUmemAllocationHandleType>(kHandleType | kFabricHandle);
+      result = api_.cuMemCreate(&handle, size, &both, 0);
+    }
+    if (result != CUDA_SUCCESS && result != CUDA_ERROR_OUT_OF_MEMORY) {
+      result = api_.cuMemCreate(&handle, size, &kind, 0);
+      if (result == CUDA_SUCCESS) with_fabric_.store(false, std::memory_order_relaxed);
+    }
     if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
     api_.check(result, "create GPU memory");
     return handle;
   }
 
   Descriptor export_handle(Handle handle) override {
-    const Scope scope(*this);
+    const Relaxed relaxed(api_);
     int fd = -1;
     api_.check(api_.cuMemExportToShareableHandle(&fd, handle, kHandleType, 0),
                "export GPU memory (is `ulimit -n` used up?)");
@@ -61,7 +79,7 @@ class CudaDriver final : public Driver, private Streams {
   }
 
   Handle import_handle(const Descriptor& file) override {
-    const Scope scope(*this);
+    const Relaxed relaxed(api_);
     CUmemGenericAllocationHandle handle = 0;
     void* fd = reinterpret_cast<void*>(static_cast<intptr_t>(file.get()));
     api_.check(api_.cuMemImportFromShareableHandle(&handle, fd, kHandleType), "import GPU memory");
@@ -69,52 +87,65 @@ class CudaDriver final : public Driver, private Streams {
   }
 
   void map(Range range, Handle handle) override {
-    const Scope scope(*this);
+    const Relaxed relaxed(api_);
     api_.check(api_.cuMemMap(range.start, range.size, 0, handle, 0), "map GPU memory");
   }
 
   // These fail only once the context is broken or gone, and the memory then goes with it.
   void unreserve(Range range) noexcept override {
-    const Scope scope(*this, std::nothrow);
+    const Relaxed relaxed(api_);
     api_.cuMemAddressFree(range.start, range.size);
   }
   void release(Handle handle) noexcept override {
-    const Scope scope(*this, std::nothrow);
+    const Relaxed relaxed(api_);
     api_.cuMemRelease(handle);
   }
   void unmap(Range range) noexcept override {
-    const Scope scope(*this, std::nothrow);
+    const Relaxed relaxed(api_);
     api_.cuMemUnmap(range.start, range.size);
   }
 
  private:
   static constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  // From CUDA 12.3, which older headers lack.
+  static constexpr int kFabricHandle = 8;
+  static constexpr auto kHasFabricHandles = static_cast<CUdevice_attribute>(128);
 
-  // Makes the device's primary context current, on any thread. It also relaxes the thread's
-  // capture mode, or a query would break a capture that is under way on some other stream.
+  // Relaxes the thread's capture mode, or a call could break a capture on some other stream.
+  class Relaxed {
+   public:
+    explicit Relaxed(const CudaApi& api) : api_(api) {
+      api_.cuThreadExchangeStreamCaptureMode(&mode_);
+    }
+    Relaxed(const Relaxed&) = delete;
+    Relaxed& operator=(const Relaxed&) = delete;
+    ~Relaxed() { api_.cuThreadExchangeStreamCaptureMode(&mode_); }
+
+   private:
+    const CudaApi& api_;
+    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  };
+
+  // The same, and makes the device's primary context current, on any thread.
   class Scope {
    public:
     explicit Scope(CudaDriver& driver) : Scope(driver.api_, driver.context()) {}
     // For undoing a call, which has made the context already.
     Scope(CudaDriver& driver, std::nothrow_t) : Scope(driver.api_, driver.context_) {}
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
     ~Scope() {
-      api_.cuThreadExchangeStreamCaptureMode(&mode_);
       if (previous_ != context_) api_.cuCtxSetCurrent(previous_);
     }
 
    private:
-    Scope(const CudaApi& api, CUcontext context) : api_(api), context_(context) {
+    Scope(const CudaApi& api, CUcontext context) : api_(api), relaxed_(api), context_(context) {
       api_.cuCtxGetCurrent(&previous_);
       if (previous_ != context_) api_.cuCtxSetCurrent(context_);
-      api_.cuThreadExchangeStreamCaptureMode(&mode_);
     }
 
     const CudaApi& api_;
+    const Relaxed relaxed_;
     const CUcontext context_;
     CUcontext previous_ = nullptr;
-    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
   };
 
   static CUstream native(StreamHandle stream) { return static_cast<CUstream>(stream); }
@@ -150,7 +181,7 @@ class CudaDriver final : public Driver, private Streams {
   }
 
   void open_for_self(Range range) override {
-    const Scope scope(*this);
+    const Relaxed relaxed(api_);
     CUmemAccessDesc access{};
     access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     access.location.id = device_;
@@ -178,6 +209,52 @@ class CudaDriver final : public Driver, private Streams {
     if (result == CUDA_ERROR_NOT_READY) return State::kBusy;
     api_.check(result, "query a stream");
     return State::kIdle;
+  }
+
+  CaptureId capture_of(StreamHandle stream) override {
+    // The default stream can't be captured.
+    if (stream == nullptr) return kNoCapture;
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    // The cheaper question first, since each allocation asks. After an error no capture can go on.
+    api_.cuStreamIsCapturing(native(stream), &status);
+    if (status == CU_STREAM_CAPTURE_STATUS_NONE) return kNoCapture;
+    cuuint64_t id = 0;
+    api_.cuStreamGetCaptureInfo_v2(native(stream), &status, &id, nullptr, nullptr, nullptr);
+    if (status == CU_STREAM_CAPTURE_STATUS_NONE) return kNoCapture;
+    return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? id : kBrokenCapture;
+  }
+
+  void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) override {
+    const Scope scope(*this);
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    CUgraph graph = nullptr;
+    api_.check(
+        api_.cuStreamGetCaptureInfo_v2(native(stream), &status, nullptr, &graph, nullptr, nullptr),
+        "find the graph that is being captured");
+    // A capture that has failed makes no graph.
+    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
+    using Token = std::shared_ptr<void>;
+    auto kept = std::make_unique<Token>(std::move(token));
+    const auto destroy = [](void* dead) { delete static_cast<Token*>(dead); };
+    CUuserObject object = nullptr;
+    api_.check(
+        api_.cuUserObjectCreate(&object, kept.get(), destroy, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
+        "tie memory to a graph");
+    kept.release();
+    api_.check(api_.cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE),
+               "tie memory to a graph");
+  }
+
+  StreamHandle create_stream() override {
+    const Scope scope(*this);
+    CUstream stream = nullptr;
+    api_.check(api_.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+    return stream;
+  }
+
+  void destroy_stream(StreamHandle stream) noexcept override {
+    const Scope scope(*this, std::nothrow);
+    api_.cuStreamDestroy(native(stream));
   }
 
   uint64_t id(StreamHandle stream) override {
@@ -251,6 +328,9 @@ class CudaDriver final : public Driver, private Streams {
 
   const CudaApi& api_;
   const CUdevice device_;
+  // NCCL needs a fabric handle for memory that other nodes reach over NVLink. A GPU may have them
+  // and still refuse one, as it does without an IMEX channel. Relaxed: it orders nothing.
+  std::atomic<bool> with_fabric_;
   std::once_flag context_once_;
   CUcontext context_ = nullptr;
 };
@@ -265,7 +345,7 @@ std::vector<Driver*> list_cuda_drivers() {
     CUdevice device = 0;
     CUuuid name;
     api->check(api->cuDeviceGet(&device, index), "find a GPU");
-    api->check(api->cuDeviceGetUuid(&name, device), "identify a GPU");
+    api->check(api->cuDeviceGetUuid_v2(&name, device), "identify a GPU");
     Uuid uuid;
     std::memcpy(uuid.data(), name.bytes, uuid.size());
     drivers.push_back(new CudaDriver(*api, index, device, uuid));

@@ -18,20 +18,26 @@ std::string format_uuid(const Uuid& uuid) {
 
 void Driver::grant(Range range) {
   open_for_self(range);
-  std::lock_guard lock(peers_mutex_);
+  std::lock_guard lock(grants_mutex_);
   for (Driver* peer : peers_) peer->open_for_self(range);
+  granted_.insert(range);
 }
 
-bool Driver::add_peer(Driver& peer) {
-  std::lock_guard lock(peers_mutex_);
-  if (&peer == this || std::find(peers_.begin(), peers_.end(), &peer) != peers_.end()) return false;
+void Driver::forget_grant(Range range) noexcept {
+  std::lock_guard lock(grants_mutex_);
+  granted_.erase(range);
+}
+
+void Driver::add_peer(Driver& peer) {
+  std::lock_guard lock(grants_mutex_);
+  if (&peer == this || std::find(peers_.begin(), peers_.end(), &peer) != peers_.end()) return;
   if (!peer.can_reach(*this)) {
     throw std::runtime_error("GPU " + std::to_string(peer.index()) +
                              " has no peer access to the memory of GPU " + std::to_string(index()) +
                              ". Use the tensor on its own GPU, and copy it from there.");
   }
+  for (const Range range : granted_) peer.open_for_self(range);
   peers_.push_back(&peer);
-  return true;
 }
 
 void StreamSet::add(Stream stream) {

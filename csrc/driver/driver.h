@@ -4,53 +4,21 @@
 #include <array>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "driver/captures.h"
 #include "driver/descriptor.h"
-#include "driver/units.h"
+#include "driver/streams.h"
 
 namespace ipcrc {
-
-using StreamHandle = void*;
 
 // Names a device in every process of a machine, however they number it. The host's is all zeros.
 using Uuid = std::array<uint8_t, 16>;
 
 // As nvidia-smi prints it.
 std::string format_uuid(const Uuid& uuid);
-
-// The queues of a device that runs work later than it is asked to.
-class Streams {
- public:
-  enum class State { kIdle, kBusy, kCapturing };
-  using Event = void*;
-
-  virtual ~Streams() = default;
-
-  virtual State state(StreamHandle stream) = 0;
-  // Unlike a handle, an id is never given to a later stream.
-  virtual uint64_t id(StreamHandle stream) = 0;
-
-  // Lets the device's streams reach host memory. Returns the address that they know it by.
-  virtual Address attach(void* memory, size_t size) = 0;
-  // Waits for every running kernel, and holds up other threads' launches meanwhile.
-  virtual void detach(void* memory) noexcept = 0;
-  // Queues a store to an attached 64-bit word.
-  virtual void write_word(StreamHandle stream, Address word, uint64_t value) = 0;
-  // Holds the stream back until an attached word is at least `value`.
-  virtual void wait_word(StreamHandle stream, Address word, uint64_t value) = 0;
-
-  virtual Event record_event(StreamHandle stream) = 0;
-  // Destroys the event and returns true, if its stream has passed it.
-  virtual bool finish_event(Event event) = 0;
-  // Holds `stream` back until the event is passed. The event may be discarded at once.
-  virtual void wait_event(StreamHandle stream, Event event) = 0;
-  virtual void discard_event(Event event) noexcept = 0;
-
-  // Waits for every stream. No stream may be capturing.
-  virtual void synchronize() = 0;
-};
 
 class Driver {
  public:
@@ -73,6 +41,7 @@ class Driver {
 
   // Null where all work is done by the time that its call returns.
   virtual Streams* streams() = 0;
+  Captures& captures() { return captures_; }
 
   virtual Capacity capacity() = 0;
   // Every extent's size and address are multiples of this.
@@ -94,10 +63,12 @@ class Driver {
   // Does not wait for kernels that use the range.
   virtual void unmap(Range range) noexcept = 0;
 
-  // Lets this device and its peers read and write a mapped range of this device's memory.
+  // Lets this device and its peers, later ones too, read and write a mapped range of its memory.
   void grant(Range range);
-  // Returns false if `peer` was one already. Ranges that are mapped by now need grant() again.
-  bool add_peer(Driver& peer);
+  // Call this before unmapping the range.
+  void forget_grant(Range range) noexcept;
+  // On return `peer` can reach every range, whichever thread was the first to ask.
+  void add_peer(Driver& peer);
 
  protected:
   // Lets this device read and write a mapped range, whichever device it lies on.
@@ -107,8 +78,11 @@ class Driver {
  private:
   const int index_;
   const Uuid uuid_;
-  std::mutex peers_mutex_;
+  Captures captures_{*this};
+
+  std::mutex grants_mutex_;
   std::vector<Driver*> peers_;
+  std::set<Range> granted_;
 };
 
 struct Stream {
@@ -120,7 +94,7 @@ struct Stream {
 
 inline bool is_capturing(Stream stream) {
   Streams* streams = stream.driver->streams();
-  return streams != nullptr && streams->state(stream.handle) == Streams::State::kCapturing;
+  return streams != nullptr && streams->capture_of(stream.handle) != Streams::kNoCapture;
 }
 
 // The few streams that have used one block.

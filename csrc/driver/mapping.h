@@ -56,7 +56,10 @@ class Mapping {
   }
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
-  ~Mapping() { driver_.unmap(range_); }
+  ~Mapping() {
+    driver_.forget_grant(range_);
+    driver_.unmap(range_);
+  }
 
   Driver& driver() const { return driver_; }
   Range range() const { return range_; }

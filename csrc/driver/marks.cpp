@@ -4,49 +4,126 @@
 
 namespace ipcrc {
 
-std::optional<Mark> Marks::mark(Stream stream) {
+std::optional<Mark> Marks::mark(Stream stream, Reader reader) {
   Streams* streams = stream.driver->streams();
   if (streams == nullptr) return Mark{};
   const Streams::State state = streams->state(stream.handle);
   if (state == Streams::State::kIdle) return Mark{};
   if (state == Streams::State::kCapturing) return std::nullopt;
 
-  const StreamKey key{streams, streams->id(stream.handle)};
+  const uint64_t id = streams->id(stream.handle);
+  {
+    const auto [counter, lock] = lock_counter({streams, id});
+    if (queued_stores(counter) < kMostQueuedStores) {
+      queue_store(counter, stream.handle, counter.issued + 1);
+      return Mark{counter.index, ++counter.issued};
+    }
+    if (reader == Reader::kThisProcess) return queue_event(counter, stream.handle);
+  }
+  const auto [counter, lock] = lock_counter({streams, id, true});
+  if (counter.relay == nullptr) counter.relay = streams->create_stream();
+  const Mark mark = queue_event(counter, stream.handle);
+  counter.issued_at = Clock::now();
+  relay_newest(counter, kMostRelayedStores);
+  return mark;
+}
+
+std::pair<Marks::Counter&, std::unique_lock<std::mutex>> Marks::lock_counter(Key key) {
   while (true) {
     Counter& counter = counter_for(key);
-    std::lock_guard lock(counter.mutex);
+    std::unique_lock lock(counter.mutex);
     // Another stream may have taken the counter over since the look-up.
-    if (counter.stream == key) return queue_mark(counter, stream);
+    if (counter.key == key) return {counter, std::move(lock)};
   }
 }
 
-Mark Marks::queue_mark(Counter& counter, Stream stream) {
-  Streams& streams = *stream.driver->streams();
-  const uint64_t value = counter.issued + 1;
-  if (value - words_[counter.index].load(std::memory_order_relaxed) <= kMostQueuedStores) {
-    streams.write_word(stream.handle, words_.address_for(streams, counter.index), value);
-  } else {
-    counter.events.emplace_back(value, streams.record_event(stream.handle));
-    events_.fetch_add(1, std::memory_order_relaxed);
-  }
-  counter.issued = value;
-  return {counter.index, value};
-}
-
-Marks::Counter& Marks::counter_for(StreamKey stream) {
+Marks::Counter& Marks::counter_for(Key key) {
   std::lock_guard lock(mutex_);
-  if (const auto known = by_stream_.find(stream); known != by_stream_.end()) return *known->second;
+  if (const auto known = by_key_.find(key); known != by_key_.end()) return *known->second;
   if (counters_.size() < Words::kCount) counters_.emplace_back(counters_.size());
   // A counter with nothing outstanding can serve any stream, since its values go on rising.
   for (auto counter = counters_.rbegin(); counter != counters_.rend(); ++counter) {
     std::unique_lock idle(counter->mutex, std::try_to_lock);
     if (!idle || !counter->events.empty() || !arrived({counter->index, counter->issued})) continue;
-    by_stream_.erase(counter->stream);
-    counter->stream = stream;
-    return *(by_stream_[stream] = &*counter);
+    if (counter->relay) counter->key.streams->destroy_stream(std::exchange(counter->relay, {}));
+    by_key_.erase(counter->key);
+    counter->key = key;
+    return *(by_key_[key] = &*counter);
   }
   throw std::runtime_error("more than " + std::to_string(Words::kCount) +
                            " streams are busy at once. Synchronise some of them.");
+}
+
+size_t Marks::queued_stores(Counter& counter) {
+  auto& stores = counter.stores;
+  while (!stores.empty() && arrived({counter.index, stores.front()})) stores.pop_front();
+  return stores.size();
+}
+
+void Marks::queue_store(Counter& counter, StreamHandle stream, uint64_t value) {
+  Streams& streams = *counter.key.streams;
+  streams.write_word(stream, words_.address_for(streams, counter.index), value);
+  counter.stores.push_back(value);
+}
+
+Mark Marks::queue_event(Counter& counter, StreamHandle stream) {
+  counter.events.emplace_back(counter.issued + 1, counter.key.streams->record_event(stream));
+  events_.fetch_add(1, std::memory_order_relaxed);
+  return {counter.index, ++counter.issued};
+}
+
+// Turns the last mark into a store, which speaks for the earlier ones too. Those keep their events,
+// since what lies between them and the last one may wait for their readers.
+void Marks::relay_newest(Counter& counter, size_t most_stores) {
+  if (counter.relay == nullptr || counter.events.empty()) return;
+  const auto [value, event] = counter.events.back();
+  if (value != counter.issued || queued_stores(counter) >= most_stores) return;
+  counter.key.streams->wait_event(counter.relay, event);
+  queue_store(counter, counter.relay, value);
+  counter.key.streams->discard_event(event);
+  counter.events.pop_back();
+  events_.fetch_sub(1, std::memory_order_relaxed);
+}
+
+void Marks::poll_events(Counter& counter) {
+  Word& word = words_[counter.index];
+  while (!counter.events.empty()) {
+    const auto [value, event] = counter.events.front();
+    // A relay lags behind its events, and an earlier store that landed now would lower the counter.
+    if (queued_stores(counter) > 0 && counter.stores.front() < value) return;
+    if (!counter.key.streams->finish_event(event)) return;
+    // A later store may land at any moment.
+    uint64_t seen = word.load(std::memory_order_relaxed);
+    while (seen < value && !word.compare_exchange_weak(seen, value, std::memory_order_release)) {
+    }
+    counter.events.pop_front();
+    events_.fetch_sub(1, std::memory_order_relaxed);
+  }
+}
+
+void Marks::advance() {
+  if (!needs_advancing()) return;
+  std::lock_guard lock(mutex_);
+  for (Counter& counter : counters_) {
+    // A thread that holds it may be stuck behind a full stream. The next call will do.
+    std::unique_lock quiet(counter.mutex, std::try_to_lock);
+    if (!quiet) continue;
+    poll_events(counter);
+    if (counter.relay != nullptr && Clock::now() - counter.issued_at >= kBurstGap) {
+      relay_newest(counter, kMostStoresAfterBursts);
+    }
+  }
+}
+
+void Marks::relay_all() {
+  if (!needs_advancing()) return;
+  std::lock_guard lock(mutex_);
+  for (const auto& [key, counter] : by_key_) {
+    if (!key.relayed) continue;
+    // A relay is never full, so its counter is never locked for long.
+    std::lock_guard quiet(counter->mutex);
+    relay_newest(*counter, kMostStoresOnARelay);
+  }
 }
 
 bool Marks::all_arrived() {
@@ -57,27 +134,6 @@ bool Marks::all_arrived() {
     if (!quiet || !arrived({counter.index, counter.issued})) return false;
   }
   return true;
-}
-
-void Marks::advance() {
-  if (!needs_advancing()) return;
-  std::lock_guard lock(mutex_);
-  for (Counter& counter : counters_) {
-    // A thread that holds it may be stuck behind a full stream. The next call will do.
-    std::unique_lock quiet(counter.mutex, std::try_to_lock);
-    if (!quiet) continue;
-    Word& word = words_[counter.index];
-    auto& events = counter.events;
-    while (!events.empty() && counter.stream.first->finish_event(events.front().second)) {
-      // Earlier stores have landed by now, but so may a later one: never lower the counter.
-      const uint64_t value = events.front().first;
-      uint64_t seen = word.load(std::memory_order_relaxed);
-      while (seen < value && !word.compare_exchange_weak(seen, value, std::memory_order_release)) {
-      }
-      events.pop_front();
-      events_.fetch_sub(1, std::memory_order_relaxed);
-    }
-  }
 }
 
 }  // namespace ipcrc

@@ -12,26 +12,30 @@ namespace ipcrc {
 // One point in the order of several streams.
 class Fence {
  public:
-  // Marks each stream. One that is capturing is put off, because nothing may be queued on it.
+  // Marks each stream. During a capture that is put off: any stream may join it at any moment, and
+  // the mark would become a node of its graph.
   void add(Marks& marks, const StreamSet& streams) {
     for (const Stream stream : streams) {
-      const std::optional<Mark> mark = marks.mark(stream);
+      const Captures::Pause pause = stream.driver->captures().try_pause();
+      const std::optional<Mark> mark = pause ? marks.mark(stream) : std::nullopt;
       if (!mark) {
-        capturing_.add(stream);
+        put_off_.add(stream);
       } else if (!marks.arrived(*mark)) {
         marks_.push_back(*mark);
       }
     }
   }
 
-  bool passed() const { return marks_.empty() && capturing_.empty(); }
+  bool passed() const { return marks_.empty() && put_off_.empty(); }
 
  private:
   template <class>
   friend class Waitlist;
 
+  void retry(Marks& marks) { add(marks, std::exchange(put_off_, {})); }
+
   std::vector<Mark> marks_;
-  StreamSet capturing_;
+  StreamSet put_off_;
 };
 
 // Not thread-safe. A poll costs one load for each busy stream, however many items wait.
@@ -43,21 +47,18 @@ class Waitlist {
   // Whether a later take_passed() could give anything, before any capture ends.
   bool needs_polling() const { return !by_mark_.empty(); }
 
+  // Only the program's own threads may call these two. They may mark a stream, and a background
+  // thread could lose a race with a foreign capture that begins on it.
+
   void add(Item item, Fence fence) {
-    if (!fence.capturing_.empty()) return put_off_.push_back({std::move(item), std::move(fence)});
-    Mark first;
-    if (!fence.marks_.empty()) {
-      first = fence.marks_.back();
-      fence.marks_.pop_back();
-    }
-    by_mark_.emplace(first, Entry{std::move(item), std::move(fence)});
+    // The capture may have ended, and resume_after_capture() have run, since the fence was made.
+    fence.retry(marks_);
+    file({std::move(item), std::move(fence)});
   }
 
-  // Marks the streams whose capture has ended. Only the program's own threads may call this: a
-  // background thread could lose a race with the next capture, and queue its mark inside it.
+  // Marks the streams that were put off.
   void resume_after_capture() {
     for (Entry& entry : std::exchange(put_off_, {})) {
-      entry.fence.add(marks_, std::exchange(entry.fence.capturing_, {}));
       add(std::move(entry.item), std::move(entry.fence));
     }
   }
@@ -79,7 +80,7 @@ class Waitlist {
       if (entry.fence.passed()) {
         take(std::move(entry.item));
       } else {
-        add(std::move(entry.item), std::move(entry.fence));
+        file(std::move(entry));
       }
     }
   }
@@ -89,6 +90,16 @@ class Waitlist {
     Item item;
     Fence fence;
   };
+
+  void file(Entry entry) {
+    if (!entry.fence.put_off_.empty()) return put_off_.push_back(std::move(entry));
+    Mark first;
+    if (!entry.fence.marks_.empty()) {
+      first = entry.fence.marks_.back();
+      entry.fence.marks_.pop_back();
+    }
+    by_mark_.emplace(first, std::move(entry));
+  }
 
   Marks& marks_;
   // Each entry is filed under one of its marks, and moves on to the next when that arrives.

@@ -13,7 +13,12 @@ inline constexpr size_t kBlockAlignment = 512;
 
 // NCCL registers only a block that starts at a multiple of this, and lies in one extent.
 inline constexpr size_t kRegistrableAlignment = 4096;
-enum class Placement { kAnywhere, kRegistrable };
+enum class Placement {
+  kAnywhere,
+  kRegistrable,
+  // In the pool of the graph that the stream is being captured into, whatever the routes say.
+  kInGraph,
+};
 
 // The sharing layer's name for a shared block. The heap only stores it.
 using Slot = uint32_t;

@@ -32,7 +32,6 @@ bool Growth::grow(Pool& pool, size_t size, bool may_move, const Stack& stack) {
   std::vector<Pool::FreeExtent> free;
   // A graph's pool would never give an extent back, and a small one would pin it with a few blocks.
   if (may_move && pool.id() == kDefaultPool && pool.size_class() == SizeClass::kLarge) {
-    unmap_vacated();
     earn_moves();
     if (moves_left_ > 0) free = movable();
   }
@@ -59,7 +58,8 @@ void Growth::earn_moves() {
   const ExtentPolicy& policy = parts_.supply.policy();
   const size_t earned = (tally_.allocations() - earned_at_) / policy.allocations_per_move;
   earned_at_ += earned * policy.allocations_per_move;
-  moves_left_ = std::min(moves_left_ + earned, policy.most_moves);
+  moves_left_ = std::min({moves_left_ + earned, policy.most_moves,
+                          policy.most_vacated - std::min(vacated_.size(), policy.most_vacated)});
 }
 
 // The largest free block's first, from its end back. Picking by size would cut holes into many
@@ -107,8 +107,7 @@ bool Growth::carry_out(Pool& pool, const Plan& plan, size_t size, const Stack& s
   }
 
   for (const Pool::FreeExtent& free : plan.moves) {
-    vacated_.push_back({take_out(free), tally_.allocations(), std::nullopt});
-    vacated_.back().departure.moved = true;
+    vacated_.emplace_back(take_out(free, stack)).moved = true;
     --moves_left_;
   }
   Block* rest = plan.hole;
@@ -141,29 +140,12 @@ bool Growth::grow_by_one_extent(Pool& pool, size_t size, const Stack& stack) {
   return false;
 }
 
-void Growth::unmap_vacated() {
-  Marks& marks = parts_.marks;
-  std::optional<Mark> now;
-  for (Vacated& vacated : vacated_) {
-    if (vacated.fence || tally_.allocations() - vacated.moved_at < kAllocationsBeforeFence) {
-      continue;
-    }
-    if (!now) now = marks.mark(stream_);
-    vacated.fence = now;
-  }
-  marks.advance();
-  while (!vacated_.empty() && vacated_.front().fence && marks.arrived(*vacated_.front().fence)) {
-    Pool::finish_departure(std::move(vacated_.front().departure));
-    vacated_.pop_front();
-  }
-}
-
 void Growth::take_vacated(std::vector<Pool::Departure>& departures) {
-  for (Vacated& vacated : vacated_) departures.push_back(std::move(vacated.departure));
+  std::ranges::move(vacated_, std::back_inserter(departures));
   vacated_.clear();
 }
 
-Pool::Departure Growth::take_out(const Pool::FreeExtent& free) {
+Pool::Departure Growth::take_out(const Pool::FreeExtent& free, const Stack& stack) {
   using Action = TraceEvent::Action;
   Pool& pool = *free.block->pool;
   const Range range = free.extent->range();
@@ -173,14 +155,12 @@ Pool::Departure Growth::take_out(const Pool::FreeExtent& free) {
   tally_.lower(Gauge::kReservedBytes, pool.size_class(), range.size);
   parts_.statistics.count_private(pool.id(), pool.size_class(), -static_cast<int64_t>(range.size));
   parts_.journal.record({pool.traits().fixed ? Action::kSegmentFree : Action::kUnmap, range,
-                         stream_, pool.id(), nullptr});
+                         stream_, pool.id(), stack});
   return departure;
 }
 
 void Growth::put_back(Pool::Departure departure) {
-  if (departure.moved) {
-    return vacated_.push_back({std::move(departure), tally_.allocations(), std::nullopt});
-  }
+  if (departure.moved) return vacated_.push_back(std::move(departure));
   Pool& pool = *departure.block->pool;
   const Range range = departure.extent->range();
   pool.cancel_departure(std::move(departure));

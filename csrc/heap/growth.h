@@ -2,11 +2,13 @@
 //
 // Before it takes memory from the driver, it moves the stream's wholly free extents to where they
 // are needed. That takes no wait: an extent is mapped at its new address at once, and whatever uses
-// it there is queued behind what used it before. The old mapping goes once the stream has passed.
+// it there is queued behind what used it before.
 //
-// Extents never move to another stream, even an idle one. A program may free a block that other
-// streams still use, without record_stream, if it makes the block's own stream wait for them before
-// that is next used. Only a wait for the whole device would be safe.
+// A program may free a block that other streams still use, without record_stream, if it makes the
+// block's own stream wait for them before that is next used. Those may be streams that we have
+// never heard of, so only a wait for the whole device proves that they are done. The heap makes one
+// only when it is emptied. Until then an extent stays mapped at every address that it has had, and
+// it never moves to another stream, even an idle one.
 #pragma once
 
 #include <span>
@@ -29,10 +31,6 @@ struct HeapParts {
 
 class Growth {
  public:
-  // Such a program may also allocate first, and queue its wait just after. So an old address is
-  // fenced only once the stream has made this many more allocations.
-  static constexpr size_t kAllocationsBeforeFence = 64;
-
   // `ordinary` are the stream's default pools, the only ones whose extents move.
   Growth(HeapParts parts, Stream stream, Tally& tally, std::span<Pool* const> ordinary);
 
@@ -42,7 +40,7 @@ class Growth {
   bool grow_by_one_extent(Pool& pool, size_t size, const Stack& stack);
 
   // These take an extent out of its pool, or put it back, and keep the counts and the journal.
-  Pool::Departure take_out(const Pool::FreeExtent& free);
+  Pool::Departure take_out(const Pool::FreeExtent& free, const Stack& stack);
   void put_back(Pool::Departure departure);
 
   // Hands over the old addresses of moved extents, to a caller that will wait for the device.
@@ -55,13 +53,6 @@ class Growth {
     size_t fresh;
   };
 
-  struct Vacated {
-    Pool::Departure departure;
-    // The stream's count of allocations when it moved.
-    size_t moved_at;
-    std::optional<Mark> fence;
-  };
-
   struct Load {
     // The pool's count of frees, and its size, when it began.
     size_t frees = 0;
@@ -70,7 +61,6 @@ class Growth {
 
   size_t load_of(const Pool& pool);
   void earn_moves();
-  void unmap_vacated();
   std::vector<Pool::FreeExtent> movable() const;
   Plan plan_for(Pool::Site site, std::span<const Pool::FreeExtent> movable) const;
   bool carry_out(Pool& pool, const Plan& plan, size_t size, const Stack& stack);
@@ -87,8 +77,8 @@ class Growth {
   size_t moves_left_;
   // The count of allocations that moves have been earned up to.
   size_t earned_at_ = 0;
-  // The latest moves, oldest first.
-  std::deque<Vacated> vacated_;
+  // The old addresses of moved extents.
+  std::vector<Pool::Departure> vacated_;
 };
 
 }  // namespace ipcrc

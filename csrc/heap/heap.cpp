@@ -19,17 +19,25 @@ StreamPools* find_stream(StreamPools* pools, StreamHandle stream) {
 }  // namespace
 
 Heap::Heap(Driver& driver, ExtentPolicy policy, Marks& marks, Journal& journal, Hooks& hooks)
-    : marks_(marks), journal_(journal), hooks_(hooks), supply_(driver, policy) {}
+    : marks_(marks),
+      journal_(journal),
+      hooks_(hooks),
+      supply_(driver, policy),
+      private_pools_(driver) {}
 
 Address Heap::allocate(size_t bytes, StreamHandle stream, Placement placement) {
   if (bytes > FreeLists::kLargestSize) fail(bytes);
   StreamPools& pools = pools_of(stream);
-  const Request request{bytes, private_pools_.route(stream),
-                        journal_.capture_stack(Tracer::Occasion::kAllocate), placement};
+  Request request{bytes, private_pools_.route(stream),
+                  journal_.capture_stack(Tracer::Occasion::kAllocate), placement};
+  if (placement == Placement::kInGraph) {
+    const PoolId graph = private_pools_.graph_of(stream);
+    request.pool = {graph, private_pools_.traits(graph)};
+  }
   if (request.pool.traits.foreign) return 0;
-  Address address = placement == Placement::kAnywhere
-                        ? pools.allocate(request)
-                        : pools.allocate_slowly(request, StreamPools::Effort::kSearch);
+  Address address = placement == Placement::kRegistrable
+                        ? pools.allocate_slowly(request, StreamPools::Effort::kSearch)
+                        : pools.allocate(request);
   if (address == 0) address = allocate_slowly(pools, request);
   journal_.flush();
   return address;
@@ -38,15 +46,8 @@ Address Heap::allocate(size_t bytes, StreamHandle stream, Placement placement) {
 Address Heap::allocate_slowly(StreamPools& pools, const Request& request) {
   hooks_.reclaim(*this, Hooks::Urgency::kBeforeGrowing);
   if (const Address address = allocate_growing(pools, request)) return address;
+  if (const Address address = borrow(pools, request)) return address;
 
-  if (request.pool.id == kDefaultPool) {
-    for (const PoolSpec& lender : private_pools_.lenders()) {
-      const Request borrowed{request.bytes, lender, request.stack, request.placement};
-      if (const Address address = pools.allocate_slowly(borrowed, StreamPools::Effort::kSearch)) {
-        return address;
-      }
-    }
-  }
   statistics_.count(&Readings::retries);
   hooks_.reclaim(*this, Hooks::Urgency::kBeforeFailing);
   release_free_extents();
@@ -56,22 +57,34 @@ Address Heap::allocate_slowly(StreamPools& pools, const Request& request) {
 
 Address Heap::allocate_growing(StreamPools& pools, const Request& request) {
   using Effort = StreamPools::Effort;
-  end_failed_captures();
+  private_pools_.end_failed_captures();
   // A graph may have captured a use of what has been freed since.
-  const bool stay =
-      private_pools_.capturing() || journal_.has_tracker() || pools.stream().handle == kNoStream;
+  const bool stay = driver().captures().under_way() || journal_.has_tracker() ||
+                    pools.stream().handle == kNoStream;
+  // The end of a foreign capture is not announced.
+  if (!stay) pools.resume_after_capture();
   return pools.allocate_slowly(request, stay ? Effort::kGrow : Effort::kMoveOrGrow);
 }
 
-void Heap::end_failed_captures() {
-  if (private_pools_.end_failed_captures()) resume_after_capture();
+Address Heap::borrow(StreamPools& pools, const Request& request) {
+  std::vector<PoolSpec> lenders;
+  if (request.pool.id == kDefaultPool) lenders = private_pools_.lenders();
+  // The stock allocator serves such a capture from its stream's cache, so it must not fail here.
+  if (request.pool.id == kForeignGraphs) lenders.emplace_back();
+  for (const PoolSpec& lender : lenders) {
+    const Request borrowed{request.bytes, lender, request.stack, request.placement};
+    if (const Address address = pools.allocate_slowly(borrowed, StreamPools::Effort::kSearch)) {
+      return address;
+    }
+  }
+  return 0;
 }
 
-std::unique_lock<std::mutex> Heap::keep_from_capturing() {
-  end_failed_captures();
-  // A program may also capture by calling CUDA itself.
+Captures::Pause Heap::pause_captures() {
+  private_pools_.end_failed_captures();
+  // The capture may be foreign.
   if (is_capturing(hooks_.current_stream(driver()))) return {};
-  return private_pools_.keep_from_capturing();
+  return driver().captures().try_pause();
 }
 
 Address Heap::allocate_at(Range range, size_t requested) {
@@ -197,9 +210,9 @@ void Heap::wait_for_streams() {
 }
 
 bool Heap::wait_for_device() {
-  const std::unique_lock not_capturing = keep_from_capturing();
-  if (not_capturing) synchronize();
-  return not_capturing.owns_lock();
+  const Captures::Pause pause = pause_captures();
+  if (pause) synchronize();
+  return static_cast<bool>(pause);
 }
 
 void Heap::resume_after_capture() {
@@ -207,16 +220,21 @@ void Heap::resume_after_capture() {
 }
 
 void Heap::synchronize() {
-  if (Streams* streams = driver().streams()) {
-    streams->synchronize();
-    statistics_.count(&Readings::synchronizations);
-  }
+  if (Streams* streams = driver().streams()) streams->synchronize();
 }
 
 void Heap::release_free_extents(PoolId only) {
-  // This also makes a second caller wait, who would otherwise fail while memory is on its way back.
-  std::unique_lock not_capturing = keep_from_capturing();
-  if (!not_capturing) return;
+  const Stack stack = journal_.capture_stack(Tracer::Occasion::kFree);
+  const std::vector<ExtentId> exported = release_unless_capturing(only, stack);
+  if (!exported.empty()) hooks_.extents_released(exported);
+}
+
+std::vector<ExtentId> Heap::release_unless_capturing(PoolId only, const Stack& stack) {
+  std::lock_guard releasing(releasing_mutex_);
+  const Captures::Pause pause = pause_captures();
+  if (!pause) return {};
+  // As the stock allocator counts them: once for each emptying, even if no wait is needed.
+  if (only == kDefaultPool) statistics_.count(&Readings::synchronizations);
   const auto wanted = [&](PoolId id) {
     return (only == kDefaultPool || id == only) && private_pools_.users(id) == 0;
   };
@@ -229,7 +247,7 @@ void Heap::release_free_extents(PoolId only) {
   // them, so one wait covers all, and no stream's lock is held meanwhile.
   std::vector<Pool::Departure> departures;
   try {
-    for (StreamPools* pools : all_streams()) pools->start_departures(wanted, departures);
+    for (StreamPools* pools : all_streams()) pools->start_departures(wanted, stack, departures);
     if (!departures.empty()) synchronize();
   } catch (...) {
     for (auto& departure : departures) pools_for(departure).cancel_departure(departure);
@@ -244,22 +262,15 @@ void Heap::release_free_extents(PoolId only) {
     pools.finish_departure(std::move(departure));
   }
   for (StreamPools* pools : all_streams()) pools->erase_empty_pools(wanted);
-  not_capturing.unlock();
-  if (!exported.empty()) hooks_.extents_released(exported);
+  return exported;
 }
 
 void Heap::release_extents_of_no_stream() {
   StreamPools& pools = pools_of(kNoStream);
   std::vector<Pool::Departure> departures;
-  pools.start_departures([](PoolId) { return true; }, departures);
+  pools.start_departures([](PoolId) { return true; }, nullptr, departures);
   journal_.flush();
   for (auto& departure : departures) pools.finish_departure(std::move(departure));
-}
-
-void Heap::grant_to_peers() {
-  for_each_pool([this](const Pool& pool) {
-    for (const auto& [address, extent] : pool.extents()) driver().grant(extent->range());
-  });
 }
 
 size_t Heap::largest_free(StreamHandle stream) {

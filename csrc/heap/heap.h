@@ -54,8 +54,6 @@ class Heap {
   void wait_for_streams();
   // Returns false during a capture, which the wait would break.
   bool wait_for_device();
-  // See PrivatePools::end_failed_captures().
-  void end_failed_captures();
   // See Waitlist::resume_after_capture().
   void resume_after_capture();
   // Waits for the device, and gives every wholly free extent back to it: those of `only`, if it is
@@ -63,8 +61,6 @@ class Heap {
   void release_free_extents(PoolId only = kDefaultPool);
   // Gives back the wholly free extents of kNoStream, which takes no wait.
   void release_extents_of_no_stream();
-  // Opens every extent to the peers that the driver has now.
-  void grant_to_peers();
 
   // The largest block that `stream` could have without the heap growing.
   size_t largest_free(StreamHandle stream);
@@ -78,7 +74,11 @@ class Heap {
   std::vector<StreamPools*> all_streams();
   Address allocate_slowly(StreamPools& pools, const Request& request);
   Address allocate_growing(StreamPools& pools, const Request& request);
-  std::unique_lock<std::mutex> keep_from_capturing();
+  Address borrow(StreamPools& pools, const Request& request);
+  Captures::Pause pause_captures();
+  // Returns those of the extents that a peer may have mapped.
+  std::vector<ExtentId> release_unless_capturing(PoolId only, const Stack& stack);
+  // Needs a pause.
   void synchronize();
   [[noreturn]] void fail(size_t bytes);
 
@@ -88,6 +88,8 @@ class Heap {
   Supply supply_;
   Statistics statistics_;
   PrivatePools private_pools_;
+  // Held while extents are released, so that nobody fails while memory is on its way back.
+  std::mutex releasing_mutex_;
 
   // Streams are only ever added, so finding one takes no lock.
   std::array<std::atomic<StreamPools*>, 1 << kBucketBits> buckets_{};

@@ -8,6 +8,7 @@ void Journal::record(TraceEvent event) {
   Tracer* attached = tracer();
   if (attached == nullptr) return;
   std::lock_guard lock(mutex_);
+  event.moment = attached->capture_moment();
   events_.emplace_back(attached, std::move(event));
 }
 

@@ -35,6 +35,8 @@ struct TraceEvent {
   Stream stream;
   PoolId pool;
   Stack stack;
+  // From Tracer::capture_moment(). The journal sets it.
+  std::shared_ptr<void> moment = nullptr;
 };
 
 class Tracer {
@@ -44,6 +46,9 @@ class Tracer {
   virtual ~Tracer() = default;
   // Runs on the program's own threads. May return null.
   virtual Stack capture_stack(Occasion occasion) = 0;
+  // What else it wants to know of the thread that causes an event, such as the time. Runs on that
+  // thread, under a stream's lock.
+  virtual std::shared_ptr<void> capture_moment() { return nullptr; }
   // Runs on any thread, one at a time, and must not take the GIL.
   virtual void trace(const TraceEvent& event) = 0;
 };

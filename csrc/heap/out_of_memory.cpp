@@ -1,8 +1,24 @@
 #include "heap/out_of_memory.h"
 
+#include <cmath>
+#include <cstdio>
+
 #include "heap/heap.h"
 
 namespace ipcrc {
+namespace {
+
+// As the stock allocator's error has sizes.
+std::string stock_size(size_t bytes) {
+  if (bytes <= 1024) return std::to_string(bytes) + " bytes";
+  const int shift = bytes <= kMiB ? 10 : bytes <= kGiB ? 20 : 30;
+  char text[48];
+  std::snprintf(text, sizeof(text), "%.2f %ciB", std::ldexp(static_cast<double>(bytes), -shift),
+                "KMG"[shift / 10 - 1]);
+  return text;
+}
+
+}  // namespace
 
 OutOfMemory::OutOfMemory(Heap& heap, size_t requested, const std::string& limbo)
     : capacity(heap.driver().capacity()) {
@@ -19,18 +35,21 @@ OutOfMemory::OutOfMemory(Heap& heap, size_t requested, const std::string& limbo)
     });
   });
 
-  // Programs that retry with a smaller batch look for the first four words.
+  // Programs parse the stock allocator's words, so the first sentences are those.
   const bool host = heap.driver().index() == Driver::kHostIndex;
   text_ = host ? "Out of shareable host memory." : "CUDA out of memory.";
-  text_ += " Tried to allocate " + format_size(requested) + ". ";
-  text_ += host ? "The machine" : "GPU " + std::to_string(heap.driver().index());
-  text_ += " has " + format_size(capacity.total) + ", of which " + format_size(capacity.free) +
-           " is free.";
+  text_ += " Tried to allocate ";
+  text_ += requested < size_t{1} << 60 ? stock_size(requested) : "more than 1EB memory";
+  text_ += host ? ". The machine" : ". GPU " + std::to_string(heap.driver().index());
+  text_ += " has a total capacity of " + stock_size(capacity.total) + " of which " +
+           stock_size(capacity.free) + " is free. ";
   if (heap.supply().limit() < heap.supply().total()) {
-    text_ += " The memory fraction allows this process " + format_size(heap.supply().limit()) + ".";
+    text_ += stock_size(heap.supply().limit()) + " allowed; ";
   }
-  text_ += " It has " + format_size(live) + " in live tensors, and " + format_size(cached) +
-           " cached in pieces that can't be used or released.";
+  text_ += "Of the allocated memory " + stock_size(allocated) + " is allocated by PyTorch, and " +
+           stock_size(reserved - allocated) + " is reserved by PyTorch but unallocated.";
+  text_ += " This process has " + format_size(live) + " in live tensors, and " +
+           format_size(cached) + " cached in pieces that can't be used or released.";
   const auto mention = [&](size_t bytes, const char* what) {
     if (bytes > 0) text_ += " " + format_size(bytes) + what;
   };

@@ -8,9 +8,9 @@
 
 namespace ipcrc {
 
-// Names the private pool of a graph or a MemPool. It has the form of PyTorch's MempoolId_t.
-using PoolId = std::pair<unsigned long long, unsigned long long>;
 inline constexpr PoolId kDefaultPool{0, 0};
+// All graphs of foreign captures share one pool. PyTorch counts its own ids up from 1.
+inline constexpr PoolId kForeignGraphs{~0ull, 0};
 
 // Stands for the stream of blocks that pass between streams. Whoever has one frees it only once no
 // queued work uses it. No private pool takes them.

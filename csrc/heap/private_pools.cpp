@@ -24,6 +24,7 @@ void PrivatePools::release_locked(PoolId id) {
 }
 
 int PrivatePools::users(PoolId id) const {
+  if (id == kForeignGraphs) return captures_.foreign_graphs();
   std::lock_guard lock(mutex_);
   const auto entry = pools_.find(id);
   return entry == pools_.end() ? 0 : entry->second.users;
@@ -49,29 +50,29 @@ std::vector<PoolSpec> PrivatePools::lenders() const {
   return lenders;
 }
 
-bool PrivatePools::begin_route(PoolId id, Filter filter, Stream current) {
-  const bool inside_capture = capturing();
-  const bool for_graphs = !traits(id).fixed && !traits(id).foreign;
-  // A capture's route begins just before the capture does, and accepts nothing until then, unless
-  // it resumes after a conditional node. Every other kind is for the thread or stream that begins
-  // it.
-  const bool is_capture =
-      !filter(current.handle) || (for_graphs && !inside_capture && is_capturing(current));
-  std::lock_guard beginning(beginning_mutex_);
+void PrivatePools::begin_route(PoolId id, Filter filter, StreamHandle current, bool current_lasts) {
+  captures_.catch_up();
+  // A capture's route begins just before the capture does, and accepts nothing until then. Every
+  // other kind is for the thread or stream that begins it. So is the route of a conditional node,
+  // whose capture is under way already.
+  const bool in_capture = capture_of(current) != Streams::kNoCapture;
+  const bool starts_capture = !in_capture && !filter(current);
+  if (starts_capture) captures_.announce(id, current, current_lasts);
+  const bool for_capture = starts_capture || (in_capture && captures_.under_way(id));
+  const bool eager = !in_capture && !captures_.under_way();
+
   std::lock_guard lock(mutex_);
   Routes routes = *routes_;
-  routes.insert(routes.begin(),
-                {id, std::move(filter), is_capture ? std::optional(current) : std::nullopt,
-                 std::this_thread::get_id()});
+  routes.insert(routes.begin(), {id, std::move(filter), for_capture});
   set_routes(std::move(routes));
   Entry& entry = pools_[id];
   ++entry.users;
   // Only cudagraph trees run eager code in a graph's pool, which they do to warm up.
-  entry.traits.recycled |= for_graphs && !is_capture && !inside_capture;
-  return is_capture;
+  entry.traits.recycled |= eager && !entry.traits.fixed && !entry.traits.foreign;
 }
 
 bool PrivatePools::end_route(PoolId id) {
+  captures_.catch_up();
   std::lock_guard lock(mutex_);
   if (erase_route(id)) return true;
   // Later versions of PyTorch do clean up after a failed capture, and will release the pool too.
@@ -81,60 +82,45 @@ bool PrivatePools::end_route(PoolId id) {
 }
 
 bool PrivatePools::end_failed_captures() {
+  captures_.catch_up();
   if (!routing()) return false;
-  bool any = false;
+  const auto failed = [this](const Route& route) {
+    // A thread that is running may have ended its capture, and be about to end the route.
+    return route.for_capture && route.thread.is_caller_or_ended() && !captures_.under_way(route.id);
+  };
+  std::lock_guard lock(mutex_);
+  for (bool any = false;; any = true) {
+    const auto route = std::ranges::find_if(*routes_, failed);
+    if (route == routes_->end()) return any;
+    const PoolId id = route->id;
+    erase_route(route);
+    failed_captures_.insert(id);
+    release_locked(id);
+  }
+}
+
+PoolId PrivatePools::graph_of(StreamHandle stream) {
+  const Streams::CaptureId capture = capture_of(stream);
+  if (capture == Streams::kNoCapture || capture == Streams::kBrokenCapture) return kDefaultPool;
+  if (const std::optional<PoolId> pool = captures_.pool_of(capture)) return *pool;
+  // The body of a conditional node is a capture of its own.
   const std::shared_ptr<const Routes> all = routes();
   for (const Route& route : *all) {
-    // Another thread's route may be just about to start capturing, or to end.
-    if (!route.capture || route.thread != std::this_thread::get_id()) continue;
-    if (is_capturing(*route.capture)) continue;
-    std::lock_guard lock(mutex_);
-    if (!erase_route(route.id)) continue;
-    failed_captures_.insert(route.id);
-    release_locked(route.id);
-    any = true;
+    if (route.for_capture && captures_.under_way(route.id) && route.filter(stream)) return route.id;
   }
-  return any;
+  captures_.add_foreign(stream, capture);
+  return kForeignGraphs;
 }
 
-bool PrivatePools::capturing() const {
-  const std::shared_ptr<const Routes> all = routes();
-  return std::ranges::any_of(*all, [](const Route& route) { return route.capture.has_value(); });
-}
-
-bool PrivatePools::capturing(PoolId id) const {
-  const std::shared_ptr<const Routes> all = routes();
-  return std::ranges::any_of(*all, [id](const Route& one) { return one.capture && one.id == id; });
-}
-
-PoolId PrivatePools::graph_of(StreamHandle stream) const {
-  if (!routing() || stream == kNoStream) return kDefaultPool;
-  const std::shared_ptr<const Routes> all = routes();
-  for (const Route& route : *all) {
-    if (route.capture && route.filter(stream)) return route.id;
-  }
-  return kDefaultPool;
-}
-
-std::unique_lock<std::mutex> PrivatePools::try_to_keep_from_capturing() {
-  std::unique_lock beginning(beginning_mutex_, std::try_to_lock);
-  if (beginning && capturing()) beginning.unlock();
-  return beginning;
-}
-
-std::unique_lock<std::mutex> PrivatePools::keep_from_capturing() {
-  std::unique_lock beginning(beginning_mutex_);
-  if (capturing()) beginning.unlock();
-  return beginning;
-}
-
-PoolSpec PrivatePools::match(StreamHandle stream) const {
+PoolSpec PrivatePools::match(StreamHandle stream) {
   if (stream == kNoStream) return {};
+  const PoolId graph = graph_of(stream);
   const std::shared_ptr<const Routes> all = routes();
   for (const Route& route : *all) {
     if (route.filter(stream)) return {route.id, traits(route.id)};
   }
-  return {};
+  // A program that leaves its graph's pool in mid-capture asks for ordinary memory.
+  return {graph == kForeignGraphs ? graph : kDefaultPool, {}};
 }
 
 std::shared_ptr<const PrivatePools::Routes> PrivatePools::routes() const {
@@ -143,16 +129,19 @@ std::shared_ptr<const PrivatePools::Routes> PrivatePools::routes() const {
 }
 
 bool PrivatePools::erase_route(PoolId id) {
-  Routes routes = *routes_;
   // Several threads may use one pool at once, and each ends its own route.
-  auto route = std::ranges::find_if(routes, [id](const Route& one) {
-    return one.id == id && one.thread == std::this_thread::get_id();
-  });
-  if (route == routes.end()) route = std::ranges::find(routes, id, &Route::id);
-  if (route == routes.end()) return false;
-  routes.erase(route);
-  set_routes(std::move(routes));
+  auto route = std::ranges::find_if(
+      *routes_, [id](const Route& one) { return one.id == id && one.thread.is_caller(); });
+  if (route == routes_->end()) route = std::ranges::find(*routes_, id, &Route::id);
+  if (route == routes_->end()) return false;
+  erase_route(route);
   return true;
+}
+
+void PrivatePools::erase_route(Routes::const_iterator route) {
+  Routes routes = *routes_;
+  routes.erase(routes.begin() + (route - routes_->begin()));
+  set_routes(std::move(routes));
 }
 
 void PrivatePools::set_routes(Routes routes) {

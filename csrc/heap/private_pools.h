@@ -7,7 +7,6 @@
 #include <memory>
 #include <mutex>
 #include <set>
-#include <thread>
 #include <vector>
 
 #include "driver/driver.h"
@@ -19,6 +18,9 @@ class PrivatePools {
  public:
   // Says whether the calling thread's allocation on a stream belongs in the pool.
   using Filter = std::function<bool(StreamHandle)>;
+
+  explicit PrivatePools(Driver& driver)
+      : streams_(driver.streams()), captures_(driver.captures()) {}
 
   // A pool keeps its extents while it has a user: a graph's replay touches its free blocks too.
   // `traits` counts only if this makes the pool.
@@ -33,27 +35,23 @@ class PrivatePools {
   std::vector<PoolSpec> lenders() const;
 
   // Retains the pool, and sends it what `filter` accepts. Of several, the latest route wins.
-  // `current` is the calling thread's stream. Returns whether the route is a capture's.
-  bool begin_route(PoolId id, Filter filter, Stream current);
+  // `current` is the calling thread's stream: see Captures::announce().
+  void begin_route(PoolId id, Filter filter, StreamHandle current, bool current_lasts = true);
   // Returns false if the pool has none.
   bool end_route(PoolId id);
-  // Ends this thread's routes for captures that failed: PyTorch 2.11 ends neither them nor their
-  // use of the pool. Returns whether there were any.
+  // Ends the routes of captures that failed: PyTorch 2.11 ends neither them nor their use of the
+  // pool. Returns whether there were any.
   bool end_failed_captures();
 
   // Relaxed: a thread whose allocations a route concerns has begun it, or has been told of it
   // through some lock.
   bool routing() const { return routing_.load(std::memory_order_relaxed); }
-  PoolSpec route(StreamHandle stream) const { return routing() ? match(stream) : PoolSpec{}; }
-  bool capturing() const;
-  bool capturing(PoolId id) const;
+  // Where the calling thread's allocation on `stream` belongs.
+  PoolSpec route(StreamHandle stream) {
+    return routing() || capture_of(stream) != Streams::kNoCapture ? match(stream) : PoolSpec{};
+  }
   // The pool of the graph that `stream` is being captured into, whatever else it is routed to.
-  PoolId graph_of(StreamHandle stream) const;
-
-  // While the result is locked no capture can begin. It is unlocked if one is under way.
-  std::unique_lock<std::mutex> keep_from_capturing();
-  // The same, and unlocked too if that would take a wait.
-  std::unique_lock<std::mutex> try_to_keep_from_capturing();
+  PoolId graph_of(StreamHandle stream);
 
  private:
   struct Entry {
@@ -64,20 +62,26 @@ class PrivatePools {
   struct Route {
     PoolId id;
     Filter filter;
-    // Set if the route is a capture's.
-    std::optional<Stream> capture;
-    std::thread::id thread;
+    // Whether it leads into the pool of a graph that is being captured.
+    bool for_capture;
+    ThreadRef thread = {};
   };
   using Routes = std::vector<Route>;
 
-  PoolSpec match(StreamHandle stream) const;
+  Streams::CaptureId capture_of(StreamHandle stream) const {
+    return streams_ && stream != kNoStream ? streams_->capture_of(stream) : Streams::kNoCapture;
+  }
+  PoolSpec match(StreamHandle stream);
   std::shared_ptr<const Routes> routes() const;
   // These need the lock.
   bool erase_route(PoolId id);
+  void erase_route(Routes::const_iterator route);
   void release_locked(PoolId id);
   void set_routes(Routes routes);
 
-  std::mutex beginning_mutex_;
+  Streams* const streams_;
+  Captures& captures_;
+
   mutable std::mutex mutex_;
   std::map<PoolId, Entry> pools_;
   std::multiset<PoolId> failed_captures_;

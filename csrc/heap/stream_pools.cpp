@@ -232,7 +232,7 @@ std::vector<std::shared_ptr<Extent>> StreamPools::export_extents(Pool& pool, Ran
   return extents;
 }
 
-void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted,
+void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted, const Stack& stack,
                                    std::vector<Pool::Departure>& departures) {
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
@@ -242,7 +242,7 @@ void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted,
     if (wanted(pool.id())) pool.list_free_extents(free);
   }
   departures.reserve(departures.size() + free.size());
-  for (const Pool::FreeExtent& extent : free) departures.push_back(growth_.take_out(extent));
+  for (const Pool::FreeExtent& extent : free) departures.push_back(growth_.take_out(extent, stack));
 }
 
 void StreamPools::finish_departure(Pool::Departure departure) {

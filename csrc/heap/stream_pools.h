@@ -72,7 +72,7 @@ class alignas(64) StreamPools {
   bool finish_waiting();
   void resume_after_capture();
 
-  void start_departures(const std::function<bool(PoolId)>& wanted,
+  void start_departures(const std::function<bool(PoolId)>& wanted, const Stack& stack,
                         std::vector<Pool::Departure>& departures);
   void finish_departure(Pool::Departure departure);
   void cancel_departure(Pool::Departure departure);

@@ -27,6 +27,9 @@ struct ExtentPolicy {
   // grows instead, which ends any back and forth for good.
   size_t most_moves = 512;
   size_t allocations_per_move = 256;
+  // It also grows instead once so many of its old addresses are still mapped. Each costs 1 KiB of
+  // the GPU's page tables, and 30 us when the cache is next emptied.
+  size_t most_vacated = 8192;
   // Every pool is as a MemPool is: each of its extents is a segment of its own, and never moves.
   bool fixed = false;
 

@@ -18,7 +18,7 @@ Workspaces::View Workspaces::take(const Miss& miss) {
 std::optional<Workspaces::View> Workspaces::reuse(const Miss& miss, PoolId graph) {
   const auto suits = [&](const Workspace& one) {
     return one.heap == &miss.heap && one.graph == graph && one.range.size == miss.bytes &&
-           one.place != Place::kTable;
+           !one.in_table;
   };
   std::lock_guard lock(mutex_);
   // Graphs that share a pool never run at once, so each takes up what the last one used.
@@ -33,10 +33,10 @@ std::optional<Workspaces::View> Workspaces::reuse(const Miss& miss, PoolId graph
   std::vector<Workspace*> busy = spares_by_age(miss.heap);
   std::erase_if(busy, [&](const Workspace* one) { return !suits(*one); });
   {
-    const std::unique_lock not_capturing = miss.heap.private_pools().try_to_keep_from_capturing();
+    const Captures::Pause pause = miss.heap.driver().captures().try_pause();
     // The oldest has usually passed, and then one question to the driver is all that this takes.
     for (Workspace* one : busy) {
-      if (not_capturing) check_spare(*one);
+      if (pause) check_spare(*one);
       if (one->passed) return assign(*one, miss);
     }
   }
@@ -58,7 +58,8 @@ Workspaces::View Workspaces::allocate(const Miss& miss, PoolId graph) {
   set_taking(true);
   try {
     made.range.start =
-        client_.allocate(miss.heap, miss.bytes, made.in_graph() ? miss.stream : kNoStream);
+        made.in_graph() ? client_.allocate(miss.heap, miss.bytes, miss.stream, Placement::kInGraph)
+                        : client_.allocate(miss.heap, miss.bytes, kNoStream, Placement::kAnywhere);
   } catch (...) {
     set_taking(false);
     throw;
@@ -73,7 +74,7 @@ Workspaces::View Workspaces::assign(Workspace& workspace, const Miss& miss) {
   discard_fence(workspace);
   workspace.passed = false;
   workspace.entry = ++last_entry_;
-  workspace.place = Place::kTable;
+  workspace.in_table = true;
   workspace.thread = miss.thread;
   workspace.stream = {&miss.heap.driver(), miss.stream};
   workspace.stream_lasts = miss.stream_lasts;
@@ -101,17 +102,14 @@ bool Workspaces::earns_keeping(const Workspace& workspace) {
 void Workspaces::erased(Entry entry, Thread by) noexcept {
   std::lock_guard lock(mutex_);
   Workspace* workspace = find(entry);
-  if (workspace == nullptr || workspace->place == Place::kNowhere) return;
-  if (workspace->in_graph()) {
-    workspace->place = Place::kNowhere;
-  } else {
-    give_up(*workspace, by);
-  }
+  if (workspace != nullptr && workspace->in_table) give_up(*workspace, by);
 }
 
+// A graph's workspace stays with the graph.
 void Workspaces::give_up(Workspace& workspace, Thread by) {
-  if (!workspace.is_spare()) Heap::make_spare(workspace.range.start);
-  workspace.place = Place::kNowhere;
+  const bool was_in_table = std::exchange(workspace.in_table, false);
+  if (workspace.in_graph()) return;
+  if (was_in_table) Heap::make_spare(workspace.range.start);
   workspace.kept = false;
   if (workspace.thread == by) workspace.thread = 0;
 }
@@ -134,12 +132,12 @@ void Workspaces::give_up_own(Thread thread, const Choice& chosen) {
 }
 
 void Workspaces::change_entries(const std::function<void(Workspace&)>& change) {
-  client_.move_entries([&](Entry entry) {
+  client_.filter_entries([&](Entry entry) {
     std::lock_guard lock(mutex_);
     Workspace* workspace = find(entry);
-    if (workspace == nullptr || workspace->place == Place::kNowhere) return Place::kNowhere;
+    if (workspace == nullptr || !workspace->in_table) return false;
     change(*workspace);
-    return workspace->place;
+    return workspace->in_table;
   });
 }
 
@@ -179,13 +177,20 @@ void Workspaces::discard_fence(Workspace& workspace) {
   }
 }
 
-void Workspaces::begin_capture(Heap& heap, StreamHandle stream,
-                               const std::function<bool(Thread)>& undisturbed) {
-  change_entries([&](Workspace& one) {
-    if (one.heap != &heap) return;
-    if (one.stream.handle != stream && undisturbed(one.thread)) return;
-    one.place = one.in_graph() ? Place::kNowhere : Place::kAside;
-  });
+bool Workspaces::before_look_up(Heap& heap, Thread thread, StreamHandle stream, PoolId graph) {
+  bool removed = false, in_graphs = graph != kDefaultPool;
+  std::unique_lock lock(mutex_);
+  for (Workspace& one : all_) {
+    if (one.thread != thread || !one.in_table) continue;
+    if (one.heap == &heap && one.stream.handle == stream && one.graph != graph) {
+      give_up(one, thread);
+      removed = true;
+    }
+    in_graphs |= one.in_table && one.in_graph();
+  }
+  lock.unlock();
+  if (removed) change_entries([](Workspace&) {});
+  return in_graphs;
 }
 
 void Workspaces::follow_graphs(Heap& heap) {
@@ -195,18 +200,16 @@ void Workspaces::follow_graphs(Heap& heap) {
 void Workspaces::follow_graphs(Heap& heap, const Choice& in_use) {
   const PrivatePools& pools = heap.private_pools();
   const auto captured = [&](const Workspace& one) {
-    return one.heap == &heap && one.in_graph() && !pools.capturing(one.graph) && !in_use(one);
+    if (one.heap != &heap || !one.in_graph() || in_use(one)) return false;
+    // A foreign capture is known to be over only once its graph has gone.
+    return one.graph == kForeignGraphs ? pools.users(one.graph) == 0
+                                       : !heap.driver().captures().under_way(one.graph);
   };
-  change_entries([&](Workspace& one) {
-    if (captured(one)) one.place = Place::kNowhere;
-    if (one.heap == &heap && one.place == Place::kAside && !pools.capturing()) {
-      one.place = Place::kTable;
-    }
-  });
+  change_entries([&](Workspace& one) { one.in_table = !captured(one); });
   {
     std::lock_guard lock(mutex_);
     for (Workspace& one : all_) {
-      if (captured(one) && one.place == Place::kNowhere) one.thread = 0;
+      if (captured(one) && !one.in_table) one.thread = 0;
     }
   }
   free_all(extract([&](const Workspace& one) {
@@ -221,7 +224,8 @@ void Workspaces::free_into_pool(Heap& heap, PoolId graph) {
 }
 
 void Workspaces::make_room(Heap& heap, Thread thread, StreamHandle stream, bool urgent) {
-  if (heap.private_pools().capturing()) return;
+  Captures& captures = heap.driver().captures();
+  if (captures.under_way()) return;
   if (!urgent) {
     std::lock_guard lock(mutex_);
     const auto habits = habits_.find(thread);
@@ -236,7 +240,7 @@ void Workspaces::make_room(Heap& heap, Thread thread, StreamHandle stream, bool 
   }
   {
     std::lock_guard lock(mutex_);
-    if (const std::unique_lock not_capturing = heap.private_pools().try_to_keep_from_capturing()) {
+    if (const Captures::Pause pause = captures.try_pause()) {
       for (Workspace* spare : spares_by_age(heap)) check_spare(*spare);
     }
   }
@@ -247,7 +251,7 @@ void Workspaces::make_room(Heap& heap, Thread thread, StreamHandle stream, bool 
 }
 
 void Workspaces::empty_cache(Heap& heap, Thread thread) {
-  heap.end_failed_captures();
+  heap.private_pools().end_failed_captures();
   follow_graphs(heap);
   give_up_own(thread, [&](const Workspace& one) { return one.heap == &heap; });
   free_spares_after_waiting(heap);
@@ -284,8 +288,7 @@ void Workspaces::thread_ended(Thread thread) {
     std::lock_guard lock(mutex_);
     for (Workspace& one : all_) {
       if (one.thread != thread) continue;
-      if (!one.in_graph()) give_up(one, thread);
-      one.place = Place::kNowhere;
+      give_up(one, thread);
       one.thread = 0;
     }
     habits_.erase(thread);

@@ -2,8 +2,8 @@
 // Thread-safe. docs/cublas.md has the rules as a user sees them.
 //
 // PyTorch keeps a table with an entry for each thread's handle and stream. We hear when a look-up
-// misses and when an entry is erased, and never of a hit. So only a workspace's own thread knows
-// that it is not between a look-up and a launch, and nothing is taken from a thread by another.
+// begins or misses and when an entry is erased, and never of the launch. So only a workspace's own
+// thread knows that it is not about to use it, and nothing is taken from a thread by another.
 //
 // Outside graphs a workspace is a block of kNoStream. Once given up it is a spare, which serves its
 // last stream at once and any other when that one has passed.
@@ -21,17 +21,16 @@ class Workspaces {
   using Entry = uint64_t;
   using Thread = uint64_t;
 
-  enum class Place { kTable, kAside, kNowhere };
-
   // PyTorch's side. It is called with no lock of ours held.
   class Client {
    public:
     virtual ~Client() = default;
 
-    virtual Address allocate(Heap& heap, size_t bytes, StreamHandle stream) = 0;
+    virtual Address allocate(Heap& heap, size_t bytes, StreamHandle stream,
+                             Placement placement) = 0;
     virtual void free(Address address) noexcept = 0;
-    // Moves each entry that is in the table or set aside to its `place`, with no look-up between.
-    virtual void move_entries(const std::function<Place(Entry)>& place) = 0;
+    // Removes the entries that `stays` refuses, with no look-up between.
+    virtual void filter_entries(const std::function<bool(Entry)>& stays) = 0;
   };
 
   struct Miss {
@@ -70,10 +69,10 @@ class Workspaces {
   // `by` has erased an entry, and may hold the table's lock.
   void erased(Entry entry, Thread by) noexcept;
 
-  // Any stream may join a capture, so this sets every entry aside, except that it leaves the
-  // threads which `undisturbed` names their entries for other streams than `stream`.
-  void begin_capture(Heap& heap, StreamHandle stream,
-                     const std::function<bool(Thread)>& undisturbed);
+  // `thread` is about to look up its workspace for `stream`, which is being captured into `graph`
+  // or not at all. Removes an entry that is not for that, so that the look-up misses. Returns
+  // whether the thread may still have an entry of some graph's.
+  bool before_look_up(Heap& heap, Thread thread, StreamHandle stream, PoolId graph);
   // Catches up with the captures that have ended and the graphs that have gone.
   void follow_graphs(Heap& heap);
   // Makes a pool's workspaces free blocks of it, for cudagraph trees, who must know of all that is
@@ -101,11 +100,11 @@ class Workspaces {
  private:
   struct Workspace : View {
     bool in_graph() const { return graph != kDefaultPool; }
-    bool is_spare() const { return place == Place::kNowhere && !in_graph(); }
+    bool is_spare() const { return !in_table && !in_graph(); }
 
     Heap* heap;
     bool stream_lasts;
-    Place place = Place::kTable;
+    bool in_table = true;
     bool kept = false;
     // For a spare: a point behind its last use, until that is passed.
     Streams::Event fence = nullptr;

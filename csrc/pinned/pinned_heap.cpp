@@ -21,8 +21,9 @@ size_t pinned_extent_size(size_t block_size, size_t reserved, size_t page) {
 
 }  // namespace
 
-PinnedHeap::PinnedHeap(Driver& gpu, size_t idle_limit)
+PinnedHeap::PinnedHeap(Driver& gpu, size_t idle_limit, PoolsOf pools_of)
     : driver_(*gpu.streams()),
+      pools_of_(std::move(pools_of)),
       waiting_(marks_),
       pools_{Pool(nullptr, {}, SizeClass::kSmall), Pool(nullptr, {}, SizeClass::kLarge)},
       devices_{&gpu},
@@ -31,21 +32,30 @@ PinnedHeap::PinnedHeap(Driver& gpu, size_t idle_limit)
       retirer_("ipcrc-pinned",
                [this] { return retire_passed() ? Clock::now() + kRetireStep : kNever; }) {}
 
-Address PinnedHeap::allocate(size_t bytes, StreamHandle stream) {
+Address PinnedHeap::allocate(size_t bytes, std::optional<Stream> current) {
   if (bytes > FreeLists::kLargestSize) {
     throw OutOfPinnedMemory("Host out of memory. Tried to pin " + format_size(bytes) +
                             ", which no machine has. Check the tensor's size.");
   }
   // Large buffers start on a page, as programs that read files straight into them expect.
   const size_t size = round_up(bytes, bytes > kMiB ? driver_.granularity() : kBlockAlignment);
-  end_failed_captures();
-  const PoolId graph = graphs_.graph_of(stream);
+  const std::optional<Graph> graph = current ? graph_of(*current) : std::nullopt;
   const Address address = take(size, graph, Fit::kSparing);
   return address != 0 ? address : allocate_slowly(size, graph);
 }
 
-Address PinnedHeap::take(size_t size, PoolId graph, Fit fit) {
+std::optional<PinnedHeap::Graph> PinnedHeap::graph_of(Stream stream) {
+  if (!is_capturing(stream)) return std::nullopt;
+  PrivatePools& pools = pools_of_(*stream.driver);
+  const PoolId id = pools.graph_of(stream.handle);
   std::lock_guard lock(mutex_);
+  devices_.insert(stream.driver);
+  return id != kDefaultPool ? std::optional(Graph{&pools, id}) : std::nullopt;
+}
+
+Address PinnedHeap::take(size_t size, std::optional<Graph> graph, Fit fit) {
+  std::lock_guard lock(mutex_);
+  if (const Address address = graph ? reuse_temporary(size, *graph) : 0) return address;
   Pool& pool = pool_for(size);
   if (pool.size_class() == SizeClass::kLarge && fit == Fit::kSparing &&
       pool.fit_for(size) / kMostPinnedByOneBlock > size) {
@@ -56,8 +66,19 @@ Address PinnedHeap::take(size_t size, PoolId graph, Fit fit) {
   return block != nullptr ? hand_out(*block, graph) : 0;
 }
 
-Address PinnedHeap::hand_out(Block& block, PoolId graph) {
-  if (graph != kDefaultPool) replayed_[&block].insert(graph);
+Address PinnedHeap::reuse_temporary(size_t size, Graph graph) {
+  const auto entry = temporaries_.lower_bound({graph, size, nullptr});
+  if (entry == temporaries_.end()) return 0;
+  const auto [its_graph, its_size, block] = *entry;
+  if (its_graph != graph || its_size / 2 > size) return 0;
+  temporaries_.erase(entry);
+  block->state = Block::State::kLive;
+  stats_.live_bytes.raise(block->size);
+  return block->address;
+}
+
+Address PinnedHeap::hand_out(Block& block, std::optional<Graph> graph) {
+  if (graph) captured_[&block].graphs.insert(*graph);
   stats_.live_bytes.raise(block.size);
   stats_.active_bytes.raise(block.size);
   stats_.active_blocks.raise(1);
@@ -65,16 +86,17 @@ Address PinnedHeap::hand_out(Block& block, PoolId graph) {
   return block.address;
 }
 
-Address PinnedHeap::allocate_slowly(size_t size, PoolId graph) {
+Address PinnedHeap::allocate_slowly(size_t size, std::optional<Graph> graph) {
   std::string obstacle;
+  // Foreign captures and those that fail end unannounced.
+  if (!graph) follow_graphs();
   retire_passed();
   if (const Address address = take(size, graph, Fit::kSparing)) return address;
   if (const Address address = grow(size, graph, obstacle)) return address;
   if (const Address address = take(size, graph, Fit::kAny)) return address;
 
   if (size <= driver_.capacity().total) {
-    if (const std::unique_lock not_capturing = keep_from_capturing()) wait_for_devices();
-    retire_passed();
+    if (Pauses pauses; wait_for_devices(pauses)) retire_passed();
     if (const Address address = take(size, graph, Fit::kAny)) return address;
     trim(kAll);
     if (const Address address = grow(size, graph, obstacle)) return address;
@@ -87,7 +109,7 @@ Address PinnedHeap::allocate_slowly(size_t size, PoolId graph) {
 }
 
 // Pinning is slow, and meanwhile other threads go on with the blocks that there are.
-Address PinnedHeap::grow(size_t size, PoolId graph, std::string& obstacle) {
+Address PinnedHeap::grow(size_t size, std::optional<Graph> graph, std::string& obstacle) {
   std::lock_guard growing(growing_mutex_);
   if (const Address address = take(size, graph, Fit::kSparing)) return address;
   std::unique_lock lock(mutex_);
@@ -138,14 +160,16 @@ Pool* PinnedHeap::pool_around(Address address) {
 }
 
 bool PinnedHeap::record_stream(Address address, Stream stream) {
-  const PoolId graph = graphs_.graph_of(stream.handle);
+  const std::optional<Graph> graph = graph_of(stream);
   std::lock_guard lock(mutex_);
   Pool* pool = pool_around(address);
   Block* block = pool ? pool->find_around(address) : nullptr;
   if (block == nullptr || block->state != Block::State::kLive) return false;
   devices_.insert(stream.driver);
-  if (graph != kDefaultPool) {
-    replayed_[block].insert(graph);
+  if (graph) {
+    Captured& captured = captured_[block];
+    captured.graphs.insert(*graph);
+    captured.used = true;
   } else {
     if (!block->extras) block->extras = std::make_unique<Block::Extras>();
     block->extras->other_streams.add(stream);
@@ -187,60 +211,38 @@ bool PinnedHeap::retire_passed() {
 
 // The block is dropped, and no stream's queue has a use of it.
 void PinnedHeap::retire(Block& block) {
-  const auto graphs = replayed_.find(&block);
-  if (graphs != replayed_.end() && !graphs->second.empty()) return;
+  const auto entry = captured_.find(&block);
+  if (entry != captured_.end() && !entry->second.graphs.empty()) {
+    const Captured& captured = entry->second;
+    if (!captured.used) temporaries_.emplace(*captured.graphs.begin(), block.size, &block);
+    return;
+  }
   stats_.active_bytes.lower(block.size);
   stats_.active_blocks.lower(1);
-  if (graphs == replayed_.end()) {
+  if (entry == captured_.end()) {
     block.pool->put_back(block);
   } else {
-    replayed_.erase(graphs);
+    captured_.erase(entry);
     orphans_.push_back(&block);
   }
   note_idle();
 }
 
-void PinnedHeap::begin_capture(PoolId graph, PrivatePools::Filter filter, Stream current) {
-  end_failed_captures();
-  graphs_.begin_route(graph, std::move(filter), current);
-  std::lock_guard lock(mutex_);
-  between_routes_ = false;
-  devices_.insert(current.driver);
-}
-
-bool PinnedHeap::end_capture(PoolId graph, Stream current) {
-  if (is_capturing(current)) {
-    std::lock_guard lock(mutex_);
-    between_routes_ = true;
-  }
-  const bool ended = graphs_.end_route(graph);
-  follow_graphs();
-  return ended;
-}
-
-void PinnedHeap::release_graph(PoolId graph) {
-  graphs_.release(graph);
-  follow_graphs();
-}
-
-std::unique_lock<std::mutex> PinnedHeap::keep_from_capturing() {
-  std::unique_lock not_capturing = graphs_.keep_from_capturing();
-  std::lock_guard lock(mutex_);
-  if (between_routes_) return {};
-  return not_capturing;
-}
-
-void PinnedHeap::end_failed_captures() {
-  if (graphs_.end_failed_captures()) follow_graphs();
-}
-
 void PinnedHeap::follow_graphs() {
   {
     std::lock_guard lock(mutex_);
-    for (auto next = replayed_.begin(); next != replayed_.end();) {
-      auto& [block, graphs] = *next++;
-      std::erase_if(graphs, [this](PoolId graph) { return graphs_.users(graph) == 0; });
-      if (block->state == Block::State::kDropped && !block->awaits_streams) retire(*block);
+    std::map<Graph, bool> gone;
+    const auto has_gone = [&gone](Graph graph) {
+      const auto [entry, is_new] = gone.try_emplace(graph);
+      if (is_new) graph.pools->end_failed_captures();
+      if (is_new) entry->second = graph.pools->users(graph.id) == 0;
+      return entry->second;
+    };
+    std::erase_if(temporaries_, [&](const auto& entry) { return has_gone(std::get<0>(entry)); });
+    for (auto next = captured_.begin(); next != captured_.end();) {
+      auto& [block, captured] = *next++;
+      const bool freed = std::erase_if(captured.graphs, has_gone) > 0 && captured.graphs.empty();
+      if (freed && block->state == Block::State::kDropped && !block->awaits_streams) retire(*block);
     }
   }
   std::lock_guard waiting(waiting_mutex_);
@@ -248,15 +250,18 @@ void PinnedHeap::follow_graphs() {
   if (waiting_.needs_polling()) retirer_.ring_by(Clock::now() + kRetireStep);
 }
 
-// No capture may be under way.
-void PinnedHeap::wait_for_devices() {
+bool PinnedHeap::wait_for_devices(Pauses& pauses) {
   std::unique_lock lock(mutex_);
-  const std::vector<Block*> orphans = std::exchange(orphans_, {});
   const std::set<Driver*> devices = devices_;
+  for (Driver* device : devices) {
+    if (!pauses.emplace_back(device->captures().try_pause())) return false;
+  }
+  const std::vector<Block*> orphans = std::exchange(orphans_, {});
   lock.unlock();
   for (Driver* device : devices) device->streams()->synchronize();
   lock.lock();
   for (Block* block : orphans) block->pool->put_back(*block);
+  return true;
 }
 
 void PinnedHeap::note_idle() {
@@ -271,13 +276,13 @@ std::optional<Pool::FreeExtent> PinnedHeap::largest_free_extent() {
 }
 
 std::optional<size_t> PinnedHeap::trim(size_t bytes) {
-  const std::unique_lock not_capturing = keep_from_capturing();
-  if (!not_capturing) return std::nullopt;
+  std::lock_guard trimming(trimming_mutex_);
   std::unique_lock lock(mutex_);
   if (orphans_.empty() && !largest_free_extent()) return 0;
   lock.unlock();
   // Unpinning would wait too, but it holds up every launch while it does.
-  wait_for_devices();
+  Pauses pauses;
+  if (!wait_for_devices(pauses)) return std::nullopt;
   retire_passed();
   lock.lock();
 
@@ -321,7 +326,7 @@ Time PinnedHeap::trim_excess() {
 }
 
 void PinnedHeap::empty_cache() {
-  end_failed_captures();
+  follow_graphs();
   retire_passed();
   trim(kAll);
 }

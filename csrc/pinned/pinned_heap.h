@@ -23,22 +23,23 @@ class OutOfPinnedMemory : public std::runtime_error {
 
 class PinnedHeap {
  public:
-  // Its threads start at first need.
-  PinnedHeap(Driver& gpu, size_t idle_limit);
+  // Gives the pools of a device on which a stream is capturing.
+  using PoolsOf = std::function<PrivatePools&(Driver&)>;
+  static constexpr size_t kNoLimit = SIZE_MAX;
 
-  // `bytes` is not 0. `stream` is the caller's, and may be kNoStream unless routing().
-  Address allocate(size_t bytes, StreamHandle stream = kNoStream);
+  // Its threads start at first need.
+  PinnedHeap(Driver& gpu, size_t idle_limit, PoolsOf pools_of);
+
+  // `bytes` is not 0. `current` is the caller's stream, and matters only during a capture.
+  Address allocate(size_t bytes, std::optional<Stream> current = std::nullopt);
   // Does nothing unless a live block starts at `address`.
   void free(Address address);
   // Returns false unless `address` lies in a live block.
   bool record_stream(Address address, Stream stream);
 
-  // A block that is allocated or used on a capturing stream lasts until the graph's pool has gone.
-  bool routing() const { return graphs_.routing(); }
-  void begin_capture(PoolId graph, PrivatePools::Filter filter, Stream current);
-  // Returns false if none had begun.
-  bool end_capture(PoolId graph, Stream current);
-  void release_graph(PoolId graph);
+  // A block that is allocated or used on a capturing stream is kept until the graph's pool has
+  // gone. This catches up with the captures that have ended and the pools that have gone.
+  void follow_graphs();
 
   // Gives back every wholly idle extent, which waits for running kernels. During a capture it does
   // nothing.
@@ -59,16 +60,32 @@ class PinnedHeap {
   enum class Fit { kSparing, kAny };
   static constexpr size_t kAll = SIZE_MAX;
 
-  Address take(size_t size, PoolId graph, Fit fit);
-  Address allocate_slowly(size_t size, PoolId graph);
-  Address grow(size_t size, PoolId graph, std::string& obstacle);
-  // See PrivatePools::keep_from_capturing().
-  std::unique_lock<std::mutex> keep_from_capturing();
-  void end_failed_captures();
-  void follow_graphs();
+  using Pauses = std::vector<Captures::Pause>;
+
+  // The pool of some graphs.
+  struct Graph {
+    PrivatePools* pools;
+    PoolId id;
+
+    auto operator<=>(const Graph&) const = default;
+  };
+
+  // Why a block is kept for graphs.
+  struct Captured {
+    std::set<Graph> graphs;
+    // Whether one of them has recorded a copy of it. If not, it is only a temporary of the pool
+    // that it was allocated in, which later captures into that pool may have.
+    bool used = false;
+  };
+
+  std::optional<Graph> graph_of(Stream stream);
+  Address take(size_t size, std::optional<Graph> graph, Fit fit);
+  Address allocate_slowly(size_t size, std::optional<Graph> graph);
+  Address grow(size_t size, std::optional<Graph> graph, std::string& obstacle);
   // Returns whether more may follow.
   bool retire_passed();
-  void wait_for_devices();
+  // Returns false during a capture. Otherwise none can begin while `pauses` lasts.
+  bool wait_for_devices(Pauses& pauses);
   // Releases `kAll`, or about `bytes` of what is idle above the limit. Returns how much that was,
   // or nothing during a capture.
   std::optional<size_t> trim(size_t bytes);
@@ -78,15 +95,18 @@ class PinnedHeap {
   // These need `mutex_`.
   Pool& pool_for(size_t size) { return pools_[static_cast<size_t>(size_class_of(size))]; }
   Pool* pool_around(Address address);
-  Address hand_out(Block& block, PoolId graph);
+  Address reuse_temporary(size_t size, Graph graph);
+  Address hand_out(Block& block, std::optional<Graph> graph);
   void retire(Block& block);
   void note_idle();
   std::optional<Pool::FreeExtent> largest_free_extent();
 
   PinnedDriver driver_;
-  PrivatePools graphs_;
+  const PoolsOf pools_of_;
   Marks marks_;
 
+  // Held while extents are released, so that nobody fails while memory is on its way back.
+  std::mutex trimming_mutex_;
   // Held while the holes of a pool change, or an extent is being made for one.
   std::mutex growing_mutex_;
 
@@ -95,13 +115,13 @@ class PinnedHeap {
 
   std::mutex mutex_;
   std::array<Pool, 2> pools_;
-  // The graphs that may replay a use of a block. An entry outlasts them, until the block is freed.
-  std::map<Block*, std::set<PoolId>> replayed_;
+  // An entry outlasts its graphs, until the block is freed.
+  std::map<Block*, Captured> captured_;
+  // Those of them that are dropped and were never used, by pool and size.
+  std::set<std::tuple<Graph, size_t, Block*>> temporaries_;
   // Idle blocks whose graphs have gone. A last replay may still be running, on any stream.
   std::vector<Block*> orphans_;
   std::set<Driver*> devices_;
-  // At a conditional node a capture ends its route and begins another, and goes on meanwhile.
-  bool between_routes_ = false;
   IdleWatch watch_;
   PinnedStats stats_;
 

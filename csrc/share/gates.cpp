@@ -23,6 +23,8 @@ void Gates::hold_back(Stream stream, std::shared_ptr<const PeerRecords> peer,
   if (reached >= mark.value) return;
   if (mark.value - reached > UINT32_MAX) throw bad_message("waits for a mark that was never made");
 
+  Streams& streams = *stream.driver->streams();
+  const StreamKey waiter{&streams, streams.id(stream.handle)};
   std::unique_lock lock(mutex_);
   if (!thread_.joinable()) {
     free_words_.resize(Words::kCount);
@@ -39,20 +41,26 @@ void Gates::hold_back(Stream stream, std::shared_ptr<const PeerRecords> peer,
     }
     const uint32_t word = free_words_.back();
     const uint64_t offset = words_[word].load(std::memory_order_relaxed) - reached;
-    entry =
-        gates_.emplace(key, Gate{std::move(peer), word, offset, reached, 0, Clock::now()}).first;
+    entry = gates_.emplace(key, Gate{std::move(peer), word, offset, reached, 0, Clock::now(), {}})
+                .first;
     free_words_.pop_back();
     changed_.notify_all();
   }
   Gate& gate = entry->second;
-  if (gate.reached >= mark.value) return;
+  // All the tensors of a ticket have one mark, and a wait for each would fill the stream.
+  if (std::max(gate.reached, gate.queued[waiter]) >= mark.value) return;
   gate.wanted = std::max(gate.wanted, mark.value);
   const uint32_t word = gate.word;
   const uint64_t value = mark.value + gate.offset;
   lock.unlock();
 
-  Streams& streams = *stream.driver->streams();
   streams.wait_word(stream.handle, words_.address_for(streams, word), value);
+  // Only now, or another thread could skip its wait and launch ahead of this one.
+  lock.lock();
+  if (entry = gates_.find(key); entry != gates_.end()) {
+    uint64_t& queued = entry->second.queued[waiter];
+    queued = std::max(queued, mark.value);
+  }
 }
 
 void Gates::run() {

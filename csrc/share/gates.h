@@ -17,7 +17,7 @@ class Gates {
   explicit Gates(Duration patience) : patience_(patience) {}
   ~Gates();
 
-  // Does not block. `stream` is not capturing.
+  // Queues at most one command. `stream` is not capturing.
   void hold_back(Stream stream, std::shared_ptr<const PeerRecords> peer, const PeerMark& mark);
   // For a mark whose maker ended before we could map its counters.
   void give_up(const Peer& peer);
@@ -26,6 +26,8 @@ class Gates {
   uint64_t given_up() const { return given_up_.load(std::memory_order_relaxed); }
 
  private:
+  using StreamKey = std::pair<Streams*, uint64_t>;
+
   struct Gate {
     std::shared_ptr<const PeerRecords> peer;
     uint32_t word;
@@ -34,6 +36,8 @@ class Gates {
     uint64_t reached;
     uint64_t wanted;
     Time moved_at;
+    // The highest mark that each stream waits for already.
+    std::map<StreamKey, uint64_t> queued;
   };
   using Key = std::pair<const PeerRecords*, uint64_t>;
 

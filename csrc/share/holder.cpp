@@ -136,6 +136,7 @@ void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time dea
                        "this tensor is still being written by its sender, and a graph can't "
                        "capture the wait for that. Open it before the capture begins.");
     }
+    marks_.relay_all();
     gates_.hold_back(stream, peer, mark);
     std::lock_guard lock(mutex_);
     hold.add_awaited({peer, mark});
@@ -330,10 +331,6 @@ std::vector<std::shared_ptr<Account>> Holder::all_accounts() {
 void Holder::release_idle_imports() {
   tick();
   for (const auto& account : all_accounts()) account->remote.imports().release_idle();
-}
-
-void Holder::grant_to_peers(Driver& home) {
-  for (const auto& account : all_accounts()) account->remote.imports().grant_to_peers(home);
 }
 
 void Holder::count_into(Census& census) {

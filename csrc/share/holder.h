@@ -61,7 +61,6 @@ class Holder {
   // See Waitlist::resume_after_capture().
   void resume_after_capture();
   void release_idle_imports();
-  void grant_to_peers(Driver& home);
 
   size_t revoke_older_than(Duration age);
   size_t unopened();

@@ -91,8 +91,8 @@ std::vector<Offer> Imports::offer(const Cover& cover) {
   std::vector<Offer> offers;
   for (const auto& import : cover) {
     offers.push_back(
-        {import->record_, [this, import] {
-           std::lock_guard lock(mutex_);
+        {import->record_, [self = shared_from_this(), import] {
+           std::lock_guard lock(self->mutex_);
            if (import->file_) return Descriptor::duplicate(import->file_.get());
            throw ShareError(
                ShareError::Kind::kPeerGone,
@@ -125,13 +125,6 @@ void Imports::release_idle(Range range) {
   std::lock_guard lock(mutex_);
   // A new cover is made only under the lock, or from another cover.
   unmap_if(range, [](const auto& import) { return import.use_count() == 1; });
-}
-
-void Imports::grant_to_peers(Driver& driver) {
-  std::lock_guard lock(mutex_);
-  for (const auto& [address, import] : imports_) {
-    if (&import->driver_ == &driver) driver.grant(import->mapping_->range());
-  }
 }
 
 size_t Imports::mapped_bytes(const Driver& driver) {

@@ -46,7 +46,7 @@ class Import {
   Descriptor file_;
 };
 
-class Imports {
+class Imports : public std::enable_shared_from_this<Imports> {
  public:
   // Whether `cover` is exactly what lies under `block`.
   static bool covers(std::span<const std::shared_ptr<Import>> cover, const BlockRef& block);
@@ -58,12 +58,12 @@ class Imports {
   // Maps an extent of `arena`, in place of any that the owner had there before.
   std::shared_ptr<Import> add(Driver& driver, Range arena, const ExtentRecord& record,
                               Descriptor file);
+  // The offers keep this cache alive, which must be owned by a shared_ptr.
   std::vector<Offer> offer(const Cover& cover);
 
   void forget(const ExtentRecord& record);
   // Unmaps the extents under `range` that are in no cover.
   void release_idle(Range range = {0, SIZE_MAX});
-  void grant_to_peers(Driver& driver);
   size_t mapped_bytes(const Driver& driver);
 
  private:

@@ -116,7 +116,7 @@ std::vector<Message> Node::send(std::span<const Outgoing> outgoing, uint32_t rea
     for (const auto& [bytes, driver] : outgoing) {
       if (driver != stream.driver) {
         stream = platform_.current_stream(*driver);
-        mark = marks_.mark(stream);
+        mark = marks_.mark_for_peer(stream);
         if (!mark) {
           throw ShareError(ShareError::Kind::kOther,
                            "a tensor can't be sent while its stream is capturing a graph, because "
@@ -327,9 +327,7 @@ void Node::capture_ended() {
 }
 
 void Node::enable_peer_access(Driver& home, Driver& peer) {
-  if (!home.add_peer(peer)) return;
-  if (Heap* heap = find_heap(home.index())) heap->grant_to_peers();
-  if (Sharing* sharing = sharing_if_started()) sharing->holder.grant_to_peers(home);
+  home.add_peer(peer);
 }
 
 void Node::stop_serving() {

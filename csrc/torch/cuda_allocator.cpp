@@ -3,15 +3,19 @@
 #include <c10/util/env.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
+#include "driver/report.h"
 #include "heap/checkpoint.h"
 #include "torch/cuda_blas_tables.h"
 #include "torch/cuda_blocks.h"
 #include "torch/cuda_foreign.h"
 #include "torch/cuda_history.h"
+#include "torch/cuda_malloc_hook.h"
 #include "torch/cuda_pinned.h"
 #include "torch/cuda_reports.h"
+#include "torch/cuda_uncached.h"
 #include "torch/cuda_workspaces.h"
 #include "torch/runtime.h"
+#include "torch/stock_relay.h"
 #include "torch/versions.h"
 
 namespace ipcrc {
@@ -27,7 +31,7 @@ struct PoolState : cca::AllocatorState {
 };
 
 void free_uncached(void* pointer) noexcept {
-  cudaFree(pointer);
+  free_if_uncached(pointer);
 }
 
 // The stock allocator, if the pool has an allocator of its own.
@@ -52,6 +56,17 @@ Heap& heap_without_workspaces(DeviceIndex device, PoolId pool) {
   return heap;
 }
 
+// Leaves PyTorch's tensors to the allocator that we replaced, for the hook to see.
+void stand_aside(const std::string& hook, int devices) {
+  report(hook +
+         " takes over cudaMalloc, so PyTorch's own allocator stays in charge, and sends this "
+         "process's tensors. Remove it from LD_PRELOAD to use ours.");
+  cca::CUDAAllocator& stock = ForeignMemory::get().replaced();
+  stock.init(devices);
+  cca::allocator.store(&stock);
+  relay_unless_installed();
+}
+
 class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllocator {
  public:
   CudaAllocator()
@@ -65,9 +80,13 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   std::string name() override { return "ipcrc"; }
 
   // change_current_allocator() only stores a pointer, so the installing is finished here.
-  void init(int) override {
-    c10::SetAllocator(c10::kCUDA, this);
+  void init(int devices) override {
     install_companions();
+    if (const std::optional<std::string>& hook = cuda_malloc_hook())
+      return stand_aside(*hook, devices);
+    c10::SetAllocator(c10::kCUDA, this);
+    configured_companions.workspaces =
+        configured_companions.workspaces && watch_workspace_lookups();
     initialized_ = true;
   }
 
@@ -76,8 +95,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   c10::DataPtr allocate(size_t size) override {
     const DeviceIndex device = allocating_device();
     if (!isEnabled()) {
-      void* data = nullptr;
-      C10_CUDA_CHECK(cudaMalloc(&data, size));
+      void* data = allocate_uncached(size);
       return {data, data, &free_uncached, {c10::kCUDA, device}};
     }
     if (configured_companions.workspaces && BlasLookup::is_at(__builtin_return_address(0)) &&
@@ -91,7 +109,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
     return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream());
   }
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-    return allocate_cuda(allocating_device(), size, stream);
+    return isEnabled() ? allocate_cuda(allocating_device(), size, stream) : allocate_uncached(size);
   }
   void raw_delete(void* pointer) override { free_cuda_or_throw(pointer); }
   c10::DeleterFnPtr raw_deleter() const override {
@@ -109,7 +127,6 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   }
 #endif
 
-  // Without caching each tensor is a cudaMalloc, whose bounds compute-sanitizer can check.
   void enable(bool caching) override { caching_.store(caching, std::memory_order_relaxed); }
   bool isEnabled() const override { return caching_.load(std::memory_order_relaxed); }
 
@@ -363,7 +380,7 @@ const std::shared_ptr<cca::CUDAAllocator>& cuda_allocator() {
 }
 
 bool is_installed() {
-  return cca::get() == cuda_allocator().get();
+  return cca::get() == cuda_allocator().get() && !cuda_malloc_hook();
 }
 
 bool can_install() {
@@ -376,14 +393,13 @@ void begin_route(DeviceIndex device, PoolId pool, std::function<bool(cudaStream_
     node().capture_ended();
     follow_graphs(heap);
   }
-  const StreamHandle current = c10::cuda::getCurrentCUDAStream(device).stream();
-  const bool is_capture =
-      heap.private_pools().begin_route(pool,
-                                       [filter = std::move(filter)](StreamHandle stream) {
-                                         return filter(static_cast<cudaStream_t>(stream));
-                                       },
-                                       {&heap.driver(), current});
-  if (is_capture) set_workspaces_aside(heap, current);
+  const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
+  heap.private_pools().begin_route(
+      pool,
+      [filter = std::move(filter)](StreamHandle stream) {
+        return filter(static_cast<cudaStream_t>(stream));
+      },
+      current.stream(), is_pytorchs_own(current));
   ForeignMemory::get().follow_captures(heap);
 }
 

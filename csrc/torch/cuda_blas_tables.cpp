@@ -1,17 +1,24 @@
 #include "torch/cuda_blas_tables.h"
 
-#include <c10/util/env.h>
 #include <dlfcn.h>
 #include <unwind.h>
 
 #include <map>
 #include <shared_mutex>
 
+#include "torch/cuda_call_slots.h"
 #include "torch/versions.h"
 
 // What ATen/cuda/CUDAContextLight.h declares. That needs the headers of cuBLAS, cuSPARSE and
 // cuSOLVER, which many machines lack.
 struct cublasContext;
+
+// Weak, since a build of PyTorch may have cuBLAS inside it. The results are cublasStatus_t.
+extern "C" {
+[[gnu::weak]] C10_IMPORT int cublasGetStream_v2(void* handle, void** stream);
+[[gnu::weak]] C10_IMPORT int cublasSetStream_v2(void* handle, void* stream);
+[[gnu::weak]] C10_IMPORT int cublasSetWorkspace_v2(void* handle, void* workspace, size_t size);
+}
 
 namespace at::cuda {
 
@@ -76,29 +83,41 @@ bool is_in_torch_cuda(const void* code) {
          here.dli_fbase == there.dli_fbase;
 }
 
-// `aside` is guarded by the table's lock.
-void move_entries_of(BlasTable& table, BlasEntries& aside, c10::DeleterFnPtr deleter,
-                     const std::function<Workspaces::Place(Workspaces::Entry)>& place) {
-  using Place = Workspaces::Place;
-  // Declared first, so that the deleters run without the lock.
-  std::vector<BlasEntries::node_type> removed;
+const BlasEntry& our_entry(const BlasEntries::value_type& entry) {
+  return *static_cast<const BlasEntry*>(data_of(entry).get_context());
+}
+
+// The result's deleters must run without the table's lock.
+BlasEntries extract_entries(BlasTable& table, c10::DeleterFnPtr deleter,
+                            const std::function<bool(Workspaces::Entry)>& stays) {
+  BlasEntries removed;
   std::lock_guard lock(table.mutex);
-  std::vector<std::pair<BlasEntries::node_type, Place>> moving;
-  for (BlasEntries* entries : {&table.map, &aside}) {
-    for (auto next = entries->begin(); next != entries->end();) {
-      const auto entry = next++;
-      if (data_of(*entry).get_deleter() != deleter) continue;
-      const Place to = place(address_of(data_of(*entry).get_context()));
-      const Place from = entries == &aside ? Place::kAside : Place::kTable;
-      if (to != from) moving.emplace_back(entries->extract(entry), to);
+  for (auto next = table.map.begin(); next != table.map.end();) {
+    const auto entry = next++;
+    if (data_of(*entry).get_deleter() == deleter && !stays(our_entry(*entry).number)) {
+      removed.insert(table.map.extract(entry));
     }
   }
-  for (auto& [node, to] : moving) {
-    // If the key has a later entry by now, the node comes back.
-    if (to != Place::kNowhere)
-      node = (to == Place::kTable ? table.map : aside).insert(std::move(node)).node;
-    removed.push_back(std::move(node));
-  }
+  return removed;
+}
+
+// A handle has the workspace of the stream that it was last set to.
+void detach_handle(void* handle, void* stream, bool stream_lasts) {
+  void* current = nullptr;
+  if (cublasGetStream_v2 == nullptr || cublasGetStream_v2(handle, &current) != 0) return;
+  if (current != stream) return;
+  // Setting a stream restores cuBLAS's own workspace, but may touch the stream.
+  stream_lasts ? cublasSetStream_v2(handle, stream) : cublasSetWorkspace_v2(handle, nullptr, 0);
+}
+
+// Set before the slots that lead to it.
+void (*before_lookup)() noexcept = nullptr;
+
+// Every look-up begins by asking for its table.
+template <BlasTable& (*table)()>
+BlasTable& watched() {
+  before_lookup();
+  return table();
 }
 
 }  // namespace
@@ -120,16 +139,27 @@ bool BlasLookup::inspect(const void* caller) {
   return found;
 }
 
-bool BlasLookup::needs_entry_to_stay() {
-  return !IPCRC_HAS_BARE_BLAS_HANDLE &&
-         c10::utils::check_env("TORCH_CUBLASLT_UNIFIED_WORKSPACE") == true;
+bool BlasLookup::watch(void (*before)() noexcept) {
+  constexpr auto blas = &at::cuda::cublas_handle_stream_to_workspace;
+  constexpr auto blas_lt = &at::cuda::cublaslt_handle_stream_to_workspace;
+  void** const blas_slot = call_slot_of(reinterpret_cast<void*>(blas));
+  void** const blas_lt_slot = call_slot_of(reinterpret_cast<void*>(blas_lt));
+  if (blas_slot == nullptr || blas_lt_slot == nullptr) return false;
+  before_lookup = before;
+  *blas_slot = reinterpret_cast<void*>(&watched<blas>);
+  *blas_lt_slot = reinterpret_cast<void*>(&watched<blas_lt>);
+  return true;
 }
 
-void move_blas_entries(c10::DeleterFnPtr deleter,
-                       const std::function<Workspaces::Place(Workspaces::Entry)>& place) {
-  static auto& aside = *new std::array<BlasEntries, 2>;
-  move_entries_of(at::cuda::cublas_handle_stream_to_workspace(), aside[0], deleter, place);
-  move_entries_of(at::cuda::cublaslt_handle_stream_to_workspace(), aside[1], deleter, place);
+void filter_blas_entries(c10::DeleterFnPtr deleter, Workspaces::Thread caller,
+                         const std::function<bool(Workspaces::Entry)>& stays) {
+  for (const auto& entry :
+       extract_entries(at::cuda::cublas_handle_stream_to_workspace(), deleter, stays)) {
+    const auto [handle, stream] = entry.first;
+    const BlasEntry& ours = our_entry(entry);
+    if (ours.thread == caller) detach_handle(handle, stream, ours.stream_lasts);
+  }
+  extract_entries(at::cuda::cublaslt_handle_stream_to_workspace(), deleter, stays);
 }
 
 void clear_blas_tables() {

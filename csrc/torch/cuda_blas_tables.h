@@ -20,8 +20,9 @@ class BlasLookup {
     return others_[slot_of(caller)].load(std::memory_order_relaxed) != caller && inspect(caller);
   }
 
-  // Whether it raises if another thread removes an entry that it has just found.
-  static bool needs_entry_to_stay();
+  // Has `before` called as each look-up begins, with no lock held, and at times when none does.
+  // Returns false, and changes nothing, if this build of PyTorch does not allow it.
+  static bool watch(void (*before)() noexcept);
 
  private:
   static constexpr unsigned kSlotBits = 10;
@@ -34,9 +35,17 @@ class BlasLookup {
   static inline std::atomic<const void*> others_[1 << kSlotBits];
 };
 
-// Our entries are those with this deleter, and have their number as their context.
-void move_blas_entries(c10::DeleterFnPtr deleter,
-                       const std::function<Workspaces::Place(Workspaces::Entry)>& place);
+// The context of each of our entries.
+struct BlasEntry {
+  Workspaces::Entry number;
+  Workspaces::Thread thread;
+  bool stream_lasts;
+};
+
+// Removes those of the entries with this deleter that `stays` refuses. A handle of `caller`'s that
+// still points at such a workspace goes back to cuBLAS's own, since a program may keep a handle.
+void filter_blas_entries(c10::DeleterFnPtr deleter, Workspaces::Thread caller,
+                         const std::function<bool(Workspaces::Entry)>& stays);
 // Erases every entry, ours or not.
 void clear_blas_tables();
 

@@ -5,6 +5,7 @@
 #include "driver/cuda_driver.h"
 #include "torch/cuda_foreign.h"
 #include "torch/cuda_history.h"
+#include "torch/cuda_uncached.h"
 #include "torch/runtime.h"
 #include "torch/versions.h"
 
@@ -133,7 +134,7 @@ void* allocate_cuda_at(c10::DeviceIndex device, void* address, size_t size, cuda
 void free_cuda_or_throw(void* pointer) {
   Heap* heap = Heap::of(address_of(pointer));
   if (heap == nullptr) {
-    if (pointer == nullptr) return;
+    if (pointer == nullptr || free_if_uncached(pointer)) return;
     if (cca::CUDAAllocator* stock = ForeignMemory::get().stock_if_started()) {
       return stock->raw_delete(pointer);
     }

@@ -108,7 +108,7 @@ void ForeignMemory::follow_captures(Heap& heap) {
   if (!stock_if_started()) return;
   const c10::DeviceIndex device = device_of(heap.driver()).index();
   std::lock_guard lock(mutex_);
-  const bool capturing = heap.private_pools().capturing();
+  const bool capturing = heap.driver().captures().under_way();
   if (capturing && capturing_.insert(device).second) {
     // It is never released: the stock allocator refuses to use a pool again that has had no users.
     stock_.beginAllocateToPool(device, kCaptureStandIn, [](cudaStream_t) { return false; });

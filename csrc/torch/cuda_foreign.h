@@ -14,6 +14,8 @@ class ForeignMemory {
   // The first call must come before we replace the stock allocator.
   static ForeignMemory& get();
 
+  // As it is, whether started or not.
+  cca::CUDAAllocator& replaced() const { return stock_; }
   cca::CUDAAllocator& stock();
   // Acquire: pairs with the release in stock().
   cca::CUDAAllocator* stock_if_started() const {

@@ -60,6 +60,10 @@ Stack History::capture_stack(Occasion occasion) {
   return when_.load() >= needed ? recorder_.load()() : nullptr;
 }
 
+std::shared_ptr<void> History::capture_moment() {
+  return std::make_shared<Moment>();
+}
+
 void History::trace(const TraceEvent& event) {
   using Entry = cca::TraceEntry;
   // In the order of TraceEvent::Action.
@@ -69,15 +73,20 @@ void History::trace(const TraceEvent& event) {
   const c10::Device device = device_of(*event.stream.driver);
   if (!device.is_cuda()) return;
   add(kActions[static_cast<size_t>(event.action)], device.index(), event.range, event.stream.handle,
-      event.pool, event.stack);
+      event.pool, event.stack, *static_cast<const Moment*>(event.moment.get()));
 }
 
 void History::add(cca::TraceEntry::Action action, c10::DeviceIndex device, Range range,
                   void* stream, PoolId pool, const Stack& stack, const std::string& metadata) {
-  cca::TraceEntry entry(action, device, range.start, range.size, stream, pool,
-                        c10::getApproximateTime(),
+  node().journal().flush();
+  add(action, device, range, stream, pool, stack, Moment{.metadata = metadata});
+}
+
+void History::add(cca::TraceEntry::Action action, c10::DeviceIndex device, Range range,
+                  void* stream, PoolId pool, const Stack& stack, const Moment& moment) {
+  cca::TraceEntry entry(action, device, range.start, range.size, stream, pool, moment.time,
                         when_.load() >= cca::RecordContext::ALLOC ? context_of(stack) : nullptr,
-                        compile_contexts().empty() ? "N/A" : compile_contexts().back(), metadata);
+                        moment.compile_context, moment.metadata);
   std::lock_guard lock(mutex_);
   for (const auto& tracker : trackers_) tracker(entry);
   if (!enabled() || std::ranges::count(skipped_, action) > 0) return;

@@ -23,6 +23,7 @@ class History final : public Tracer {
   void add_tracker(cca::AllocatorTraceTracker tracker);
 
   Stack capture_stack(Occasion occasion) override;
+  std::shared_ptr<void> capture_moment() override;
   void trace(const TraceEvent& event) override;
   // For an entry that the heap knows nothing of.
   void add(cca::TraceEntry::Action action, c10::DeviceIndex device, Range range, void* stream,
@@ -34,6 +35,15 @@ class History final : public Tracer {
   void merge_into(cca::SnapshotInfo& snapshot);
 
  private:
+  // When an event happened, and the notes that its thread had then.
+  struct Moment {
+    c10::approx_time_t time = c10::getApproximateTime();
+    std::string compile_context = compile_contexts().empty() ? "N/A" : compile_contexts().back();
+    std::string metadata = user_metadata();
+  };
+
+  void add(cca::TraceEntry::Action action, c10::DeviceIndex device, Range range, void* stream,
+           PoolId pool, const Stack& stack, const Moment& moment);
   void attach_if_needed();
 
   std::atomic<bool> enabled_ = false;

@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include "pinned/pinned_heap.h"
+#include "torch/cuda_blocks.h"
 #include "torch/runtime.h"
 #include "torch/versions.h"
 
@@ -14,7 +15,7 @@ namespace {
 // Never destroyed. A forked child forgets it, and so frees nothing of its parent's.
 std::atomic<PinnedHeap*> current_pinned_heap = nullptr;
 // For a heap that is yet to be made. Relaxed: it orders nothing.
-std::atomic<size_t> first_idle_limit = SIZE_MAX;
+std::atomic<size_t> first_idle_limit = PinnedHeap::kNoLimit;
 
 // Acquire: pairs with the exchange in pinned_heap().
 PinnedHeap* pinned_heap_if_made() {
@@ -26,8 +27,11 @@ PinnedHeap& pinned_heap() {
   if (existing != nullptr) return *existing;
   // Any context will do, and a new one would cost its GPU hundreds of MiB.
   const std::optional<c10::DeviceIndex> used = c10::cuda::getDeviceIndexWithPrimaryContext();
-  auto made = std::make_unique<PinnedHeap>(driver_at(used ? *used : c10::cuda::current_device()),
-                                           first_idle_limit.load(std::memory_order_relaxed));
+  auto made = std::make_unique<PinnedHeap>(
+      driver_at(used ? *used : c10::cuda::current_device()),
+      first_idle_limit.load(std::memory_order_relaxed), [](Driver& gpu) -> PrivatePools& {
+        return cuda_heap(device_of(gpu).index()).private_pools();
+      });
   const bool first =
       current_pinned_heap.compare_exchange_strong(existing, made.get(), std::memory_order_acq_rel);
   return first ? *made.release() : *existing;
@@ -38,6 +42,14 @@ void free_pinned(void* block) noexcept {
     if (PinnedHeap* heap = pinned_heap_if_made()) heap->free(address_of(block));
   } catch (...) {
     // The device is broken or going away. The block is never reused, which is safe.
+  }
+}
+
+void follow_pinned_graphs() {
+  try {
+    if (PinnedHeap* heap = pinned_heap_if_made()) heap->follow_graphs();
+  } catch (const std::runtime_error&) {
+    // This may be a graph's destructor, and the device is broken or going away.
   }
 }
 
@@ -70,8 +82,10 @@ class PinnedAllocator final : public at::HostAllocator {
     if (size == 0) return {nullptr, nullptr, &free_pinned, c10::kCPU};
     PinnedHeap& heap = pinned_heap();
     try {
-      void* block = pointer_at(
-          heap.allocate(size, heap.routing() ? c10::cuda::getCurrentCUDAStream() : kNoStream));
+      void* block =
+          pointer_at(Captures::on_any_device()
+                         ? heap.allocate(size, stream_of(c10::cuda::getCurrentCUDAStream()))
+                         : heap.allocate(size));
       return {block, block, &free_pinned, c10::kCPU};
     } catch (const OutOfPinnedMemory& error) {
       C10_THROW_ERROR(OutOfMemoryError, error.what());
@@ -122,28 +136,10 @@ class PinnedAllocator final : public at::HostAllocator {
     previous_.reset_peak_stats();
   }
 
-  void begin_allocate_to_pool(c10::MempoolId_t pool,
-                              std::function<bool(c10::Stream)> filter) override {
-    const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream();
-    pinned_heap().begin_capture(
-        pool,
-        [filter = std::move(filter), device = current.device_index()](StreamHandle stream) {
-          return filter(
-              c10::cuda::getStreamFromExternal(static_cast<cudaStream_t>(stream), device));
-        },
-        stream_of(current));
-  }
-  void end_allocate_to_pool(c10::MempoolId_t pool) override {
-    TORCH_CHECK(pinned_heap().end_capture(pool, stream_of(c10::cuda::getCurrentCUDAStream())),
-                "pinned allocations are not going to this pool. Begin before ending.");
-  }
-  void release_pool(c10::MempoolId_t pool) override {
-    try {
-      if (PinnedHeap* heap = pinned_heap_if_made()) heap->release_graph(pool);
-    } catch (const std::runtime_error&) {
-      // This is a graph's destructor, and the device is broken or going away.
-    }
-  }
+  // The device's allocator hears of each of these first, and keeps the record.
+  void begin_allocate_to_pool(c10::MempoolId_t, std::function<bool(c10::Stream)>) override {}
+  void end_allocate_to_pool(c10::MempoolId_t) override { follow_pinned_graphs(); }
+  void release_pool(c10::MempoolId_t) override { follow_pinned_graphs(); }
 
 #if IPCRC_HAS_PINNED_HISTORY
   void record_history(bool enabled, c10::CachingDeviceAllocator::CreateContextFn recorder,

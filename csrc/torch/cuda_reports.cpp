@@ -102,16 +102,20 @@ cca::SnapshotInfo snapshot_of(PoolId only, bool with_traces) {
                   [](const auto& entry) { return entry.action_ == cca::TraceEntry::SNAPSHOT; });
   }
   node().catch_up();
+  std::map<c10::DeviceIndex, size_t> active;
   for (c10::DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
     Heap* heap = node().find_heap(device);
     if (heap == nullptr) continue;
-    size_t active = 0;
+    size_t& bytes = active[device];
     for (const SegmentView& segment : snapshot(*heap, only)) {
-      active += info.segments.emplace_back(segment_info(device, segment)).active_size;
+      bytes += info.segments.emplace_back(segment_info(device, segment)).active_size;
     }
-    History::get().add(cca::TraceEntry::SNAPSHOT, device, {0, active}, nullptr, only, nullptr);
   }
   if (with_traces) History::get().merge_into(info);
+  // A snapshot shows only in the traces of later ones.
+  for (const auto& [device, bytes] : active) {
+    History::get().add(cca::TraceEntry::SNAPSHOT, device, {0, bytes}, nullptr, only, nullptr);
+  }
   info.config_metadata = config_info();
   return info;
 }

@@ -13,8 +13,9 @@
 namespace ipcrc {
 namespace {
 
-void erase_workspace_entry(void* entry) noexcept {
-  if (Workspaces* all = workspaces_if_any()) all->erased(address_of(entry), calling_thread());
+void erase_workspace_entry(void* context) noexcept {
+  const std::unique_ptr<BlasEntry> entry(static_cast<BlasEntry*>(context));
+  if (Workspaces* all = workspaces_if_any()) all->erased(entry->number, calling_thread());
 }
 
 class TorchWorkspaces final : private Workspaces::Client {
@@ -25,13 +26,13 @@ class TorchWorkspaces final : private Workspaces::Client {
   std::set<Workspaces::Thread> autograd_threads;
 
  private:
-  Address allocate(Heap& heap, size_t bytes, StreamHandle stream) override {
-    return address_of(
-        allocate_cuda(device_of(heap.driver()).index(), bytes, static_cast<cudaStream_t>(stream)));
+  Address allocate(Heap& heap, size_t bytes, StreamHandle stream, Placement placement) override {
+    return address_of(allocate_cuda(device_of(heap.driver()).index(), bytes,
+                                    static_cast<cudaStream_t>(stream), placement));
   }
   void free(Address address) noexcept override { free_cuda(pointer_at(address)); }
-  void move_entries(const std::function<Workspaces::Place(Workspaces::Entry)>& place) override {
-    move_blas_entries(&erase_workspace_entry, place);
+  void filter_entries(const std::function<bool(Workspaces::Entry)>& stays) override {
+    filter_blas_entries(&erase_workspace_entry, calling_thread(), stays);
   }
 };
 
@@ -64,12 +65,31 @@ struct WorkspaceThread {
   ~WorkspaceThread() { end_threads_workspaces(); }
 };
 
-// PyTorch never destroys the default stream or those of its pool. Any other's id is its address.
-bool is_pytorchs_own(c10::cuda::CUDAStream stream) {
-  return stream.id() == 0 || stream.id() % 2 != 0;
+// What the calling thread may have in PyTorch's tables.
+thread_local struct {
+  bool any = false;
+  bool of_a_graph = false;
+} own_entries;
+
+void before_look_up() noexcept try {
+  Workspaces* all = workspaces_if_any();
+  if (all == nullptr || !own_entries.any) return;
+  const c10::DeviceIndex device = allocating_device();
+  const StreamHandle stream = c10::cuda::getCurrentCUDAStream(device).stream();
+  Heap* heap = node().find_heap(device);
+  if (heap == nullptr) return;
+  const PoolId graph = heap->private_pools().graph_of(stream);
+  if (graph == kDefaultPool && !own_entries.of_a_graph) return;
+  own_entries.of_a_graph = all->before_look_up(*heap, calling_thread(), stream, graph);
+} catch (...) {
+  // The device is broken or going away, and the caller may be a graph's destructor.
 }
 
 }  // namespace
+
+bool watch_workspace_lookups() {
+  return BlasLookup::watch(&before_look_up);
+}
 
 Workspaces* workspaces_if_any() {
   TorchWorkspaces* existing = current_workspaces.load(std::memory_order_acquire);
@@ -88,12 +108,14 @@ bool is_autograd_thread(Workspaces::Thread thread) {
 c10::DataPtr take_workspace(c10::DeviceIndex device, size_t size) {
   thread_local const WorkspaceThread thread;
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
+  auto entry = std::make_unique<BlasEntry>(BlasEntry{0, calling_thread(), is_pytorchs_own(stream)});
   const Workspaces::View taken = torch_workspaces().all.take(
-      {cuda_heap(device), calling_thread(), stream.stream(), size, is_pytorchs_own(stream)});
-  return {pointer_at(taken.range.start),
-          pointer_at(taken.entry),
-          &erase_workspace_entry,
-          {c10::kCUDA, device}};
+      {cuda_heap(device), entry->thread, stream.stream(), size, entry->stream_lasts});
+  entry->number = taken.entry;
+  own_entries.any = true;
+  own_entries.of_a_graph |= taken.graph != kDefaultPool;
+  return {
+      pointer_at(taken.range.start), entry.release(), &erase_workspace_entry, {c10::kCUDA, device}};
 }
 
 void give_up_idle_workspaces(Heap& heap, bool urgent) {
@@ -101,15 +123,6 @@ void give_up_idle_workspaces(Heap& heap, bool urgent) {
   if (all == nullptr) return;
   const auto current = c10::cuda::getCurrentCUDAStream(device_of(heap.driver()).index());
   all->make_room(heap, calling_thread(), current.stream(), urgent);
-}
-
-void set_workspaces_aside(Heap& heap, StreamHandle stream) {
-  Workspaces* all = workspaces_if_any();
-  if (all == nullptr) return;
-  const bool fragile = BlasLookup::needs_entry_to_stay();
-  all->begin_capture(heap, stream, [&](Workspaces::Thread thread) {
-    return fragile && thread != calling_thread() && !is_autograd_thread(thread);
-  });
 }
 
 void set_thread_end_hook(void (*arrange)()) {

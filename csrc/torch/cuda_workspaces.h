@@ -7,6 +7,10 @@
 
 namespace ipcrc {
 
+// Returns false if this build of PyTorch hides its look-ups. No capture could then be kept from
+// recording a workspace that is later given up, so all must be left to PyTorch.
+bool watch_workspace_lookups();
+
 // Null until the first is taken, and in a forked child.
 Workspaces* workspaces_if_any();
 
@@ -18,8 +22,6 @@ bool is_autograd_thread(Workspaces::Thread thread);
 c10::DataPtr take_workspace(c10::DeviceIndex device, size_t size);
 // For a thread that is allocating: see Workspaces::make_room().
 void give_up_idle_workspaces(Heap& heap, bool urgent);
-// Call this when a capture's route has begun.
-void set_workspaces_aside(Heap& heap, StreamHandle stream);
 
 // Before Python 3.13 a join() returns while its thread's destructors are yet to run. So each thread
 // that takes a workspace calls `arrange`, to have end_threads_workspaces() called sooner.

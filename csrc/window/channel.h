@@ -54,8 +54,6 @@ class Kernels {
   virtual void signal(StreamHandle stream, Address channel) = 0;
   // The part of a wait that follows the bell.
   virtual void take(StreamHandle stream, Address channel) = 0;
-  // Keeps `token` until the graph that `stream` is capturing, and every replay of it, is gone.
-  virtual void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) = 0;
 };
 
 }  // namespace ipcrc

@@ -77,26 +77,6 @@ class CudaKernels final : public Kernels {
   void signal(StreamHandle stream, Address channel) override { launch(signal_, stream, channel); }
   void take(StreamHandle stream, Address channel) override { launch(take_, stream, channel); }
 
-  void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) override {
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    CUgraph graph = nullptr;
-    api_.check(api_.cuStreamGetCaptureInfo_v2(static_cast<CUstream>(stream), &status, nullptr,
-                                              &graph, nullptr, nullptr),
-               "find the graph that is being captured");
-    // A capture that has failed makes no graph.
-    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
-    using Token = std::shared_ptr<void>;
-    auto kept = std::make_unique<Token>(std::move(token));
-    const auto destroy = [](void* dead) { delete static_cast<Token*>(dead); };
-    CUuserObject object = nullptr;
-    api_.check(
-        api_.cuUserObjectCreate(&object, kept.get(), destroy, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
-        "tie a window to a graph");
-    kept.release();
-    api_.check(api_.cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE),
-               "tie a window to a graph");
-  }
-
  private:
   void launch(CUfunction kernel, StreamHandle stream, Address channel) {
     void* arguments[] = {&channel};

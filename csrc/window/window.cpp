@@ -165,7 +165,7 @@ Range Window::checked_buffer(const Rank& rank) const {
 StreamHandle Window::use_current_stream() {
   const Stream stream = node_.platform().current_stream(spec_.driver);
   if (is_capturing(stream)) {
-    spec_.kernels->keep_in_graph(stream.handle, graph_token_);
+    spec_.driver.streams()->keep_in_graph(stream.handle, graph_token_);
   } else {
     std::lock_guard lock(mutex_);
     used_streams_.add(stream);
@@ -226,7 +226,8 @@ void Window::unpin() {
   std::vector<Mark> marks;
   for (const Stream stream : streams) {
     const std::optional<Mark> mark = node_.marks().mark(stream);
-    mark ? marks.push_back(*mark) : spec_.kernels->keep_in_graph(stream.handle, graph_token_);
+    mark ? marks.push_back(*mark)
+         : spec_.driver.streams()->keep_in_graph(stream.handle, graph_token_);
   }
   lock.lock();
   std::erase_if(last_uses_, [this](Mark mark) { return node_.marks().arrived(mark); });

@@ -29,25 +29,28 @@ TEST_CASE_FIXTURE(Fragmented, "a stream's idle extents move to where they are ne
   validate();
 }
 
-TEST_CASE_FIXTURE(Fragmented,
-                  "a moved extent stays at its old address until its stream has passed") {
-  const auto grow_later = [&] {
-    for (size_t i = 0; i < Growth::kAllocationsBeforeFence; ++i) {
-      Heap::free(heap.allocate(1, kMain));
-    }
-    heap.allocate(32 * kMiB, kMain);
-  };
+TEST_CASE_FIXTURE(Fragmented, "a moved extent stays at its old address until the device is idle") {
+  driver.launch(kThird, [&] { CHECK(driver.can_access(free[0])); });
   heap.allocate(16 * kMiB, kMain);
-  heap.allocate(32 * kMiB, kMain);
-  CHECK_MESSAGE(driver.can_access(free[0]), "the program may be about to queue a wait");
-  driver.launch(kMain);
-  grow_later();
-  CHECK_MESSAGE(driver.queued_commands(kMain) > 0, "growing waited for the stream");
+  for (int i = 0; i < 1000; ++i) {
+    Heap::free(heap.allocate(1, kMain));
+    if (i % 100 == 0) heap.allocate(32 * kMiB, kMain);
+  }
+  CHECK_MESSAGE(driver.queued_commands(kThird) == 1, "growing waited for the device");
   CHECK(driver.can_access(free[0]));
-  driver.run(kMain);
-  grow_later();
+  heap.release_free_extents();
+  CHECK(driver.queued_commands(kThird) == 0);
   CHECK_FALSE(driver.can_access(free[0]));
   CHECK_FALSE(driver.can_access(free[1]));
+}
+
+TEST_CASE("a stream that has left too many addresses mapped grows instead") {
+  Fragmented fixture({.most_vacated = 1});
+  fixture.heap.allocate(16 * kMiB, kMain);
+  CHECK(fixture.reserved() == 28 * kMiB);
+  CHECK(fixture.driver.mapped_bytes() == 36 * kMiB);
+  fixture.heap.allocate(16 * kMiB, kMain);
+  CHECK(fixture.reserved() == 44 * kMiB);
 }
 
 TEST_CASE_FIXTURE(HeapFixture, "moves empty one free block before they cut into another") {

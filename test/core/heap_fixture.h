@@ -21,9 +21,9 @@ struct HeapFixture : Hooks {
   // These two do what PyTorch's CUDAGraph does.
   void begin_capture(PoolId pool, StreamHandle stream) {
     const auto filter = [this, stream](StreamHandle other) {
-      return other == stream && driver.streams()->state(stream) == Streams::State::kCapturing;
+      return other == stream && is_capturing({&driver, stream});
     };
-    heap.private_pools().begin_route(pool, filter, {&driver, stream});
+    heap.private_pools().begin_route(pool, filter, stream);
     driver.set_capturing(stream, true);
   }
   void end_capture(PoolId pool, StreamHandle stream) {

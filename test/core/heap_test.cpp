@@ -138,11 +138,14 @@ TEST_CASE_FIXTURE(SmallDevice, "running out says what was asked for, and harms n
   heap.allocate(24 * kMiB, kMain);
   CHECK_THROWS_WITH_AS(
       heap.allocate(10 * kMiB, kMain),
-      doctest::Contains("CUDA out of memory. Tried to allocate 10 MiB. GPU 0 has "
-                        "64 MiB, of which 40 MiB is free. The memory fraction "
-                        "allows this process 32 MiB. It has 24 MiB in live tensors"),
+      doctest::Contains(
+          "CUDA out of memory. Tried to allocate 10.00 MiB. GPU 0 has a total capacity of 64.00 "
+          "MiB of which 40.00 MiB is free. 32.00 MiB allowed; Of the allocated memory 24.00 MiB is "
+          "allocated by PyTorch, and 0 bytes is reserved by PyTorch but unallocated. This process "
+          "has 24 MiB in live tensors"),
       OutOfMemory);
-  CHECK_THROWS_AS(heap.allocate(SIZE_MAX, kMain), OutOfMemory);
+  CHECK_THROWS_WITH_AS(heap.allocate(SIZE_MAX, kMain),
+                       doctest::Contains("Tried to allocate more than 1EB memory"), OutOfMemory);
   CHECK_NOTHROW(heap.allocate(8 * kMiB, kMain));
   CHECK(heap.statistics().read().failures == 2);
 }
@@ -159,8 +162,10 @@ TEST_CASE_FIXTURE(HeapFixture, "a peer device can reach extents made before and 
   TestDriver peer(kGiB, 1, 2);
   const Address before = heap.allocate(2 * kMiB, kMain);
   CHECK_FALSE(peer.can_access(before));
-  CHECK(driver.add_peer(peer));
-  heap.grant_to_peers();
+  // A peer that was listed before its grants would be taken for done by the next to ask.
+  peer.fail(TestDriver::Call::kGrant);
+  CHECK_THROWS_WITH(driver.add_peer(peer), "injected failure");
+  driver.add_peer(peer);
   CHECK(peer.can_access(before));
   CHECK(peer.can_access(heap.allocate(2 * kMiB, kSide)));
 }

@@ -41,7 +41,7 @@ TEST_CASE_FIXTURE(Traced, "a MemPool's segment is mapped whenever a tracker hear
     CHECK_NOTHROW_MESSAGE(validate(), "this takes the stream's lock, which must be free");
   };
   heap.private_pools().retain(pool, {.fixed = true});
-  heap.private_pools().begin_route(pool, [](StreamHandle) { return true; }, {&driver, kMain});
+  heap.private_pools().begin_route(pool, [](StreamHandle) { return true; }, kMain);
   Heap::free(heap.allocate(kMiB, kMain));
   heap.private_pools().end_route(pool);
   for (int user = 0; user < 2; ++user) heap.private_pools().release(pool);

@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "driver/waitlist.h"
 #include "heap_fixture.h"
 
@@ -47,6 +49,48 @@ TEST_CASE_FIXTURE(MarksFixture, "any number of marks behind one kernel never fil
   marks.advance();
   CHECK(marks.arrived(last));
   CHECK_FALSE(marks.needs_advancing());
+}
+
+TEST_CASE_FIXTURE(MarksFixture, "marks for a peer arrive with no driver call, and fill no stream") {
+  const auto send = [&](int count) {
+    Mark last;
+    while (count-- > 0) last = marks.mark_for_peer({&driver, kMain}).value();
+    return last;
+  };
+  driver.launch(kMain);
+  Mark last = send(1000);
+  SUBCASE("as many as the stock allocator's events") {}
+  SUBCASE("a longer burst, before this process waits for a peer") {
+    last = send(4000);
+    marks.relay_all();
+  }
+  SUBCASE("a longer burst, after a moment") {
+    last = send(4000);
+    std::this_thread::sleep_for(Marks::kBurstGap);
+    marks.advance();
+  }
+  CHECK(driver.queued_commands(kMain) == 1 + Marks::kMostQueuedStores);
+  CHECK(driver.most_on_a_created_stream() <= Marks::kMostRelayedStores + 1);
+  driver.run_created_streams();
+  CHECK_FALSE(marks.arrived(last));
+  driver.run(kMain);
+  driver.run_created_streams();
+  CHECK(marks.arrived(last));
+  CHECK(marks.all_arrived());
+  CHECK(driver.live_events() == 0);
+}
+
+TEST_CASE_FIXTURE(MarksFixture, "a relay that lags never takes an arrival back") {
+  driver.launch(kMain);
+  Mark last;
+  for (int i = 0; i < 1100; ++i) last = marks.mark_for_peer({&driver, kMain}).value();
+  driver.run(kMain);
+  marks.advance();
+  const bool early = marks.arrived(last);
+  driver.run_created_streams();
+  CHECK((!early || marks.arrived(last)));
+  marks.advance();
+  CHECK(marks.arrived(last));
 }
 
 TEST_CASE_FIXTURE(MarksFixture, "counters are reused once there are more streams than counters") {

@@ -40,18 +40,27 @@ struct Pinned {
     const auto filter = [this](StreamHandle stream) {
       return stream == kSide && is_capturing({&gpu, kSide});
     };
-    heap.begin_capture(graph, filter, {&gpu, kSide});
+    pools.begin_route(graph, filter, kSide);
     gpu.set_capturing(kSide, true);
   }
   void end(PoolId graph) {
     gpu.set_capturing(kSide, false);
-    REQUIRE(heap.end_capture(graph, {&gpu, kSide}));
+    REQUIRE(pools.end_route(graph));
+    heap.follow_graphs();
+  }
+  void release(PoolId graph) {
+    pools.release(graph);
+    heap.follow_graphs();
+  }
+  Address allocate_on(StreamHandle stream, size_t bytes) {
+    return heap.allocate(bytes, Stream{&gpu, stream});
   }
   size_t active() { return heap.stats().active_bytes.current; }
   size_t reserved() { return heap.stats().reserved_bytes.current; }
 
   TestDriver gpu;
-  PinnedHeap heap{gpu, SIZE_MAX};
+  PrivatePools pools{gpu};
+  PinnedHeap heap{gpu, PinnedHeap::kNoLimit, [this](Driver&) -> PrivatePools& { return pools; }};
   std::atomic<uint64_t> copies = 0;
 };
 
@@ -186,11 +195,11 @@ TEST_CASE_FIXTURE(Pinned, "a block that a graph made or used lasts as long as th
   const Address earlier = heap.allocate(2 * kMiB);
   copy_from(earlier, kSide);
   begin(kGraph);
-  const Address made = heap.allocate(2 * kMiB, kSide);
+  const Address made = allocate_on(kSide, 2 * kMiB);
   heap.record_stream(earlier, {&gpu, kSide});
   heap.free(made);
   heap.free(earlier);
-  heap.free(heap.allocate(2 * kMiB, kMain));
+  heap.free(allocate_on(kMain, 2 * kMiB));
   heap.empty_cache();
   CHECK(reserved() == 6 * kMiB);
   end(kGraph);
@@ -201,7 +210,7 @@ TEST_CASE_FIXTURE(Pinned, "a block that a graph made or used lasts as long as th
 
   word_at(made) = 7;
   gpu.launch(kThird, [&] { CHECK(word_at(made) == 7); });
-  heap.release_graph(kGraph);
+  release(kGraph);
   CHECK(active() == 0);
   for (int i = 0; i < 2; ++i) word_at(heap.allocate(2 * kMiB)) = 8;
   heap.empty_cache();
@@ -216,9 +225,9 @@ TEST_CASE_FIXTURE(Pinned, "a block that two graphs use waits for both") {
     end(graph);
   }
   heap.free(block);
-  heap.release_graph(kGraph);
+  release(kGraph);
   CHECK(active() == 512);
-  heap.release_graph(kOtherGraph);
+  release(kOtherGraph);
   CHECK(active() == 0);
   heap.set_idle_limit(0);
   CHECK(eventually([&] { return reserved() == 0; }));
@@ -226,8 +235,8 @@ TEST_CASE_FIXTURE(Pinned, "a block that two graphs use waits for both") {
 
 TEST_CASE_FIXTURE(Pinned, "trimming waits for the end of a capture, or for its failure") {
   begin(kGraph);
-  heap.free(heap.allocate(2 * kMiB, kSide));
-  heap.free(heap.allocate(2 * kMiB, kMain));
+  heap.free(allocate_on(kSide, 2 * kMiB));
+  heap.free(allocate_on(kMain, 2 * kMiB));
   heap.set_idle_limit(0);
   CHECK_FALSE(eventually([&] { return reserved() < 4 * kMiB; }, 2 * IdleWatch::kLeastPatience));
   gpu.set_capturing(kSide, false);
@@ -235,14 +244,46 @@ TEST_CASE_FIXTURE(Pinned, "trimming waits for the end of a capture, or for its f
   CHECK(eventually([&] { return reserved() == 0; }));
 }
 
-TEST_CASE_FIXTURE(Pinned, "nothing is trimmed at a capture's conditional node") {
+TEST_CASE_FIXTURE(Pinned, "nothing is trimmed while a capture has left its pool") {
   heap.free(heap.allocate(512));
   begin(kGraph);
-  heap.end_capture(kGraph, {&gpu, kSide});
+  pools.end_route(kGraph);
   heap.empty_cache();
   CHECK(reserved() == 2 * kMiB);
+  gpu.set_capturing(kSide, false);
+  heap.empty_cache();
+  CHECK(reserved() == 0);
+}
+
+TEST_CASE_FIXTURE(Pinned, "a block that a capture never copied is reused, in its pool alone") {
   begin(kGraph);
+  const Address unused = allocate_on(kSide, 512);
+  heap.free(unused);
+  CHECK(allocate_on(kMain, 512) != unused);
+  CHECK(allocate_on(kSide, 512) == unused);
+  heap.free(unused);
   end(kGraph);
+  begin(kOtherGraph);
+  CHECK(allocate_on(kSide, 512) != unused);
+  end(kOtherGraph);
+
+  begin(kGraph);
+  REQUIRE(allocate_on(kSide, 512) == unused);
+  heap.record_stream(unused, {&gpu, kSide});
+  heap.free(unused);
+  CHECK_MESSAGE(allocate_on(kSide, 512) != unused, "a replay would copy other bytes");
+  heap.validate();
+}
+
+TEST_CASE_FIXTURE(Pinned, "a block that a foreign capture copied lasts as long as its graph") {
+  const Address block = heap.allocate(512);
+  gpu.set_capturing(kSide, true);
+  heap.record_stream(block, {&gpu, kSide});
+  gpu.set_capturing(kSide, false);
+  heap.free(block);
+  heap.empty_cache();
+  CHECK(active() == 512);
+  gpu.destroy_graphs();
   heap.empty_cache();
   CHECK(reserved() == 0);
 }

@@ -15,7 +15,7 @@ struct Pools : HeapFixture {
 
   // As use_mem_pool does.
   Address allocate_in(PoolId pool, size_t size) {
-    heap.private_pools().begin_route(pool, [](StreamHandle) { return true; }, {&driver, kMain});
+    heap.private_pools().begin_route(pool, [](StreamHandle) { return true; }, kMain);
     const Address address = heap.allocate(size, kMain);
     heap.private_pools().end_route(pool);
     heap.private_pools().release(pool);

@@ -72,6 +72,18 @@ TEST_CASE_FIXTURE(Lagging, "thousands of sends behind one kernel arrive with no 
   const auto lease = holder.open(message);
   CHECK(stays_held_back(holder));
   owner.gpu.run(kMain);
+  owner.gpu.run_created_streams();
+  CHECK(runs_dry(holder));
+}
+
+TEST_CASE_FIXTURE(Lagging, "a stream waits once for the messages that share a mark") {
+  const Message message = send_unwritten();
+  const auto leases = holder.node.open(std::vector(3000, message), Process::kTimeout);
+  CHECK(holder.gpu.queued_commands(kMain) == 1);
+  holder.stream = kSide;
+  const auto on_another = holder.open(message);
+  CHECK(stays_held_back(holder));
+  owner.gpu.run(kMain);
   CHECK(runs_dry(holder));
 }
 

@@ -59,7 +59,29 @@ bool TestDriver::run(StreamHandle stream) {
 void TestDriver::set_capturing(StreamHandle stream, bool capturing) {
   std::lock_guard lock(mutex_);
   capturing_.erase(stream);
-  if (capturing) capturing_.insert(stream);
+  if (capturing) capturing_[stream] = ++last_capture_;
+}
+
+void TestDriver::join_capture(StreamHandle stream, StreamHandle capturing) {
+  std::lock_guard lock(mutex_);
+  capturing_[stream] = capturing_.at(capturing);
+}
+
+void TestDriver::destroy_graphs() {
+  std::lock_guard lock(mutex_);
+  in_graphs_.clear();
+}
+
+void TestDriver::run_created_streams() {
+  std::lock_guard lock(mutex_);
+  for (const StreamHandle stream : created_streams_) run(stream);
+}
+
+size_t TestDriver::most_on_a_created_stream() {
+  std::lock_guard lock(mutex_);
+  size_t most = 0;
+  for (const StreamHandle stream : created_streams_) most = std::max(most, queued_commands(stream));
+  return most;
 }
 
 size_t TestDriver::queued_commands(StreamHandle stream) {
@@ -185,9 +207,34 @@ void TestDriver::open_for_self(Range range) {
 }
 
 Streams::State TestDriver::state(StreamHandle stream) {
-  std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (capturing_.contains(stream)) return State::kCapturing;
-  return queues_[stream].empty() ? State::kIdle : State::kBusy;
+  const State state = queues_[stream].empty() ? State::kIdle : State::kBusy;
+  const std::function<void()> after = std::exchange(after_state, nullptr);
+  lock.unlock();
+  if (after) after();
+  return state;
+}
+
+Streams::CaptureId TestDriver::capture_of(StreamHandle stream) {
+  std::lock_guard lock(mutex_);
+  const auto entry = capturing_.find(stream);
+  return entry == capturing_.end() ? kNoCapture : entry->second;
+}
+
+void TestDriver::keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) {
+  std::lock_guard lock(mutex_);
+  if (capturing_.contains(stream)) in_graphs_.push_back(std::move(token));
+}
+
+StreamHandle TestDriver::create_stream() {
+  std::lock_guard lock(mutex_);
+  return *created_streams_.insert(stream_number(++last_created_stream_)).first;
+}
+
+void TestDriver::destroy_stream(StreamHandle stream) noexcept {
+  std::lock_guard lock(mutex_);
+  created_streams_.erase(stream);
 }
 
 Address TestDriver::attach(void* memory, size_t size) {
@@ -229,7 +276,8 @@ bool TestDriver::finish_event(Event event) {
 }
 
 void TestDriver::wait_event(StreamHandle stream, Event event) {
-  enqueue(stream, {[event] { return *static_cast<bool*>(event); }});
+  // As on a GPU, it becomes part of the next command.
+  enqueue(stream, {[event] { return *static_cast<bool*>(event); }, true});
 }
 
 void TestDriver::discard_event(Event) noexcept {

@@ -39,7 +39,17 @@ class TestDriver final : public HostDriver, private Streams {
   void launch(StreamHandle stream, std::function<void()> kernel = [] {});
   // Runs the stream until it is empty, and returns true, or until a wait holds it back.
   bool run(StreamHandle stream);
+  // Each capture has a new id.
   void set_capturing(StreamHandle stream, bool capturing);
+  void join_capture(StreamHandle stream, StreamHandle capturing);
+  // Destroys the graphs of all captures so far.
+  void destroy_graphs();
+  // Runs the streams that the library has made for itself.
+  void run_created_streams();
+  // The most commands that any of those has.
+  size_t most_on_a_created_stream();
+  // Called once, when the next question about a stream's state has been answered.
+  std::function<void()> after_state;
   // Commands that would count against a real stream's limit. Events don't.
   size_t queued_commands(StreamHandle stream);
 
@@ -81,6 +91,10 @@ class TestDriver final : public HostDriver, private Streams {
   void open_for_self(Range range) override;
   bool can_reach(const Driver&) override { return has_peer_access; }
   State state(StreamHandle stream) override;
+  CaptureId capture_of(StreamHandle stream) override;
+  void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) override;
+  StreamHandle create_stream() override;
+  void destroy_stream(StreamHandle stream) noexcept override;
   uint64_t id(StreamHandle stream) override { return reinterpret_cast<uintptr_t>(stream); }
   Address attach(void* memory, size_t size) override;
   void detach(void* memory) noexcept override;
@@ -96,7 +110,11 @@ class TestDriver final : public HostDriver, private Streams {
   std::recursive_mutex mutex_;
   std::map<Call, int> failing_;
   std::map<StreamHandle, std::deque<Command>> queues_;
-  std::set<StreamHandle> capturing_;
+  std::map<StreamHandle, CaptureId> capturing_;
+  CaptureId last_capture_ = 0;
+  std::vector<std::shared_ptr<void>> in_graphs_;
+  std::set<StreamHandle> created_streams_;
+  uintptr_t last_created_stream_ = uintptr_t{1} << 40;
   std::deque<bool> events_;
   std::map<Handle, size_t> created_;
   std::set<Range> mapped_, accessible_, attached_;

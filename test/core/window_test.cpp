@@ -32,9 +32,6 @@ struct TestKernels final : Kernels {
       channel->bell.store(channel->has_signal() || channel->broken.load());
     });
   }
-  void keep_in_graph(StreamHandle, std::shared_ptr<void> token) override {
-    tokens.push_back(std::move(token));
-  }
 
   void queue(StreamHandle stream, std::function<void()> kernel) {
     is_capturing({&gpu, stream}) ? graph.push_back(kernel) : gpu.launch(stream, kernel);
@@ -45,7 +42,6 @@ struct TestKernels final : Kernels {
 
   TestDriver& gpu;
   std::vector<std::function<void()>> graph;
-  std::vector<std::shared_ptr<void>> tokens;
 };
 
 struct Rank {
@@ -54,7 +50,7 @@ struct Rank {
 
   void begin_capture() {
     const auto captured = [this](StreamHandle) { return is_capturing({&process.gpu, kMain}); };
-    heap().private_pools().begin_route(kGraph, captured, {&process.gpu, kMain});
+    heap().private_pools().begin_route(kGraph, captured, kMain);
     process.gpu.set_capturing(kMain, true);
   }
   void end_capture() {
@@ -143,7 +139,7 @@ TEST_CASE_FIXTURE(TwoRanks, "a closed window stays mapped for as long as a graph
   CHECK(first.windows.in_graphs(first.number));
   first.kernels.replay();
   CHECK(word_at(next) == 7);
-  first.kernels.tokens.clear();
+  first.process.gpu.destroy_graphs();
   CHECK(eventually([&] { return first.process.gpu.mapped_bytes() < mapped; }));
 }
 

@@ -25,23 +25,18 @@ struct Blas : HeapFixture, Workspaces::Client {
     };
   }
 
-  Address allocate(Heap&, size_t bytes, StreamHandle stream) override {
-    return heap.allocate(bytes, stream);
+  Address allocate(Heap&, size_t bytes, StreamHandle stream, Placement placement) override {
+    return heap.allocate(bytes, stream, placement);
   }
   void free(Address address) noexcept override { CHECK(Heap::free(address) > 0); }
-  void move_entries(const std::function<Workspaces::Place(Workspaces::Entry)>& place) override {
+  void filter_entries(const std::function<bool(Workspaces::Entry)>& stays) override {
     std::lock_guard lock(mutex);
-    for (const Table& from : {std::exchange(table, {}), std::exchange(aside, {})}) {
-      for (const auto& entry : from) {
-        const Workspaces::Place to = place(entry.second.entry);
-        if (to == Workspaces::Place::kNowhere) continue;
-        CHECK((to == Workspaces::Place::kTable ? table : aside).insert(entry).second);
-      }
-    }
+    std::erase_if(table, [&](const auto& entry) { return !stays(entry.second.entry); });
   }
 
   Address look_up(Thread thread, StreamHandle stream, bool stream_lasts = true) {
     caller = {thread, stream};
+    workspaces.before_look_up(heap, thread, stream, heap.private_pools().graph_of(stream));
     std::unique_lock lock(mutex);
     if (const auto hit = table.find(caller); hit != table.end()) return hit->second.range.start;
     lock.unlock();
@@ -72,16 +67,12 @@ struct Blas : HeapFixture, Workspaces::Client {
     workspaces.empty_cache(heap, by);
     heap.release_free_extents();
   }
-  void begin(PoolId graph, StreamHandle stream) {
-    begin_capture(graph, stream);
-    workspaces.begin_capture(heap, stream, [](Thread) { return false; });
-  }
   void end(PoolId graph, StreamHandle stream) {
     end_capture(graph, stream);
     workspaces.follow_graphs(heap);
   }
   Address capture(PoolId graph, Thread thread = kMe) {
-    begin(graph, kSide);
+    begin_capture(graph, kSide);
     const Address workspace = look_up(thread, kSide);
     end(graph, kSide);
     return workspace;
@@ -93,7 +84,7 @@ struct Blas : HeapFixture, Workspaces::Client {
 
   Workspaces workspaces{*this};
   std::mutex mutex;
-  Table table, aside;
+  Table table;
   static inline thread_local Key caller;
   uint64_t products = 0;
   std::function<void()> meanwhile;
@@ -276,7 +267,7 @@ TEST_CASE_FIXTURE(Blas, "a graph has a workspace of its own, in its pool, for ex
   const Address first = capture(kGraph, kOther), second = capture(kOtherGraph, kOther);
   CHECK(Heap::view(first)->pool == kGraph);
   CHECK(Heap::view(second)->pool == kOtherGraph);
-  CHECK(table.at({kOther, kSide}).range.start == eager);
+  CHECK(look_up(kOther, kSide) == eager);
   CHECK_MESSAGE(capture(kGraph) == first, "a sibling took another");
   release(kGraph);
   workspaces.thread_ended(kOther);
@@ -292,9 +283,9 @@ TEST_CASE_FIXTURE(Blas, "a graph has a workspace of its own, in its pool, for ex
 TEST_CASE_FIXTURE(Blas, "during a capture") {
   const Address beside = multiply(kOther, kThird);
   multiply(kMe, kSide);
-  begin(kGraph, kSide);
-  CHECK_MESSAGE(table.empty(), "a stream that joins would find its eager workspace");
+  begin_capture(kGraph, kSide);
   const Address captured = look_up(kMe, kSide);
+  CHECK(Heap::view(captured)->pool == kGraph);
   CHECK(look_up(kOther, kThird) == beside);
   CHECK_MESSAGE(look_up(kOther, kSide) != captured, "two threads share one");
   pytorch_clear(kOther);
@@ -309,17 +300,45 @@ TEST_CASE_FIXTURE(Blas, "during a capture") {
   CHECK(Heap::view(captured).has_value());
 }
 
-TEST_CASE_FIXTURE(Blas, "an undisturbed thread keeps its entries, but for the capturing stream") {
-  look_up(kOther, kSide);
-  look_up(kOther + 1, kThird);
+TEST_CASE_FIXTURE(Blas, "a stream that multiplies and then joins a capture gets the graph's") {
   begin_capture(kGraph, kSide);
-  workspaces.begin_capture(heap, kSide, [](Thread) { return true; });
-  CHECK(table.size() == 1);
-  CHECK(table.contains({kOther + 1, kThird}));
+  CHECK(Heap::view(look_up(kMe, kThird))->pool == kDefaultPool);
+  driver.join_capture(kThird, kSide);
+  CHECK(Heap::view(look_up(kMe, kThird))->pool == kGraph);
+}
+
+TEST_CASE_FIXTURE(Blas, "a graph that has left its pool still gets a workspace in it") {
+  look_up(kMe, kSide);
+  begin_capture(kGraph, kSide);
+  heap.private_pools().end_route(kGraph);
+  workspaces.follow_graphs(heap);
+  const Address captured = look_up(kMe, kSide);
+  CHECK(Heap::view(captured)->pool == kGraph);
+  heap.private_pools().begin_route(kGraph, [](StreamHandle) { return true; }, kSide);
+  end(kGraph, kSide);
+  empty_cache(kMe);
+  CHECK(driver.can_access(captured));
+  CHECK_FALSE(Heap::is_recycled(captured));
+}
+
+TEST_CASE_FIXTURE(Blas, "a foreign capture's workspace lasts as long as its graph") {
+  const Address eager = look_up(kMe, kSide);
+  driver.set_capturing(kSide, true);
+  const Address captured = look_up(kMe, kSide);
+  CHECK(captured != eager);
+  driver.set_capturing(kSide, false);
+  CHECK(look_up(kMe, kSide) == eager);
+  workspaces.thread_ended(kMe);
+  empty_cache(kOther);
+  CHECK(allocated() == kBytes);
+  CHECK(driver.can_access(captured));
+  driver.destroy_graphs();
+  empty_cache(kOther);
+  CHECK(reserved() == 0);
 }
 
 TEST_CASE_FIXTURE(Blas, "a failed capture's workspace is freed") {
-  begin(kGraph, kSide);
+  begin_capture(kGraph, kSide);
   look_up(kMe, kSide);
   driver.set_capturing(kSide, false);
   empty_cache(kMe);
@@ -331,7 +350,7 @@ TEST_CASE_FIXTURE(Blas, "cudagraph trees see no workspace, and a MemPool gets no
   capture(kGraph);
   workspaces.free_into_pool(heap, kGraph);
   CHECK(Checkpoint::live_now(heap, kGraph).empty());
-  heap.private_pools().begin_route(kGraph, [](StreamHandle) { return true; }, {&driver, kMain});
+  heap.private_pools().begin_route(kGraph, [](StreamHandle) { return true; }, kMain);
   CHECK(Heap::view(look_up(kMe, kMain))->pool == kDefaultPool);
 }
 

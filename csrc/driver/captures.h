@@ -1,0 +1,100 @@
+// The one record of the graph captures on a device. Thread-safe.
+//
+// PyTorch announces a capture just before it begins. From then on only the stream is believed: the
+// program may route its allocations elsewhere meanwhile, and a capture that fails ends unannounced.
+// A capture that is begun through CUDA itself is *foreign*. It is known only by asking a stream.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "driver/streams.h"
+#include "driver/thread_ref.h"
+
+namespace ipcrc {
+
+class Driver;
+
+// Names the private pool of a graph or a MemPool. It has the form of PyTorch's MempoolId_t.
+using PoolId = std::pair<unsigned long long, unsigned long long>;
+
+class Captures {
+ public:
+  // A capture follows its announcement within microseconds. If no stream has shown it after this
+  // long, it has failed.
+  static constexpr Duration kLongestStart = std::chrono::milliseconds(500);
+
+  // While one that is true exists, no announced capture is under way, and none can begin. So its
+  // holder may query or queue on any stream, and wait for the device.
+  class Pause {
+   public:
+    Pause() = default;
+    Pause(Pause&& other) noexcept : captures_(std::exchange(other.captures_, nullptr)) {}
+    ~Pause();
+    explicit operator bool() const { return captures_ != nullptr; }
+
+   private:
+    friend class Captures;
+    explicit Pause(Captures& captures) : captures_(&captures) {}
+
+    Captures* captures_ = nullptr;
+  };
+
+  explicit Captures(Driver& driver) : driver_(driver) {}
+
+  // The calling thread is about to capture `origin` into `pool`. Waits for the pauses to end.
+  // `origin_lasts` is false for a stream that the program may destroy, which no other thread asks.
+  void announce(PoolId pool, StreamHandle origin, bool origin_lasts);
+  // Asks the streams, and forgets the captures that have ended or failed.
+  void catch_up();
+  // Never waits.
+  Pause try_pause();
+
+  // These ask no stream.
+  bool under_way() const;
+  bool under_way(PoolId pool) const;
+  // Relaxed: a thread that takes part in a capture has been told of it through some lock.
+  static bool on_any_device() { return count_.load(std::memory_order_relaxed) != 0; }
+
+  // The pool of the announced capture that has this id.
+  std::optional<PoolId> pool_of(Streams::CaptureId id);
+
+  // Notes the foreign capture that `stream` is part of.
+  void add_foreign(StreamHandle stream, Streams::CaptureId id);
+  // How many graphs of such captures are alive.
+  int foreign_graphs() const { return static_cast<int>(foreign_token_.use_count()) - 1; }
+
+ private:
+  struct Capture {
+    PoolId pool;
+    StreamHandle origin;
+    bool origin_lasts;
+    ThreadRef thread = {};
+    Time announced = Clock::now();
+    // kNoCapture until the stream has shown it.
+    Streams::CaptureId id = Streams::kNoCapture;
+  };
+
+  // These need the lock.
+  void catch_up_locked();
+  bool is_over(Capture& capture) const;
+
+  static inline std::atomic<size_t> count_ = 0;
+
+  Driver& driver_;
+  // Each foreign graph keeps a copy.
+  const std::shared_ptr<char> foreign_token_ = std::make_shared<char>();
+
+  mutable std::mutex mutex_;
+  std::condition_variable resumed_;
+  std::vector<Capture> announced_;
+  size_t pauses_ = 0;
+  size_t announcing_ = 0;
+  Streams::CaptureId last_foreign_ = Streams::kNoCapture;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,57 @@
+// The queues of a device that runs work later than it is asked to.
+#pragma once
+
+#include <memory>
+
+#include "driver/units.h"
+
+namespace ipcrc {
+
+using StreamHandle = void*;
+
+class Streams {
+ public:
+  enum class State { kIdle, kBusy, kCapturing };
+  using Event = void*;
+  // Names one capture for the life of the process.
+  using CaptureId = uint64_t;
+  static constexpr CaptureId kNoCapture = 0;
+  // A capture that has failed and is not ended yet. It will make no graph.
+  static constexpr CaptureId kBrokenCapture = UINT64_MAX;
+
+  virtual ~Streams() = default;
+
+  // This breaks a capture that another thread begins on the stream at the same moment.
+  virtual State state(StreamHandle stream) = 0;
+  // The capture that the stream is part of. Asking is cheap, and disturbs no capture.
+  virtual CaptureId capture_of(StreamHandle stream) = 0;
+  // Keeps `token` until the graph that `stream` is capturing, and every replay of it, is gone.
+  virtual void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) = 0;
+
+  // Unlike a handle, an id is never given to a later stream.
+  virtual uint64_t id(StreamHandle stream) = 0;
+  // A stream of our own, which waits for no other unless it is told to.
+  virtual StreamHandle create_stream() = 0;
+  virtual void destroy_stream(StreamHandle stream) noexcept = 0;
+
+  // Lets the device's streams reach host memory. Returns the address that they know it by.
+  virtual Address attach(void* memory, size_t size) = 0;
+  // Waits for every running kernel, and holds up other threads' launches meanwhile.
+  virtual void detach(void* memory) noexcept = 0;
+  // Queues a store to an attached 64-bit word.
+  virtual void write_word(StreamHandle stream, Address word, uint64_t value) = 0;
+  // Holds the stream back until an attached word is at least `value`.
+  virtual void wait_word(StreamHandle stream, Address word, uint64_t value) = 0;
+
+  virtual Event record_event(StreamHandle stream) = 0;
+  // Destroys the event and returns true, if its stream has passed it.
+  virtual bool finish_event(Event event) = 0;
+  // Holds `stream` back until the event is passed. The event may be discarded at once.
+  virtual void wait_event(StreamHandle stream, Event event) = 0;
+  virtual void discard_event(Event event) noexcept = 0;
+
+  // Waits for every stream. No stream may be capturing.
+  virtual void synchronize() = 0;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,12 @@
+// Finds a preloaded library that takes over cudaMalloc, as torch_memory_saver does.
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace ipcrc {
+
+// The library's path. Our heaps don't call cudaMalloc, so it would see none of their memory.
+const std::optional<std::string>& cuda_malloc_hook();
+
+}  // namespace ipcrc

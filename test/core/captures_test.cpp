@@ -1,0 +1,131 @@
+// The record of captures, and what the heap does about them.
+#include <future>
+
+#include "eventually.h"
+#include "heap_fixture.h"
+
+using namespace ipcrc;
+
+namespace {
+
+constexpr PoolId kGraph{1, 0};
+
+struct Capturing : HeapFixture {
+  Capturing() : HeapFixture(128 * kMiB) {}
+
+  // A block of kMain's that `stream` is still reading.
+  Address read_by(StreamHandle stream) {
+    const Address block = heap.allocate(2 * kMiB, kMain);
+    Heap::record_stream(block, {&driver, stream});
+    driver.launch(stream);
+    return block;
+  }
+  void announce() {
+    heap.private_pools().begin_route(kGraph, [](StreamHandle) { return false; }, kSide);
+  }
+  size_t reserved_after_emptying() {
+    heap.release_free_extents();
+    return reserved();
+  }
+};
+
+template <class Action>
+void on_another_thread(Action action) {
+  std::thread(action).join();
+}
+
+}  // namespace
+
+TEST_CASE_FIXTURE(Capturing, "a free queues nothing once a capture is announced") {
+  const Address first = read_by(kSide), second = read_by(kThird);
+  announce();
+  on_another_thread([&] { Heap::free(first), Heap::free(second); });
+  CHECK(driver.queued_commands(kSide) == 1);
+  CHECK_MESSAGE(driver.queued_commands(kThird) == 1, "any stream may be about to join");
+  driver.set_capturing(kSide, true);
+  end_capture(kGraph, kSide);
+  CHECK(active() == 4 * kMiB);
+  CHECK(reserved_after_emptying() == 0);
+}
+
+TEST_CASE_FIXTURE(Capturing, "a capture waits for a free that has found its stream not capturing") {
+  const Address block = read_by(kSide);
+  std::future<void> capture;
+  driver.after_state = [&] {
+    capture = std::async(std::launch::async, [&] { begin_capture(kGraph, kSide); });
+    CHECK(capture.wait_for(std::chrono::milliseconds(50)) == std::future_status::timeout);
+  };
+  CHECK_NOTHROW(Heap::free(block));
+  capture.get();
+}
+
+TEST_CASE_FIXTURE(Capturing, "a capture goes on while it has left its pool") {
+  Heap::free(heap.allocate(2 * kMiB, kMain));
+  begin_capture(kGraph, kSide);
+  heap.private_pools().end_route(kGraph);
+  CHECK(reserved_after_emptying() == 2 * kMiB);
+  CHECK(heap.private_pools().graph_of(kSide) == kGraph);
+  CHECK(Heap::view(heap.allocate(1, kSide))->pool == kDefaultPool);
+}
+
+TEST_CASE_FIXTURE(Capturing, "a capture that failed in a thread that has ended freezes nothing") {
+  bool allocates = false;
+  SUBCASE("before it allocated") {}
+  SUBCASE("after it allocated") {
+    allocates = true;
+  }
+  on_another_thread([&] {
+    begin_capture(kGraph, kSide);
+    if (allocates) Heap::free(heap.allocate(2 * kMiB, kSide));
+    driver.set_capturing(kSide, false);
+  });
+  Heap::free(heap.allocate(2 * kMiB, kMain));
+  CHECK(reserved_after_emptying() == 0);
+  CHECK_FALSE(heap.private_pools().routing());
+}
+
+TEST_CASE_FIXTURE(Capturing, "a capture that failed in a thread that idles on freezes nothing") {
+  Heap::free(heap.allocate(2 * kMiB, kMain));
+  announce();
+  on_another_thread([&] { CHECK(eventually([&] { return reserved_after_emptying() == 0; })); });
+}
+
+TEST_CASE_FIXTURE(Capturing, "a graph keeps its pool while its thread is about to end the route") {
+  begin_capture(kGraph, kSide);
+  Heap::free(heap.allocate(2 * kMiB, kSide));
+  driver.set_capturing(kSide, false);
+  on_another_thread([&] { CHECK(reserved_after_emptying() == 2 * kMiB); });
+}
+
+TEST_CASE_FIXTURE(Capturing, "a foreign graph's temporaries are its own for as long as it lives") {
+  Heap::free(heap.allocate(8 * kMiB, kSide));
+  driver.set_capturing(kSide, true);
+  const Address temporary = heap.allocate(8 * kMiB, kSide);
+  Heap::free(temporary);
+  driver.set_capturing(kSide, false);
+  const Address later = heap.allocate(16 * kMiB, kSide);
+  word_at(later) = word_at(later + 8 * kMiB) = 1;
+  word_at(temporary) = 2;
+  CHECK(word_at(later) + word_at(later + 8 * kMiB) == 2);
+  Heap::free(later);
+  CHECK(reserved_after_emptying() == 8 * kMiB);
+  CHECK(driver.can_access(temporary));
+  driver.destroy_graphs();
+  CHECK(reserved_after_emptying() == 0);
+}
+
+TEST_CASE_FIXTURE(Capturing, "a foreign capture on a full device uses its stream's cache") {
+  const Address cached = heap.allocate(100 * kMiB, kSide);
+  Heap::free(cached);
+  driver.set_capturing(kSide, true);
+  CHECK(heap.allocate(100 * kMiB, kSide) == cached);
+}
+
+TEST_CASE_FIXTURE(Capturing, "a block that was freed in a foreign capture comes back after it") {
+  const Address block = read_by(kSide);
+  driver.run(kSide);
+  driver.set_capturing(kSide, true);
+  Heap::free(block);
+  driver.set_capturing(kSide, false);
+  CHECK(heap.allocate(2 * kMiB, kMain) == block);
+}

@@ -1,0 +1,219 @@
+"""Captures that are not plain: they leave their pool, fail, race, or are begun through CUDA."""
+
+import pytest
+
+pytestmark = pytest.mark.cuda
+
+PREAMBLE = """
+import concurrent.futures, contextlib, ctypes, gc, threading, pytest
+from libcuda import call, output_of
+from torch_ipcrc.cublas import workspaces
+
+stream = torch.cuda.Stream()
+a, b = torch.ones(64, 65536, device="cuda"), torch.ones(65536, 64, device="cuda")
+product = torch.zeros(64, 64, device="cuda")
+holds(filled(0, "cuda").copy_(filled(1, "cuda")).add_(1), 2)
+torch.cuda.synchronize()
+
+def product_is_right():
+    '''The stand-in computes no product. It faults if the workspace is unmapped.'''
+    torch.cuda.synchronize()
+    return standin.ACTIVE or holds(product, 65536)
+
+class ForeignGraph:
+    def __enter__(self):
+        self.stream = torch.cuda.current_stream()
+        call("cuStreamBeginCapture_v2", self.stream, 2)
+        return self
+
+    def __exit__(self, *_):
+        self.graph = ctypes.c_void_p()
+        call("cuStreamEndCapture", self.stream, ctypes.byref(self.graph))
+        self.executable = output_of("cuGraphInstantiateWithFlags", self.graph, 0)
+
+    def replay(self):
+        call("cuGraphLaunch", self.executable, self.stream)
+
+    def destroy(self):
+        call("cuGraphExecDestroy", self.executable)
+        call("cuGraphDestroy", self.graph)
+
+def reserved_after_emptying():
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+"""
+
+
+@pytest.mark.parametrize("into", ["use_mem_pool(other)", "stream(stream)"])
+def test_a_graph_that_leaves_its_pool_to_multiply_keeps_its_workspace(run, into):
+    run(
+        """
+        graph, pool, other = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), torch.cuda.MemPool()
+        with torch.cuda.stream(stream):
+            a @ b
+        with torch.cuda.graph(graph, pool=pool, stream=stream):
+            torch._C._cuda_endAllocateToPool(0, pool)
+            with eval("torch.cuda." + into):
+                torch.mm(a, b, out=product)
+                torch.cuda.empty_cache()
+            torch._C._cuda_beginAllocateCurrentThreadToPool(0, pool)
+        assert [w.graph for w in workspaces()] == [pool]
+        del other
+        torch.cuda.empty_cache()
+        graph.replay()
+        assert product_is_right()
+        """,
+        into=into,
+    )
+
+
+def test_a_stream_that_multiplies_and_then_joins_a_capture_brings_no_workspace_along(run):
+    run(
+        """
+        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        a @ b
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
+            with torch.cuda.stream(side):
+                torch.mm(a, b, out=product)
+                side.wait_stream(stream)
+                torch.mm(a, b, out=product)
+            stream.wait_stream(side)
+        torch.cuda.synchronize()
+        product.fill_(0)
+        torch.cuda.empty_cache()
+        graph.replay()
+        assert product_is_right()
+        """
+    )
+
+
+@pytest.mark.parametrize(
+    "multiply", ["torch.mm(a, b, out=product)", "torch.addmm(bias, a, b, out=product)"]
+)
+def test_a_foreign_graph_that_allocates_nothing_keeps_its_workspace(run, multiply):
+    run(
+        """
+        bias = torch.zeros(64, device="cuda")
+        before = reserved_after_emptying()
+        with torch.cuda.stream(stream):
+            eval(multiply)
+            with ForeignGraph() as graph:
+                eval(multiply)
+            eval(multiply)
+        torch.cuda.synchronize()
+        product.fill_(0)
+        assert reserved_after_emptying() > before
+        junk = overwrite_free_memory("cuda")
+        graph.replay()
+        assert product_is_right() and all(holds(one, -1) for one in junk)
+        del junk
+        graph.destroy()
+        eventually(lambda: reserved_after_emptying() <= before)
+        """,
+        multiply=multiply,
+    )
+
+
+@pytest.mark.parametrize("warmed_up", [False, True])
+def test_a_foreign_graphs_temporaries_are_given_to_no_later_tensor(run, warmed_up):
+    run(
+        """
+        def step():
+            result.copy_(filled(5, "cuda", 64 * MIB)[: len(result)])
+
+        with torch.cuda.stream(stream):
+            result = filled(0, "cuda")
+            if warmed_up:
+                step()
+            with ForeignGraph() as graph:
+                step()
+            later = [filled(7, "cuda", size * MIB) for size in (128, 64, 32)]
+            torch.cuda.empty_cache()
+            result.fill_(0)
+            graph.replay()
+            assert holds(result, 5) and all(holds(one, 7) for one in later)
+        """,
+        warmed_up=warmed_up,
+    )
+
+
+def test_a_foreign_graph_keeps_the_pinned_block_that_it_copies(run):
+    run(
+        """
+        source, target = torch.full((1024,), 7, dtype=torch.int32).pin_memory(), filled(0, "cuda", 4096)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            with ForeignGraph() as graph:
+                target.copy_(source, non_blocking=True)
+            del source
+            junk = [torch.full((1024,), -1, dtype=torch.int32).pin_memory() for _ in range(8)]
+            graph.replay()
+            assert holds(target, 7)
+        """
+    )
+
+
+def test_a_free_on_another_thread_is_no_node_of_a_stream_that_joins(run):
+    run(
+        """
+        side, graph, count = torch.cuda.Stream(), torch.cuda.CUDAGraph(keep_graph=True), ctypes.c_size_t()
+        x, dropped = filled(0, "cuda"), [filled(0, "cuda") for _ in range(2)]
+        dropped[0].record_stream(stream), dropped[1].record_stream(side)
+        torch.cuda.synchronize()
+        with concurrent.futures.ThreadPoolExecutor() as threads, torch.cuda.graph(graph, stream=stream):
+            side.wait_stream(stream)
+            threads.submit(dropped.clear).result()
+            x.add_(1)
+            stream.wait_stream(side)
+        call("cuGraphGetNodes", graph.raw_cuda_graph(), None, ctypes.byref(count))
+        assert count.value == 1
+        stats = torch.cuda.memory_stats()
+        assert stats["active.all.current"] == stats["allocation.all.current"]
+        """
+    )
+
+
+@pytest.mark.parametrize("thread_ends", [False, True])
+@pytest.mark.parametrize("allocates", [False, True])
+def test_a_capture_that_failed_in_another_thread_freezes_nothing(run, thread_ends, allocates):
+    run(
+        """
+        graph, threads = torch.cuda.CUDAGraph(), concurrent.futures.ThreadPoolExecutor(1)
+
+        def capture():
+            with pytest.raises(RuntimeError), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                if allocates:
+                    filled(1, "cuda")
+                torch.cuda.current_stream().synchronize()
+
+        before = reserved_after_emptying()
+        threads.submit(capture).result()
+        if thread_ends:
+            threads.shutdown()
+        filled(2, "cuda", 256 * MIB).record_stream(stream)
+        eventually(lambda: reserved_after_emptying() < before + 64 * MIB)
+        """,
+        thread_ends=thread_ends,
+        allocates=allocates,
+    )
+
+
+def test_a_pinned_block_that_a_capture_never_copied_is_reused_by_its_pool(run):
+    run(
+        """
+        first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        target = torch.empty(8, device="cuda")
+        pin = lambda: torch.empty(8, pin_memory=True)
+        with torch.cuda.graph(first):
+            unused = pin().data_ptr()
+            assert pin().data_ptr() == unused
+            target.fill_(0)
+        assert pin().data_ptr() != unused
+        with torch.cuda.graph(second, pool=first.pool()):
+            copied = pin()
+            assert copied.data_ptr() == unused
+            target.copy_(copied, non_blocking=True)
+            del copied
+            assert pin().data_ptr() != unused
+        """
+    )
