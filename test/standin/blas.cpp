@@ -81,6 +81,10 @@ int cublasGetPointerMode_v2(Blas* blas, int* mode) {
   return *mode = blas->pointer_mode, kBlasSuccess;
 }
 
+int cublasSetSmCountTarget(Blas*, int) {
+  return kBlasSuccess;
+}
+
 // The arguments after the handle are not read.
 #define STANDIN_PRODUCT(name)                                              \
   int name(Blas* blas) {                                                   \
@@ -91,6 +95,11 @@ STANDIN_PRODUCT(cublasDgemm_v2)
 STANDIN_PRODUCT(cublasSgemmEx)
 STANDIN_PRODUCT(cublasGemmEx)
 STANDIN_PRODUCT(cublasSgemv_v2)
+STANDIN_PRODUCT(cublasDgemv_v2)
+STANDIN_PRODUCT(cublasSdot_v2)
+STANDIN_PRODUCT(cublasDdot_v2)
+STANDIN_PRODUCT(cublasDotEx)
+STANDIN_PRODUCT(cublasDgemmStridedBatched)
 STANDIN_PRODUCT(cublasSgemmStridedBatched)
 STANDIN_PRODUCT(cublasGemmStridedBatchedEx)
 #undef STANDIN_PRODUCT

@@ -60,5 +60,19 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   return in_context([&] { return cuGraphLaunch(executable, stream); });
 }
 
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* object, void* data, cudaHostFn_t destroy,
+                                 unsigned references, unsigned flags) {
+  return in_context([&] { return cuUserObjectCreate(object, data, destroy, references, flags); });
+}
+
+cudaError_t cudaUserObjectRelease(cudaUserObject_t object, unsigned count) {
+  return in_context([&] { return cuUserObjectRelease(object, count); });
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned count,
+                                      unsigned flags) {
+  return in_context([&] { return cuGraphRetainUserObject(graph, object, count, flags); });
+}
+
 }  // extern "C"
 }  // namespace standin
