@@ -254,3 +254,33 @@ def test_memory_reaches_the_driver_with_no_call_from_the_holder(spawn):
     owner.run("eventually(lambda: torch.cuda.memory_allocated() == 0); torch.cuda.empty_cache()")
     assert owner.get("torch.cuda.memory_reserved()") == 0
     assert holder.get("ipcrc.stats()['imported_bytes']") == 0
+
+
+@pytest.mark.parametrize("route", ["direct", "own", "forwarded", "forwarded after the owner's end"])
+def test_an_expired_message_says_so(spawn, route):
+    owner, middle = spawn(), spawn()
+    if route.startswith("forwarded"):
+        sender = middle
+        middle.run("t = ipcrc.receive(k)", k=owner.get("ipcrc.share(filled(7, 'cpu'))"))
+    else:
+        sender = owner
+        owner.run("t = filled(7, 'cpu')")
+    if route.endswith("end"):
+        owner.kill()
+    ticket = sender.get("ipcrc.share(t, ttl=0.02)")
+    sender.run("del t; assert ipcrc.drain(20)")
+    if not route.endswith("end"):
+        owner.run("eventually(lambda: not ipcrc.holders())")
+    with pytest.raises(ipcrc.StaleMessageError) as raised:
+        (owner if route == "own" else spawn()).run("ipcrc.receive(k)", k=ticket)
+    assert_expected_inline(
+        str(raised.value).replace(str(sender.pid), "N"),
+        """this message has expired, and process N no longer keeps its 4 MiB block. Open it sooner, or send it with a longer ttl or TORCH_IPCRC_MESSAGE_TTL.""",
+    )
+
+
+def test_a_message_that_is_revoked_in_time_does_not_say_that_it_expired():
+    ticket = ipcrc.share(filled(7, "cpu"), ttl=1000)
+    ticket.revoke()
+    with pytest.raises(ipcrc.StaleMessageError, match="has since freed"):
+        ipcrc.receive(ticket)

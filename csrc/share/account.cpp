@@ -52,6 +52,25 @@ void Account::spend(Spend spend) {
   }
 }
 
+void Account::spend_forwarded(const Peer& sender, Spend spend) {
+  forget_echoed();
+  const uint64_t position = records ? records->table.spends().pushed() : 0;
+  this->spend(spend);
+  unechoed_.push_back({sender, spend, position});
+}
+
+void Account::forget_echoed() {
+  const uint64_t taken = records ? records->table.spends().taken() : 0;
+  while (!unechoed_.empty() && unechoed_.front().position < taken) unechoed_.pop_front();
+}
+
+std::vector<Account::ForwardSpend> Account::take_unechoed() {
+  forget_echoed();
+  std::vector<ForwardSpend> spends(unechoed_.begin(), unechoed_.end());
+  unechoed_.clear();
+  return spends;
+}
+
 BlockRef Account::forward(const Hold& hold, CreditId credit, Terms terms) {
   update_forwards();
   const BlockRef block = hold.block(remote.peer());
@@ -63,11 +82,12 @@ BlockRef Account::forward(const Hold& hold, CreditId credit, Terms terms) {
     ring_bell();
   }
   forwards_.add(credit, {block.id, block.range, hold.cover()}, terms);
+  count_forwarded(block.id, terms.reads);
   return block;
 }
 
 void Account::ring_bell() {
-  if (records->table.take_listener()) remote.link().tell(Packet(Bell{}));
+  if (records->table.take_listener()) remote.link().tell(Bell{});
 }
 
 ShareError Account::table_full() const {
@@ -78,7 +98,8 @@ ShareError Account::table_full() const {
 }
 
 void Account::spend_own_copy(Spend spend) {
-  forwards_.spend(spend, [this](auto& credit, uint32_t) {
+  forwards_.spend(spend, [this](auto& credit, uint32_t taken) {
+    count_forwarded(credit.subject.block, -int64_t{taken});
     if (credit.reads > 0) return;
     credit.subject.cover.clear();
     let_go(credit.subject.range);
@@ -96,12 +117,21 @@ const Cover* Account::forwarded_cover(CreditId credit, const BlockId& block) con
   return forward && forward->subject.block == block ? &forward->subject.cover : nullptr;
 }
 
-uint64_t Account::forwarded_reads(const BlockId& block) const {
-  uint64_t reads = 0;
-  for (const auto& [id, credit] : forwards_.all()) {
-    if (credit.subject.block == block) reads += credit.reads;
+void Account::count_forwarded(const BlockId& block, int64_t reads) {
+  if (!forwarded_reads_) return;
+  const auto entry = forwarded_reads_->try_emplace({block.slot, block.generation}).first;
+  if ((entry->second += reads) == 0) forwarded_reads_->erase(entry);
+}
+
+uint64_t Account::forwarded_reads(const BlockId& block) {
+  if (!forwarded_reads_) {
+    forwarded_reads_.emplace();
+    for (const auto& [id, credit] : forwards_.all()) {
+      count_forwarded(credit.subject.block, credit.reads);
+    }
   }
-  return reads;
+  const auto entry = forwarded_reads_->find({block.slot, block.generation});
+  return entry == forwarded_reads_->end() ? 0 : entry->second;
 }
 
 size_t Account::revoke_older_than(Duration age) {

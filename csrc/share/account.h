@@ -2,6 +2,7 @@
 // Not thread-safe: the Holder's lock guards it.
 #pragma once
 
+#include <deque>
 #include <unordered_map>
 
 #include "share/hold.h"
@@ -11,6 +12,14 @@ namespace ipcrc {
 
 class Account {
  public:
+  // A spend of a message that `sender` had forwarded.
+  struct ForwardSpend {
+    Peer sender;
+    Spend spend;
+    // In the table's queue.
+    uint64_t position;
+  };
+
   Account(Endpoint& endpoint, const Peer& owner) : remote(endpoint, owner) {}
 
   bool owner_gone() const { return remote.link().closed(); }
@@ -24,6 +33,10 @@ class Account {
   void release(Hold& hold);
 
   void spend(Spend spend);
+  // For another process's forward. The owner echoes the spend to `sender`, if it lives to take it.
+  void spend_forwarded(const Peer& sender, Spend spend);
+  // Once the owner is gone: the spends that their senders must hear of from us.
+  std::vector<ForwardSpend> take_unechoed();
   BlockRef forward(const Hold& hold, CreditId credit, Terms terms);
 
   // Our own copy of our forwards' credits. The owner's copy keeps the block alive. Ours keeps it
@@ -32,7 +45,7 @@ class Account {
   // Applies the owner's echoes, and the time limits. Returns when the next limit falls.
   Time update_forwards();
   const Cover* forwarded_cover(CreditId credit, const BlockId& block) const;
-  uint64_t forwarded_reads(const BlockId& block) const;
+  uint64_t forwarded_reads(const BlockId& block);
   size_t revoke_older_than(Duration age);
   size_t unopened() const { return forwards_.all().size(); }
 
@@ -52,11 +65,17 @@ class Account {
   // Null if nobody would read it.
   Table* table() const { return records && !owner_gone() ? &records->table : nullptr; }
   void ring_bell();
+  void forget_echoed();
+  void count_forwarded(const BlockId& block, int64_t reads);
   void let_go(Range range);
   ShareError table_full() const;
 
   std::unordered_map<Slot, Hold> holds_;
   Credits<Forwarded> forwards_;
+  // The reads of `forwards_` by slot and generation. Kept from the first time that they are asked
+  // for, which is after the owner's end, so that other forwards don't pay for it.
+  std::optional<std::map<std::pair<uint64_t, uint64_t>, uint64_t>> forwarded_reads_;
+  std::deque<ForwardSpend> unechoed_;
 };
 
 }  // namespace ipcrc

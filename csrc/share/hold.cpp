@@ -40,6 +40,16 @@ void Hold::add_stream(Stream stream) {
   if (stream != first_stream_) extras().other_streams.add(stream);
 }
 
+std::vector<Driver*> Hold::cached_for() const {
+  if (extras_ && !extras_->cached_for.empty()) return extras_->cached_for;
+  return {first_stream_.driver};
+}
+
+void Hold::note_cached_for(Driver& driver) {
+  std::vector<Driver*>& drivers = extras().cached_for;
+  if (std::ranges::count(drivers, &driver) == 0) drivers.push_back(&driver);
+}
+
 void Hold::add_awaited(Awaited awaited) {
   std::erase_if(extras().awaited, [&](const Awaited& earlier) {
     const auto& [peer, mark] = earlier;

@@ -39,6 +39,11 @@ class Hold {
   bool has_only(Stream stream) const;
   void add_stream(Stream stream);
 
+  // The devices for which PyTorch's cache may have a storage on it. If none was noted, the one that
+  // it was first opened for.
+  std::vector<Driver*> cached_for() const;
+  void note_cached_for(Driver& driver);
+
   // Forgets those that have arrived, or that the new one speaks for.
   void add_awaited(Awaited awaited);
   std::vector<PeerMark> still_awaited() const;
@@ -57,6 +62,7 @@ class Hold {
     Cover higher;
     StreamSet other_streams;
     std::vector<Awaited> awaited;
+    std::vector<Driver*> cached_for;
   };
 
   Extras& extras();

@@ -1,5 +1,7 @@
 #include "share/holder.h"
 
+#include "driver/report.h"
+
 namespace ipcrc {
 namespace {
 
@@ -13,16 +15,20 @@ bool is_idle(Stream stream) {
 Holder::Holder(Endpoint& endpoint, Marks& marks, Duration stream_timeout)
     : endpoint_(endpoint), marks_(marks), gates_(stream_timeout), dropped_(marks) {}
 
-// Registers with `peer`, if that is not done yet. The account has no records if it is gone.
-std::shared_ptr<Account> Holder::reach(const Peer& peer, Time deadline) {
-  std::unique_lock lock(mutex_);
+const std::shared_ptr<Account>& Holder::account_with(const Peer& peer) {
   auto entry = accounts_.find(peer.name);
   if (entry == accounts_.end() ||
       (!entry->second->records && entry->second->remote.link().failed())) {
     entry = accounts_.insert_or_assign(peer.name, std::make_shared<Account>(endpoint_, peer)).first;
   }
-  const std::shared_ptr<Account> account = entry->second;
-  if (account->remote.peer() != peer) throw bad_message("names a peer wrongly");
+  if (entry->second->remote.peer() != peer) throw bad_message("names a peer wrongly");
+  return entry->second;
+}
+
+// Waits for the peer's welcome. The account has no records if it is gone.
+std::shared_ptr<Account> Holder::reach(const Peer& peer, Time deadline) {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Account> account = account_with(peer);
   if (account->records) return account;
   lock.unlock();
   auto records = account->remote.link().await_welcome(deadline);
@@ -106,14 +112,19 @@ Cover Holder::map_apart(Hold& hold, Message message, Time deadline) {
   return map(hold.account, apart, message, *hold.home(), deadline);
 }
 
-std::pair<Hold*, StreamSet> Holder::hold_again(const BlockId& block) {
+std::pair<Hold*, std::vector<Driver*>> Holder::hold_again(const BlockId& block) {
   std::lock_guard lock(mutex_);
   Account* account = find_account(block.owner);
   Hold* hold = account ? account->find(block) : nullptr;
   if (hold == nullptr) throw bad_message("is for a block that is not open in this process");
-  StreamSet streams = hold->streams();
+  std::vector<Driver*> drivers = hold->cached_for();
   ++hold->uses;
-  return {hold, std::move(streams)};
+  return {hold, std::move(drivers)};
+}
+
+void Holder::note_cached_for(Hold& hold, Driver& driver) {
+  std::lock_guard lock(mutex_);
+  hold.note_cached_for(driver);
 }
 
 void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time deadline) {
@@ -143,26 +154,39 @@ void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time dea
   }
 }
 
-void Holder::spend(const Delivery& delivery, uint64_t reads, Time deadline) {
+void Holder::spend_in(Account& account, const Delivery& delivery, uint64_t reads) {
   const Spend spend{delivery.credit, reads};
-  const std::shared_ptr<Account> account = reach(delivery.block.owner, deadline);
-  std::unique_lock lock(mutex_);
-  account->spend(spend);
-  lock.unlock();
-  if (account->owner_gone() && delivery.sender != delivery.block.owner &&
-      delivery.sender != self_) {
-    reach(delivery.sender, deadline)
-        ->remote.link()
-        .tell(Packet(SpentOrphan{delivery.block.owner, spend}));
+  if (delivery.sender == delivery.block.owner || delivery.sender == self_) {
+    return account.spend(spend);
   }
+  account.spend_forwarded(delivery.sender, spend);
+  if (account.owner_gone()) pass_on_unechoed(account);
+}
+
+void Holder::pass_on_unechoed(Account& account) {
+  for (const auto& [sender, spend, position] : account.take_unechoed()) {
+    try {
+      account_with(sender)->remote.link().tell(SpentOrphan{account.remote.peer(), spend});
+    } catch (const std::exception& error) {
+      // The open has succeeded, and its other messages are spent.
+      report(sender.describe() + " could not be told that its message was opened, and keeps that " +
+             "memory until it revokes the message: " + error.what());
+    }
+  }
+}
+
+void Holder::spend(const Delivery& delivery, uint64_t reads, Time deadline) {
+  const std::shared_ptr<Account> account = reach(delivery.block.owner, deadline);
+  std::lock_guard lock(mutex_);
+  spend_in(*account, delivery, reads);
 }
 
 void Holder::spend(std::span<const Message> messages, Time deadline) {
   std::unique_lock lock(mutex_);
   for (const Message& message : messages) {
     Account* account = find_account(message.block.id.owner);
-    if (account != nullptr && !account->owner_gone()) {
-      account->spend({message.delivery.credit, 1});
+    if (account != nullptr && (account->records || account->owner_gone())) {
+      spend_in(*account, message.delivery, 1);
       continue;
     }
     lock.unlock();
@@ -294,6 +318,11 @@ void Holder::spent_orphan(const SpentOrphan& notice) {
   if (Account* account = find_account(notice.owner)) account->spend_own_copy(notice.spend);
 }
 
+bool Holder::has_notices() {
+  return std::ranges::any_of(
+      all_accounts(), [](const auto& account) { return account->remote.link().has_notices(); });
+}
+
 bool Holder::awaits_streams() {
   std::lock_guard lock(mutex_);
   return dropped_.needs_polling();
@@ -303,14 +332,26 @@ Time Holder::tick() {
   std::lock_guard lock(mutex_);
   release_passed();
   Time due = dropped_.needs_polling() ? Clock::now() + Service::kPollStep : kNever;
+  // Apart from the map, to which passing spends on may add.
+  std::vector<std::shared_ptr<Account>> orphaned;
   for (auto entry = accounts_.begin(); entry != accounts_.end();) {
     Account& account = *entry->second;
     due = std::min(due, account.update_forwards());
-    if (account.owner_gone()) account.remote.imports().release_idle();
+    if (!account.owner_gone()) {
+      ++entry;
+      continue;
+    }
+    account.remote.imports().release_idle();
     // A thread that is about to open something has a pointer of its own.
-    const bool done = account.owner_gone() && !account.in_use() && entry->second.use_count() == 1;
+    const bool done = !account.in_use() && entry->second.use_count() == 1;
+    // Seeing it gone closes the watch's descriptors.
+    if (!done && account.records && !account.records->watch.gone()) {
+      due = std::min(due, account.records->watch.next_look());
+    }
+    orphaned.push_back(entry->second);
     entry = done ? accounts_.erase(entry) : std::next(entry);
   }
+  for (const auto& account : orphaned) pass_on_unechoed(*account);
   return due;
 }
 

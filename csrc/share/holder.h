@@ -19,12 +19,13 @@ class Holder {
   // Takes hold of the block for `stream` and maps it, or throws and leaves all as it was. Each call
   // needs a drop() or an undo().
   Hold& hold(const Message& message, Driver& home, Stream stream, Time deadline);
-  // Holds once more a block that is open here. Also returns the streams that have used it.
-  std::pair<Hold*, StreamSet> hold_again(const BlockId& block);
+  // Holds once more a block that is open here. Also returns Hold::cached_for().
+  std::pair<Hold*, std::vector<Driver*>> hold_again(const BlockId& block);
+  void note_cached_for(Hold& hold, Driver& driver);
   // Makes `stream` wait for the sender's.
   void order(Hold& hold, const Delivery& delivery, Stream stream, Time deadline);
   void spend(const Delivery& delivery, uint64_t reads, Time deadline);
-  // One read of each.
+  // One read of each. It does not wait if their blocks are held.
   void spend(std::span<const Message> messages, Time deadline);
   // The block is released once `current`, and every stream that has used it, has passed this point.
   void drop(Hold& hold, Stream current);
@@ -54,6 +55,8 @@ class Holder {
   std::vector<Offer> offer(const Fetch& request);
   void spent_orphan(const SpentOrphan& notice);
 
+  // Whether some peer has yet to be sent a notice.
+  bool has_notices();
   // Whether some drop waits for a stream.
   bool awaits_streams();
   // Releases what the streams are done with. Returns when to call it again.
@@ -82,6 +85,10 @@ class Holder {
   std::vector<std::shared_ptr<Account>> all_accounts();
 
   // These need the lock.
+  // Begins to register with `peer`, if that is not done yet.
+  const std::shared_ptr<Account>& account_with(const Peer& peer);
+  void spend_in(Account& account, const Delivery& delivery, uint64_t reads);
+  void pass_on_unechoed(Account& account);
   Account* find_account(const Peer& peer);
   Hold* find_hold(Range bytes);
   void place(Hold& hold, std::span<std::shared_ptr<Import>> cover);

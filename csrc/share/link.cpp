@@ -1,5 +1,8 @@
 #include "share/link.h"
 
+#include "share/identity.h"
+#include "share/interrupt.h"
+
 namespace ipcrc {
 
 PeerRecords::PeerRecords(const Peer& peer, Packet& welcome, pid_t pid)
@@ -8,27 +11,31 @@ PeerRecords::PeerRecords(const Peer& peer, Packet& welcome, pid_t pid)
       table(welcome.take_file(1)),
       counters(welcome.take_file(2), Words::kBytes, SharedMemory::Access::kRead),
       board(std::make_shared<SharedMemory>(welcome.take_file(3), Endpoint::kBoardBytes)),
-      watch(welcome.files.size() > 4 ? welcome.take_file(4) : Descriptor(), pid) {}
+      watch(ProcessWatch::Handles::take(welcome, 4, welcome.as<Welcome>().watch_files), peer.name,
+            pid) {}
 
 std::shared_ptr<Link> Link::connect(Endpoint& endpoint, const Peer& peer, OnForget on_forget) {
   Service& service = endpoint.service;
   const std::shared_ptr<Link> link(new Link(service, peer, std::move(on_forget)));
+  // First, since a server keeps only so many connections that have not said hello.
+  auto handles = ProcessWatch::Handles::of_this_process();
+  Packet hello(Hello{endpoint.self, handles.which()});
+  hello.files.push_back(make_proof(peer));
+  handles.move_to(hello);
   link->socket_ = endpoint.rendezvous.connect(peer);
   if (!link->socket_) {
     link->closed_ = true;
     return link;
   }
-  Packet hello(Hello{endpoint.self});
-  if (Descriptor pidfd = ProcessWatch::own_pidfd()) hello.files.push_back(std::move(pidfd));
   // If the peer has hung up already, the handler finds out why.
   if (link->socket_.send(hello) == Socket::Sent::kFull) throw peer_silent(peer);
-  service.watch(link->socket_.fd(), [link] { link->on_readable(); });
+  service.watch(link->socket_.fd(), [link] { link->on_ready(); });
   return link;
 }
 
 std::shared_ptr<PeerRecords> Link::await_welcome(Time deadline) {
   std::unique_lock lock(mutex_);
-  if (!changed_.wait_until(lock, deadline, [this] { return records_ || closed(); })) {
+  if (!wait_interruptibly(changed_, lock, deadline, [this] { return records_ || closed(); })) {
     throw peer_silent(peer_);
   }
   if (failure_) std::rethrow_exception(failure_);
@@ -52,7 +59,10 @@ Packet Link::exchange(const Packet& request, Time deadline) {
     if (sent == Socket::Sent::kYes) break;
     if (sent == Socket::Sent::kClosed) throw peer_gone(peer_);
     if (Clock::now() >= deadline) throw peer_silent(peer_);
-    changed_.wait_for(lock, Service::kPollStep);
+    lock.unlock();
+    std::this_thread::sleep_for(Service::kPollStep);
+    check_for_interrupt();
+    lock.lock();
   }
   const auto entry = answers_.try_emplace(request.request()).first;
   lock.unlock();
@@ -61,21 +71,36 @@ Packet Link::exchange(const Packet& request, Time deadline) {
          Clock::now() < awake_until) {
   }
   lock.lock();
-  changed_.wait_until(lock, deadline, [&] { return entry->second || closed(); });
+  try {
+    wait_interruptibly(changed_, lock, deadline, [&] { return entry->second || closed(); });
+  } catch (...) {
+    lock.lock();
+    answers_.erase(entry);
+    throw;
+  }
   std::optional<Packet> answer = std::move(answers_.extract(entry).mapped());
   if (!answer) throw closed() ? peer_gone(peer_) : peer_silent(peer_);
   return std::move(*answer);
 }
 
-void Link::tell(const Packet& packet) {
+bool Link::has_notices() {
   std::lock_guard lock(mutex_);
-  if (!closed()) socket_.send(packet);
+  return !notices_.empty();
 }
 
-void Link::on_readable() {
+void Link::send_notices() {
+  notices_.send(socket_);
+  if (awaits_room_ == !notices_.empty()) return;
+  // It goes on reading: the peer reads nothing while it has packets for us.
+  service_.set_events(socket_.fd(), notices_.empty() ? EPOLLIN : EPOLLIN | EPOLLOUT);
+  awaits_room_ = !notices_.empty();
+}
+
+void Link::on_ready() {
   if (closed()) return;
+  if (std::lock_guard lock(mutex_); awaits_room_) send_notices();
   // Asked first, so that nothing which the peer sent before hanging up is missed.
-  const bool ended = socket_.hung_up() || (records_ && records_->watch.gone());
+  const bool ended = socket_.hung_up() || (records_ && records_->watch.exited());
   // A talkative peer must not keep the thread from the others.
   for (int turn = 0; turn < Socket::kPacketsInATurn; ++turn) {
     try {
@@ -98,7 +123,7 @@ void Link::on_packet(Packet packet) {
   if (!records_) return on_welcome(packet);
   if (packet.type() == PacketType::kForget) {
     on_forget_(packet.as<Forget>().extent);
-    return tell(Packet(Forgot{}));
+    return tell(Forgot{});
   }
   const uint64_t request = packet.request();
   std::unique_lock lock(mutex_);
@@ -114,9 +139,9 @@ void Link::on_packet(Packet packet) {
 void Link::on_welcome(Packet& packet) {
   // Somebody else has the name, so its owner has ended.
   if (packet.as<Welcome>().peer != peer_) return close();
-  auto records = std::make_shared<PeerRecords>(peer_, packet, socket_.credentials().pid);
-  if (const Descriptor& pidfd = records->watch.pidfd()) {
-    service_.watch(pidfd.get(), [link = shared_from_this()] { link->on_readable(); });
+  auto records = std::make_shared<PeerRecords>(peer_, packet, socket_.other_pid());
+  if (const int pidfd = records->watch.pidfd(); pidfd >= 0) {
+    service_.watch(pidfd, [link = shared_from_this()] { link->on_ready(); });
   }
   std::lock_guard lock(mutex_);
   records_ = std::move(records);
@@ -124,12 +149,14 @@ void Link::on_welcome(Packet& packet) {
 }
 
 void Link::close() {
-  service_.unwatch(socket_.fd());
   if (records_) {
-    service_.unwatch(records_->watch.pidfd().get());
+    service_.unwatch(records_->watch.pidfd());
     records_->watch.note_hang_up();
   }
+  // Under the lock, or a notice could ask for room in a socket that is no longer watched.
   std::lock_guard lock(mutex_);
+  service_.unwatch(socket_.fd());
+  notices_ = {};
   socket_ = {};
   closed_.store(true, std::memory_order_release);
   changed_.notify_all();

@@ -7,6 +7,7 @@
 
 #include "share/endpoint.h"
 #include "share/ledger.h"
+#include "share/notices.h"
 #include "share/process_watch.h"
 
 namespace ipcrc {
@@ -55,15 +56,25 @@ class Link : public std::enable_shared_from_this<Link> {
     return exchange(Packet(request, last_request_.fetch_add(1, std::memory_order_relaxed) + 1),
                     deadline);
   }
-  // Drops the packet if the peer has ended, or is not reading.
-  void tell(const Packet& packet);
+  // Never waits. The notice arrives unless one of the two processes ends first.
+  template <class Notice>
+  void tell(const Notice& notice) {
+    std::lock_guard lock(mutex_);
+    if (closed()) return;
+    notices_.add(notice);
+    if (!awaits_room_) send_notices();
+  }
+  // Whether some are not yet in the socket, where they would outlast this process.
+  bool has_notices();
 
  private:
   Link(Service& service, const Peer& peer, OnForget on_forget)
       : service_(service), peer_(peer), on_forget_(std::move(on_forget)) {}
 
   Packet exchange(const Packet& request, Time deadline);
-  void on_readable();
+  // Needs the lock.
+  void send_notices();
+  void on_ready();
   void on_packet(Packet packet);
   void on_welcome(Packet& packet);
   void close();
@@ -82,6 +93,9 @@ class Link : public std::enable_shared_from_this<Link> {
   Socket socket_;
   std::shared_ptr<PeerRecords> records_;
   std::exception_ptr failure_;
+  Notices notices_;
+  // Whether the service thread sends the notices, when the socket has room.
+  bool awaits_room_ = false;
   std::map<uint64_t, std::optional<Packet>> answers_;
 };
 

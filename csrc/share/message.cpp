@@ -15,15 +15,35 @@ namespace {
 constexpr char kHandleKind = 'H';
 constexpr char kDeliveryKind = 'D';
 
+// One word, since the ticket of an op has a fixed size.
+struct DeliveryWord {
+  static constexpr int kExpiryBits = 45;
+
+  int64_t device_index : 16;
+  uint64_t marks : 3;
+  uint64_t expires : kExpiryBits;
+};
+static_assert(Delivery::kMostMarks < 7);
+
+uint64_t wall_milliseconds(Duration from_now) {
+  using std::chrono::milliseconds;
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return std::chrono::floor<milliseconds>(now).count() +
+         std::chrono::floor<milliseconds>(from_now).count();
+}
+
 void write_delivery(Sealer& to, const Delivery& delivery) {
-  to.add(delivery.sender).add(delivery.credit).add(delivery.device_index);
-  to.add(static_cast<uint32_t>(delivery.marks.size()));
+  to.add(delivery.sender).add(delivery.credit);
+  to.add(DeliveryWord{delivery.device_index, delivery.marks.size(), delivery.expires});
   for (const PeerMark& mark : delivery.marks) to.add(mark);
 }
 
 Delivery read_delivery(Unsealer& from, const BlockId& block) {
-  Delivery delivery{block, from.take<Peer>(), from.take<CreditId>(), from.take<int32_t>(), {}};
-  const auto marks = from.take<uint32_t>();
+  Delivery delivery{block, from.take<Peer>(), from.take<CreditId>(), 0, {}};
+  const auto word = from.take<DeliveryWord>();
+  delivery.device_index = word.device_index;
+  delivery.expires = word.expires;
+  const size_t marks = word.marks;
   require_in_range(block.slot < kMostSlots && marks <= Delivery::kMostMarks);
   while (delivery.marks.size() < marks) {
     require_in_range(delivery.marks.emplace_back(from.take<PeerMark>()).counter < Words::kCount);
@@ -52,6 +72,15 @@ std::string Peer::format_name(uint64_t name) {
   char digits[17];
   std::snprintf(digits, sizeof(digits), "%016" PRIx64, name);
   return digits;
+}
+
+uint64_t Delivery::expiry_after(Duration ttl) {
+  const uint64_t expires = ttl == Duration::max() ? 0 : wall_milliseconds(ttl);
+  return expires >> DeliveryWord::kExpiryBits == 0 ? expires : 0;
+}
+
+bool Delivery::has_expired() const {
+  return expires != 0 && wall_milliseconds(Duration::zero()) >= expires;
 }
 
 std::string Delivery::encode() const {

@@ -68,6 +68,12 @@ struct Delivery {
   int32_t device_index;
   // What had not arrived when it was sent: the sender's own mark, and those that it awaited.
   std::vector<PeerMark> marks;
+  // In milliseconds of the wall clock, which all namespaces share, or 0 for never. It only chooses
+  // the words of an error: the credit has the limit that counts.
+  uint64_t expires = 0;
+
+  static uint64_t expiry_after(Duration ttl);
+  bool has_expired() const;
 
   std::string encode() const;
   static Delivery decode(std::string_view bytes);

@@ -1,5 +1,6 @@
 #include "share/node.h"
 
+#include "share/interrupt.h"
 #include "share/limbo_report.h"
 #include "share/server.h"
 
@@ -8,6 +9,8 @@ namespace {
 
 // How long an allocation that is about to fail waits for a killed holder to finish exiting.
 constexpr Duration kDeathWait = std::chrono::seconds(2);
+// How long an exit waits for a peer that does not read.
+constexpr Duration kNoticeWait = std::chrono::seconds(2);
 
 bool in_one_block(Range bytes) {
   return Heap::has_block(bytes) && !Heap::is_recycled(bytes.start);
@@ -21,6 +24,7 @@ struct Node::Sharing : Endpoint {
         owner(self),
         holder(*this, marks, settings.stream_timeout),
         server(*this, settings.allowed_uids, marks, owner, holder) {
+    lock_contexts(self.name);
     service.start([this, &marks] {
       marks.advance();
       const Time due = std::min(holder.tick(), owner.tick());
@@ -34,6 +38,23 @@ struct Node::Sharing : Endpoint {
     service.stop();
   }
 
+  Hold& hold(const Message& message, Driver& home, Stream stream, Time deadline) try {
+    // Nothing is mapped for our own block, so nothing else would check the message's addresses.
+    if (message.block.id.owner == self) owner.vouch_for(message.block);
+    return holder.hold(message, home, stream, deadline);
+  } catch (const ShareError& error) {
+    if (message.delivery.has_expired()) throw after_expiry(error, message);
+    throw;
+  }
+
+  // Before a peer can depend on this process's kernels. CUDA may have started after sharing did.
+  void lock_contexts_for(const Driver& driver) {
+    if (driver.index() == Driver::kHostIndex || contexts_locked.load()) return;
+    if (!lock_contexts(self.name)) throw_errno("list its descriptors");
+    contexts_locked.store(true);
+  }
+
+  std::atomic<bool> contexts_locked = false;
   // Relaxed: it orders nothing.
   std::atomic<CreditId> last_credit = Peer::random().name;
   Owner owner;
@@ -55,6 +76,10 @@ void* Lease::note() const {
 
 void Lease::set_note(void* note, void (*release)(void*)) const {
   hold_->note = Note(note, release);
+}
+
+void Lease::note_cached() const {
+  node_.sharing().holder.note_cached_for(*hold_, driver_);
 }
 
 void Lease::undo(std::unique_ptr<Lease> lease) {
@@ -153,10 +178,14 @@ std::vector<PeerMark> Node::order_send(Address address, Stream stream, Mark mark
 Message Node::send_one(Outgoing outgoing, Terms terms) {
   Sharing& sharing = this->sharing();
   const auto [bytes, driver] = outgoing;
+  sharing.lock_contexts_for(*driver);
+  // Before the credit's time begins, so a message says that it has expired by the time it has.
+  const uint64_t expires = Delivery::expiry_after(terms.ttl);
+  if (expires != 0) terms.sent = Clock::now();
   const CreditId credit = sharing.last_credit.fetch_add(1, std::memory_order_relaxed) + 1;
   const std::optional<BlockRef> own = sharing.owner.issue(bytes, credit, terms);
   Message message = own ? Message{*own, bytes, {}} : sharing.holder.forward(bytes, credit, terms);
-  message.delivery = {message.block.id, sharing.self, credit, driver->index(), {}};
+  message.delivery = {message.block.id, sharing.self, credit, driver->index(), {}, expires};
   return message;
 }
 
@@ -200,9 +229,8 @@ std::vector<std::unique_ptr<Lease>> Node::open_unspent(std::span<const Message> 
     Driver& target = redirected ? platform_.driver_at(*device_index) : *home;
     if (redirected) enable_peer_access(*home, target);
     if (stream.driver != &target) stream = platform_.current_stream(target);
-    // Nothing is mapped for our own block, so nothing else would check the message's addresses.
-    if (message.block.id.owner == sharing.self) sharing.owner.vouch_for(message.block);
-    Hold& hold = holder.hold(message, *home, stream, deadline);
+    sharing.lock_contexts_for(*home);
+    Hold& hold = sharing.hold(message, *home, stream, deadline);
     const Address start = hold.range().start + (message.storage.start - message.block.range.start);
     leases.push_back(
         std::make_unique<Lease>(*this, hold, target, Range{start, message.storage.size}));
@@ -214,13 +242,11 @@ std::vector<std::unique_ptr<Lease>> Node::open_unspent(std::span<const Message> 
 void Node::open_again(const Delivery& delivery, Duration timeout) {
   Holder& holder = sharing().holder;
   const Time deadline = Clock::now() + timeout;
-  const auto [hold, streams] = holder.hold_again(delivery.block);
+  const auto [hold, drivers] = holder.hold_again(delivery.block);
   const auto undo = [&holder](Hold* held) { holder.undo(*held); };
   const std::unique_ptr<Hold, decltype(undo)> held(hold, undo);
-  // The caller does not say which device its storage was opened for.
-  StreamSet current;
-  for (const Stream used : streams) current.add(platform_.current_stream(*used.driver));
-  for (const Stream stream : current) {
+  for (Driver* driver : drivers) {
+    const Stream stream = platform_.current_stream(*driver);
     holder.record_stream(hold->range().start, stream);
     holder.order(*hold, delivery, stream, deadline);
   }
@@ -330,7 +356,16 @@ void Node::enable_peer_access(Driver& home, Driver& peer) {
   home.add_peer(peer);
 }
 
+void Node::deliver_notices() {
+  Sharing* sharing = sharing_if_started();
+  const Time deadline = Clock::now() + kNoticeWait;
+  while (sharing && sharing->holder.has_notices() && Clock::now() < deadline &&
+         sleep_unless_interrupted(Service::kPollStep)) {
+  }
+}
+
 void Node::stop_serving() {
+  deliver_notices();
   if (Sharing* sharing = sharing_if_started()) sharing->stop();
 }
 
@@ -345,8 +380,8 @@ void Node::reclaim(Heap& heap, Urgency urgency) {
   Sharing* sharing = sharing_if_started();
   if (sharing == nullptr) return;
   const Time deadline = Clock::now() + kDeathWait;
-  while (sharing->owner.awaits_a_death() && Clock::now() < deadline) {
-    std::this_thread::sleep_for(Service::kPollStep);
+  while (sharing->owner.awaits_a_death() && Clock::now() < deadline &&
+         sleep_unless_interrupted(Service::kPollStep)) {
   }
   sharing->holder.release_idle_imports();
 }

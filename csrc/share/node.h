@@ -60,6 +60,8 @@ class Lease {
   // replaced, or when the block is released. The caller keeps two threads from using it at once.
   void* note() const;
   void set_note(void* note, void (*release)(void*)) const;
+  // Says that PyTorch caches its storage, and will call Node::open_again() for later messages.
+  void note_cached() const;
   // Ends a lease that no kernel has used, without marking any stream.
   static void undo(std::unique_ptr<Lease> lease);
   // Mappings of the block's extents that last as long as the result, whatever becomes of the block.
@@ -120,7 +122,8 @@ class Node final : private Hooks {
                                                    Duration timeout,
                                                    std::optional<int> device_index = std::nullopt);
   void spend(std::span<const Message> messages, Duration timeout);
-  // Another open of a block that has a lease here already: it only waits and spends.
+  // Another open of a block that has a lease here already: it only spends, and orders the current
+  // stream of the device that the cached storage is for.
   void open_again(const Delivery& delivery, Duration timeout);
   void record_stream(Address address, Stream stream);
 
@@ -149,9 +152,12 @@ class Node final : private Hooks {
   void capture_ended();
   // Lets `peer` reach all memory of `home`'s that is or will be mapped here.
   void enable_peer_access(Driver& home, Driver& peer);
-  // Stops serving peers. For the end of the process, when no thread of ours may call a driver.
+  // For a process that is about to exit. Waits a moment for peers to take what it has to tell them.
+  void deliver_notices();
+  // The same, and stops serving peers. For the end of the process, when no thread of ours may call
+  // a driver.
   void stop_serving();
-  // Removes our socket from the folder. The above does too.
+  // Removes our socket from the folder. stop_serving() does too.
   void leave_folder();
 
  private:

@@ -215,8 +215,9 @@ void Owner::collect() {
 
 bool Owner::awaits_a_death() {
   std::lock_guard lock(mutex_);
-  return std::any_of(holders_.begin(), holders_.end(),
-                     [](const auto& holder) { return holder->watch->hung_up(); });
+  return std::any_of(holders_.begin(), holders_.end(), [](const auto& holder) {
+    return holder->watch->hung_up() && !holder->watch->outlived();
+  });
 }
 
 Time Owner::tick() {
@@ -225,10 +226,15 @@ Time Owner::tick() {
   // While news keeps coming we poll, which spares the holders a system call for each bell.
   bool poll = read_tables();
   retire_suspects();
+  Time due = credits_.next_expiry();
   for (const auto& holder : holders_) {
-    poll = poll || holder->watch->hung_up() || !holder->table.listen();
+    if (holder->watch->hung_up()) {
+      due = std::min(due, holder->watch->next_look());
+    } else {
+      poll = poll || !holder->table.listen();
+    }
   }
-  return poll ? Clock::now() + Service::kPollStep : credits_.next_expiry();
+  return poll ? Clock::now() + Service::kPollStep : due;
 }
 
 void Owner::spend(Spend spend) {

@@ -42,7 +42,7 @@ class Owner {
   void catch_up();
   // The same, after asking the kernel which of them have exited.
   void collect();
-  // Whether a holder has hung up, and has yet to exit.
+  // Whether a holder has hung up, and will be gone in a moment.
   bool awaits_a_death();
   // For the service thread. Returns when to call it again, if no bell rings before.
   Time tick();

@@ -30,16 +30,24 @@ enum class PacketType : uint64_t {
   kRevoked,
 };
 
-// Registers a holder. Carries its pidfd, if it has one.
+// Which descriptors a process has added to the end of a packet, for its peer's ProcessWatch.
+struct WatchFiles {
+  uint32_t has_pidfd = 0;
+  uint32_t has_device = 0;
+};
+
+// Registers a holder. Carries a proof of its user (identity.h).
 struct Hello {
   static constexpr auto kType = PacketType::kHello;
   Peer peer;
+  WatchFiles watch_files = {};
 };
 
-// Carries the ledger, the new holder's table, the stream counters, the board, and any pidfd.
+// Carries the ledger, the new holder's table, the stream counters and the board.
 struct Welcome {
   static constexpr auto kType = PacketType::kWelcome;
   Peer peer;
+  WatchFiles watch_files = {};
 };
 
 inline constexpr size_t kExtentsInAPacket = 32;
@@ -113,7 +121,8 @@ struct Forget {
 
 struct Forgot {
   static constexpr auto kType = PacketType::kForgot;
-  uint64_t unused = 0;
+  // How many Forgets it answers.
+  uint64_t count = 1;
 };
 
 // Tells a forwarder of a spend that the owner, being gone, can't echo.
@@ -123,7 +132,7 @@ struct SpentOrphan {
   Spend spend;
 };
 
-// This and Revoke come from outside, and need no Hello.
+// This and Revoke come from outside. They need no Hello, and carry the proof themselves.
 struct Survey {
   static constexpr auto kType = PacketType::kSurvey;
   uint64_t unused = 0;

@@ -11,8 +11,14 @@
 #include <cstring>
 #include <string>
 
+#include "share/service.h"
+
 namespace ipcrc {
 namespace {
+
+// The kernel drops a file's locks just before the driver releases the file and stops the kernels.
+constexpr Duration kContextTeardown = std::chrono::milliseconds(500);
+constexpr Duration kOutlivedStep = std::chrono::milliseconds(50);
 
 struct ProcStatus {
   enum class State { kUnknown, kRunning, kExiting, kExited };
@@ -57,14 +63,30 @@ ProcStatus read_proc_status(pid_t pid) {
 
 }  // namespace
 
-Descriptor ProcessWatch::own_pidfd() {
+ProcessWatch::Handles ProcessWatch::Handles::of_this_process() {
   // The same number on every architecture; older C libraries lack its name.
   constexpr long kPidfdOpen = 434;
-  return Descriptor(static_cast<int>(::syscall(kPidfdOpen, ::getpid(), 0)));
+  return {Descriptor(static_cast<int>(::syscall(kPidfdOpen, ::getpid(), 0))),
+          ContextProbe::open_device()};
 }
 
-ProcessWatch::ProcessWatch(Descriptor pidfd, pid_t pid, Duration grace)
-    : pidfd_(std::move(pidfd)), pid_(pid), grace_(grace) {
+ProcessWatch::Handles ProcessWatch::Handles::take(Packet& packet, size_t first, WatchFiles which) {
+  Handles handles;
+  if (which.has_pidfd) handles.pidfd = packet.take_file(first++);
+  if (which.has_device) handles.device = packet.take_file(first);
+  return handles;
+}
+
+void ProcessWatch::Handles::move_to(Packet& packet) {
+  if (pidfd) packet.files.push_back(std::move(pidfd));
+  if (device) packet.files.push_back(std::move(device));
+}
+
+ProcessWatch::ProcessWatch(Handles handles, uint64_t name, pid_t pid, Duration grace)
+    : pid_(pid),
+      grace_(grace),
+      pidfd_(std::move(handles.pidfd)),
+      contexts_(std::move(handles.device), name) {
   if (pid <= 0 || !proc_is_ours()) return;
   const ProcStatus status = read_proc_status(pid);
   if (status.state == ProcStatus::State::kRunning) started_ = status.started;
@@ -75,7 +97,50 @@ void ProcessWatch::note_hang_up() {
   hung_up_at_.compare_exchange_strong(never, Clock::now(), std::memory_order_relaxed);
 }
 
+int ProcessWatch::pidfd() const {
+  std::lock_guard lock(mutex_);
+  return pidfd_.get();
+}
+
+bool ProcessWatch::exited() const {
+  std::lock_guard lock(mutex_);
+  return exited_ = exited_ || find_exit();
+}
+
 bool ProcessWatch::gone() const {
+  if (!exited()) return false;
+  std::lock_guard lock(mutex_);
+  gone_ = gone_ || contexts_ended();
+  // The records of an ended owner stay for as long as its tensors do.
+  if (gone_ && hung_up()) {
+    pidfd_ = {};
+    contexts_ = {};
+  }
+  return gone_;
+}
+
+bool ProcessWatch::outlived() const {
+  std::lock_guard lock(mutex_);
+  return outlived_ && unlocked_at_ == kNever;
+}
+
+Time ProcessWatch::next_look() const {
+  return Clock::now() + (outlived() ? kOutlivedStep : Service::kPollStep);
+}
+
+bool ProcessWatch::contexts_ended() const {
+  if (unlocked_at_ == kNever) {
+    if (contexts_.locked()) {
+      outlived_ = true;
+      return false;
+    }
+    if (!outlived_) return true;
+    unlocked_at_ = Clock::now();
+  }
+  return Clock::now() - unlocked_at_ >= kContextTeardown;
+}
+
+bool ProcessWatch::find_exit() const {
   using State = ProcStatus::State;
   pollfd exit{pidfd_.get(), POLLIN, 0};
   if (pidfd_ && ::poll(&exit, 1, 0) > 0) return true;

@@ -1,8 +1,7 @@
 #include "share/server.h"
 
-#include <unistd.h>
-
-#include <fstream>
+#include "share/identity.h"
+#include "share/interrupt.h"
 
 namespace ipcrc {
 namespace {
@@ -11,12 +10,6 @@ namespace {
 constexpr Duration kWithdrawalWait = std::chrono::seconds(1);
 // Connections that have not said hello. Without a limit, silent ones could use up our descriptors.
 constexpr ptrdiff_t kMostStrangers = 128;
-
-// In a user namespace that maps nobody, every user has the same id as we do.
-bool users_can_be_told_apart() {
-  std::ifstream map("/proc/self/uid_map");
-  return !map || map.peek() != EOF;
-}
 
 }  // namespace
 
@@ -35,18 +28,14 @@ Server::Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, Marks& marks
   }
 }
 
-bool Server::may_enter(uid_t uid, const Socket& listener) const {
-  if (std::ranges::count(allowed_uids_, uid) > 0) return true;
-  // The kernel has checked the real user against the mode of a socket's file.
-  const bool checked_already = &listener != &listeners_[0] && allowed_uids_.empty();
-  return uid == ::geteuid() && (checked_already || users_can_be_told_apart());
-}
-
 void Server::accept_peer(const Socket& listener) {
   Socket socket = listener.accept();
   if (!socket) return;
-  if (const uid_t uid = socket.credentials().uid; !may_enter(uid, listener)) {
-    socket.send(Packet(Refusal::of(another_user(self_, uid))));
+  try {
+    // So that other users can't take up the places of strangers. The proof decides.
+    check_uid(socket.credentials().uid, self_, allowed_uids_);
+  } catch (const ShareError& error) {
+    socket.send(Packet(Refusal::of(error)));
     return;
   }
   turn_away_a_stranger();
@@ -70,7 +59,11 @@ void Server::turn_away_a_stranger() {
 }
 
 void Server::serve(const SessionPtr& session) {
+  // Asked first, so that no notice which the peer sent before it ended is missed. A process that it
+  // started may keep its socket open after it.
+  const bool ended = session->socket.hung_up() || (session->watch && session->watch->exited());
   std::unique_lock lock(mutex_);
+  if (ended) session->outbox.clear();
   flush(*session);
   for (int turn = 0; session->outbox.empty(); ++turn) {
     if (turn == Socket::kPacketsInATurn) return;
@@ -84,11 +77,13 @@ void Server::serve(const SessionPtr& session) {
       reply.emplace(Refusal::of(error), request ? request->request() : 0);
     }
     lock.lock();
-    if (reply) post(*session, std::move(*reply));
+    if (reply && !ended) post(*session, std::move(*reply));
     if (!request) break;
   }
+  // A withdrawal may have filled the outbox meanwhile.
+  const bool drained = session->outbox.empty();
   lock.unlock();
-  if (session->socket.hung_up()) end(session);
+  if (ended && drained) end(session);
 }
 
 std::optional<Packet> Server::answer(const SessionPtr& session, Packet& request) {
@@ -103,8 +98,9 @@ std::optional<Packet> Server::answer(const SessionPtr& session, Packet& request)
       holder_.spent_orphan(request.as<SpentOrphan>());
       return std::nullopt;
     case PacketType::kForgot: {
+      const uint64_t count = request.as<Forgot>().count;
       std::lock_guard lock(mutex_);
-      session->unanswered_forgets -= session->unanswered_forgets > 0;
+      session->unanswered_forgets -= std::min<uint64_t>(count, session->unanswered_forgets);
       forgotten_.notify_all();
       return std::nullopt;
     }
@@ -117,6 +113,7 @@ std::optional<Packet> Server::answer(const SessionPtr& session, Packet& request)
 }
 
 Packet Server::answer_stranger(const SessionPtr& session, Packet& request) {
+  check_proof(request.take_file(0), self_, allowed_uids_);
   if (request.type() == PacketType::kSurvey) {
     Census census;
     owner_.count_into(census);
@@ -131,19 +128,19 @@ Packet Server::answer_stranger(const SessionPtr& session, Packet& request) {
 }
 
 Packet Server::welcome(const SessionPtr& session, Packet& hello) {
-  const Peer peer = hello.as<Hello>().peer;
-  const pid_t pid = session->socket.credentials().pid;
-  Packet welcome(Welcome{self_});
+  const auto [peer, watch_files] = hello.as<Hello>();
+  const pid_t pid = session->socket.other_pid();
+  auto handles = ProcessWatch::Handles::of_this_process();
+  Packet welcome(Welcome{self_, handles.which()});
   welcome.files.push_back(Descriptor::duplicate(owner_.ledger_file().get()));
   welcome.files.emplace_back();
   welcome.files.push_back(Descriptor::duplicate(marks_.file().get()));
   welcome.files.push_back(Descriptor::duplicate(board_.get()));
-  if (Descriptor pidfd = ProcessWatch::own_pidfd()) welcome.files.push_back(std::move(pidfd));
+  handles.move_to(welcome);
 
-  auto watch =
-      std::make_shared<ProcessWatch>(hello.files.empty() ? Descriptor() : hello.take_file(0), pid);
-  // A process that the peer started may keep its socket open after it.
-  if (watch->pidfd()) service_.watch(watch->pidfd().get(), [this, session] { end(session); });
+  auto watch = std::make_shared<ProcessWatch>(ProcessWatch::Handles::take(hello, 1, watch_files),
+                                              peer.name, pid);
+  if (watch->pidfd() >= 0) service_.watch(watch->pidfd(), [this, session] { serve(session); });
   session->watch = watch;
   welcome.files[1] = owner_.admit(peer, pid, std::move(watch));
   return welcome;
@@ -175,7 +172,7 @@ void Server::end(const SessionPtr& session) {
   lock.unlock();
   service_.unwatch(session->socket.fd());
   if (session->watch) {
-    service_.unwatch(session->watch->pidfd().get());
+    service_.unwatch(session->watch->pidfd());
     session->watch->note_hang_up();
   }
 }
@@ -183,7 +180,7 @@ void Server::end(const SessionPtr& session) {
 void Server::post(Session& session, Packet packet) {
   if (session.outbox.empty()) {
     if (session.socket.send(packet) != Socket::Sent::kFull) return;
-    service_.set_writing(session.socket.fd(), true);
+    service_.set_events(session.socket.fd(), EPOLLOUT);
   }
   session.outbox.push_back(std::move(packet));
 }
@@ -192,7 +189,7 @@ void Server::flush(Session& session) {
   if (session.outbox.empty()) return;
   while (session.socket.send(session.outbox.front()) != Socket::Sent::kFull) {
     session.outbox.pop_front();
-    if (session.outbox.empty()) return service_.set_writing(session.socket.fd(), false);
+    if (session.outbox.empty()) return service_.set_events(session.socket.fd(), EPOLLIN);
   }
 }
 
@@ -210,10 +207,18 @@ void Server::withdraw(std::span<const ExtentId> extents) {
     }
     if (prompt) awaited.push_back(session);
   }
-  forgotten_.wait_for(lock, kWithdrawalWait, [&] {
+  const auto answered = [&] {
     return std::ranges::all_of(awaited,
                                [](const auto& one) { return one->unanswered_forgets == 0; });
-  });
+  };
+  const Time deadline = Clock::now() + kWithdrawalWait;
+  // No signal ends a wait on the condition, so it serves only the usual, prompt answer.
+  if (forgotten_.wait_for(lock, kInterruptStep, answered)) return;
+  while (!answered() && Clock::now() < deadline) {
+    lock.unlock();
+    if (!sleep_unless_interrupted(Service::kPollStep)) return;
+    lock.lock();
+  }
 }
 
 }  // namespace ipcrc

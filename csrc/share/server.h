@@ -17,7 +17,8 @@ class Server {
   Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, Marks& marks, Owner& owner,
          Holder& holder);
 
-  // Has every holder unmap these extents, and waits a short while for them to. Thread-safe.
+  // Has every holder unmap these extents, and waits a short while for them to, or until Ctrl-C.
+  // Thread-safe.
   void withdraw(std::span<const ExtentId> extents);
 
  private:
@@ -33,7 +34,6 @@ class Server {
   using SessionPtr = std::shared_ptr<Session>;
 
   void accept_peer(const Socket& listener);
-  bool may_enter(uid_t uid, const Socket& listener) const;
   void turn_away_a_stranger();
   void serve(const SessionPtr& session);
   std::optional<Packet> answer(const SessionPtr& session, Packet& request);
@@ -53,7 +53,6 @@ class Server {
   Marks& marks_;
   Owner& owner_;
   Holder& holder_;
-  // The abstract one first.
   const std::vector<Socket> listeners_;
 
   // Guards the sessions' list, and the last three members of each.

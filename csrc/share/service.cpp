@@ -55,8 +55,8 @@ void Service::watch(int fd, Handler handler) {
   handlers_[fd] = std::make_shared<Handler>(std::move(handler));
 }
 
-void Service::set_writing(int fd, bool writing) {
-  control(EPOLL_CTL_MOD, fd, writing ? EPOLLOUT : EPOLLIN);
+void Service::set_events(int fd, uint32_t events) {
+  control(EPOLL_CTL_MOD, fd, events);
 }
 
 void Service::unwatch(int fd) {

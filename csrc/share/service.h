@@ -33,8 +33,8 @@ class Service {
 
   // Thread-safe. The handler runs while `fd` is readable or has hung up.
   void watch(int fd, Handler handler);
-  // While `writing`, it runs when `fd` is writable instead.
-  void set_writing(int fd, bool writing);
+  // From now on it runs for these instead: EPOLLIN, EPOLLOUT or both.
+  void set_events(int fd, uint32_t events);
   // Call this before closing `fd`.
   void unwatch(int fd);
   // Has the tick run no later than `when`.

@@ -31,6 +31,10 @@ class SharedQueue {
     return written_.load(std::memory_order_seq_cst) == taken_.load(std::memory_order_relaxed);
   }
 
+  // How many entries were ever pushed, and taken. For the side that pushes.
+  uint64_t pushed() const { return written_.load(std::memory_order_relaxed); }
+  uint64_t taken() const { return taken_.load(std::memory_order_relaxed); }
+
   // Hands a copy of each entry to `take`. The other side's counter can't lead out of the array.
   template <class Take>
   void take_all(Take take) {

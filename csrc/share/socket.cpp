@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstddef>
@@ -119,6 +120,11 @@ ucred Socket::credentials() const {
   socklen_t size = sizeof(who);
   checked(::getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &who, &size), "identify a peer");
   return who;
+}
+
+pid_t Socket::other_pid() const {
+  const pid_t pid = credentials().pid;
+  return pid == ::getpid() ? 0 : pid;
 }
 
 }  // namespace ipcrc

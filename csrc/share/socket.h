@@ -31,8 +31,10 @@ class Socket {
   // Whether the other side has closed. What it sent before can still be received.
   bool hung_up() const;
 
-  // Who is on the other side, in our namespaces.
+  // Who is on the other side, in our namespaces. Older gVisor names the asker instead.
   ucred credentials() const;
+  // For watching that process. 0 if it can't be seen from here, or if we seem to be it.
+  pid_t other_pid() const;
 
   int fd() const { return file_.get(); }
   explicit operator bool() const { return static_cast<bool>(file_); }

@@ -1,12 +1,21 @@
 #include "share/survey.h"
 
 #include <poll.h>
+#include <unistd.h>
+
+#include "share/identity.h"
+#include "share/interrupt.h"
 
 namespace ipcrc {
 namespace {
 
 // So many are asked at once, which `ulimit -n 1024` allows.
 constexpr size_t kAskedAtOnce = 512;
+
+void send_with_proof(const Socket& socket, const Peer& peer, Packet request) {
+  request.files.push_back(make_proof(peer));
+  socket.send(request);
+}
 
 Packet await_answer(const Socket& socket, const Peer& peer, Time deadline) {
   while (true) {
@@ -16,6 +25,7 @@ Packet await_answer(const Socket& socket, const Peer& peer, Time deadline) {
     if (Clock::now() >= deadline) throw peer_silent(peer);
     pollfd readable{socket.fd(), POLLIN, 0};
     ::poll(&readable, 1, 10);
+    check_for_interrupt();
   }
 }
 
@@ -29,6 +39,8 @@ std::vector<Surveyed> survey(const Rendezvous& rendezvous, Duration timeout) {
     for (auto& [one, socket] : std::exchange(asked, {})) {
       try {
         one.report = await_answer(socket, {one.name, 0, one.pid}, deadline).as<Report>();
+        // Older gVisor names the asker.
+        if (one.pid == ::getpid()) one.pid = static_cast<pid_t>(one.report->pid);
       } catch (const ShareError& error) {
         if (error.kind() == ShareError::Kind::kPeerGone) continue;
         one.fault = error.what();
@@ -42,7 +54,7 @@ std::vector<Surveyed> survey(const Rendezvous& rendezvous, Duration timeout) {
     try {
       Socket socket = rendezvous.connect({name, 0, 0});
       if (!socket) continue;
-      socket.send(Packet(Survey{}));
+      send_with_proof(socket, {name, 0, 0}, Packet(Survey{}));
       asked.emplace_back(Surveyed{name, socket.credentials().pid}, std::move(socket));
     } catch (const ShareError& error) {
       all.push_back({.name = name, .fault = error.what()});
@@ -57,7 +69,7 @@ uint64_t revoke_in(const Rendezvous& rendezvous, const Peer& peer, Duration olde
                    Duration timeout) {
   const Socket socket = rendezvous.connect(peer);
   if (!socket) throw peer_gone(peer);
-  socket.send(Packet(Revoke{older_than.count()}));
+  send_with_proof(socket, peer, Packet(Revoke{older_than.count()}));
   return await_answer(socket, peer, Clock::now() + timeout).as<Revoked>().messages;
 }
 

@@ -1,9 +1,12 @@
 #include "torch/bindings.h"
 
+#include <pthread.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 
+#include "driver/context_lock.h"
 #include "share/envelope.h"
+#include "share/interrupt.h"
 #include "share/owner.h"
 #include "torch/runtime.h"
 #include "torch/storages.h"
@@ -29,6 +32,12 @@ void translate_error(std::exception_ptr thrown) {
   }
 }
 
+void run_signal_handlers() {
+  if (!Py_IsInitialized()) return;
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
 void bind_messages(py::module_& module) {
   module.def("is_ours", [](const py::bytes& part) { return Unsealer::recognizes(part); });
 
@@ -40,7 +49,9 @@ void bind_messages(py::module_& module) {
   module.def("open", [](const py::bytes& handle, const py::bytes& delivery, double timeout,
                         int device_index) {
     const Message message = Message::decode(handle, delivery);
-    return shared_storage_for(std::move(open_messages({&message, 1}, timeout, device_index)[0]));
+    auto lease = std::move(open_messages({&message, 1}, timeout, device_index)[0]);
+    lease->note_cached();
+    return shared_storage_for(std::move(lease));
   });
 
   module.def(
@@ -73,7 +84,9 @@ void bind_messages(py::module_& module) {
   module.def(
       "leave_folder",
       [] {
-        if (node_if_made()) node().leave_folder();
+        if (!node_if_made()) return;
+        node().deliver_notices();
+        node().leave_folder();
       },
       WithoutGil());
 }
@@ -161,6 +174,10 @@ std::vector<std::unique_ptr<Lease>> open_messages(std::span<const Message> messa
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using namespace ipcrc;
   py::register_local_exception_translator(&translate_error);
+  set_interrupt_check(&run_signal_handlers);
+  // From the import on: a worker may be forked long before anything is shared.
+  ::pthread_atfork(nullptr, nullptr, &leave_contexts_after_fork);
+  if (torch::utils::is_device_in_bad_fork(at::kCUDA)) leave_contexts_after_fork();
   // Runs after all of Python's exit handlers, and before the CUDA driver's.
   Py_AtExit([] {
     stop_windows();

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "process_fixture.h"
+#include "share/identity.h"
 #include "share/link.h"
 #include "share/survey.h"
 
@@ -15,6 +16,11 @@ namespace {
 
 struct Served {
   Socket connect() const { return Rendezvous("").connect(message.block.id.owner); }
+
+  Packet with_proof(Packet packet) const {
+    packet.files.push_back(make_proof(message.block.id.owner));
+    return packet;
+  }
 
   static Packet next_packet(const Socket& socket) {
     std::optional<Packet> packet;
@@ -51,13 +57,55 @@ TEST_CASE_FIXTURE(Served, "a damaged, cut or oversized packet is refused, and th
     REQUIRE(::send(client.fd(), bad.data(), bad.size(), 0) > 0);
     CHECK(error_of([&] { next_packet(client).as<Report>(); }) == Kind::kBadMessage);
   }
-  client.send(Packet(Survey{}));
+  client.send(with_proof(Packet(Survey{})));
   CHECK(next_packet(client).as<Report>().rows[0].bytes == 512);
+}
+
+TEST_CASE_FIXTURE(Served, "a client gets nothing without a proof that was made for this server") {
+  const Socket client = connect();
+  Packet hello(Hello{Peer::random()});
+  SUBCASE("none") {}
+  SUBCASE("one for another server") {
+    hello.files.push_back(make_proof(Peer::random()));
+  }
+  SUBCASE("another file of this user's") {
+    hello.files.push_back(create_memory_file("test", 4096));
+  }
+  client.send(hello);
+  const Packet answer = next_packet(client);
+  CHECK(answer.type() == PacketType::kRefusal);
+  CHECK(answer.files.empty());
+}
+
+TEST_CASE("notices that found a socket full arrive later, merged") {
+  const std::string address = '\0' + Peer::format_name(Peer::random().name);
+  const Socket listener = Socket::listen(address);
+  int error = 0;
+  const Socket client = Socket::connect(address, error), server = listener.accept();
+  while (client.send(Packet(Survey{})) == Socket::Sent::kYes) {
+  }
+  Notices notices;
+  for (int i = 0; i < 1000; ++i) {
+    notices.add(Bell{});
+    notices.add(Forgot{});
+    notices.add(SpentOrphan{{}, {5, 1}});
+    notices.add(SpentOrphan{{}, {6, Spend::kAll}});
+    notices.send(client);
+  }
+  while (server.receive()) {
+  }
+  notices.send(client);
+  CHECK(notices.empty());
+  CHECK(server.receive().value().type() == PacketType::kBell);
+  CHECK(server.receive().value().as<Forgot>().count == 1000);
+  CHECK(server.receive().value().as<SpentOrphan>().spend.reads == 1000);
+  CHECK(server.receive().value().as<SpentOrphan>().spend.reads == Spend::kAll);
+  CHECK_FALSE(server.receive());
 }
 
 TEST_CASE_FIXTURE(Served, "nonsense in a holder's table frees nothing, and harms nobody") {
   const Socket client = connect();
-  client.send(Packet(Hello{Peer::random()}));
+  client.send(with_proof(Packet(Hello{Peer::random()})));
   Packet welcome = next_packet(client);
   PeerRecords records(message.block.id.owner, welcome, 0);
   Heap::free(block);

@@ -14,7 +14,7 @@ Message example() {
   const BlockId id{owner, 4, 5};
   return {{id, Uuid{6}, {kGiB, kGiB}, {kGiB + 512, 4096}, {7}},
           {kGiB + 1024, 100},
-          {id, owner, 8, 0, {{owner, 9, 10}}}};
+          {id, owner, 8, 0, {{owner, 9, 10}}, 11}};
 }
 
 bool is_refused(const std::string& handle, const std::string& delivery) {
@@ -38,6 +38,7 @@ TEST_CASE("a message decodes to what was encoded") {
   CHECK(got.encode_handle() == sent.encode_handle());
   CHECK(got.delivery.encode() == sent.delivery.encode());
   CHECK(got.storage == sent.storage);
+  CHECK(got.delivery.expires == 11);
   CHECK(got.delivery.marks.at(0).value == 10);
 }
 

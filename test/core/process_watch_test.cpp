@@ -37,7 +37,7 @@ TEST_CASE("a process is gone when it has exited, not when its socket closes") {
   for (const bool with_pidfd : {true, false}) {
     CAPTURE(with_pidfd);
     const Sleeper peer;
-    ProcessWatch watch(with_pidfd ? peer.pidfd() : Descriptor(), peer.pid, 1h);
+    ProcessWatch watch({with_pidfd ? peer.pidfd() : Descriptor()}, 0, peer.pid, 1h);
     watch.note_hang_up();
     CHECK(never([&] { return watch.gone(); }));
     ::kill(peer.pid, SIGKILL);
@@ -47,7 +47,7 @@ TEST_CASE("a process is gone when it has exited, not when its socket closes") {
 
 TEST_CASE_FIXTURE(Sleeper, "a process that lives on after hanging up is gone after the grace") {
   for (const pid_t known_as : {pid, 0}) {
-    ProcessWatch watch({}, known_as, 10ms);
+    ProcessWatch watch({}, 0, known_as, 10ms);
     CHECK(never([&] { return watch.gone(); }));
     watch.note_hang_up();
     CHECK(eventually([&] { return watch.gone(); }));

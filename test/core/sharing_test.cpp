@@ -200,6 +200,19 @@ TEST_CASE("a block outlives its owner, is sent on, and is unmapped when the last
   CHECK(third.imported() == 0);
 }
 
+TEST_CASE_FIXTURE(Three, "a resend orders only the GPU that the cached storage is for") {
+  const Address block = owner.make(7);
+  const auto first = holder.open(owner.send(block));
+  const auto cached = holder.open(owner.send(block), 1);
+  cached->note_cached();
+  owner.gpu.launch(kMain);
+  holder.node.open_again(owner.send(block).delivery, Process::kTimeout);
+  CHECK(holder.gpu.queued_commands(kMain) == 0);
+  CHECK(never([&] { return holder.other_gpu.run(kMain); }));
+  owner.gpu.run(kMain);
+  CHECK(eventually([&] { return holder.other_gpu.run(kMain); }));
+}
+
 TEST_CASE_FIXTURE(Three, "running out names who keeps memory in limbo") {
   owner.node.heap(owner.gpu).supply().set_fraction(1.0 / 1024);
   const Address held = owner.make(1, 32 * kMiB), unopened = owner.make(2, 16 * kMiB);

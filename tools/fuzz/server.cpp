@@ -3,6 +3,7 @@
 
 #include "fuzzing.h"
 #include "process_fixture.h"
+#include "share/identity.h"
 #include "share/link.h"
 
 using namespace ipcrc;
@@ -11,7 +12,9 @@ namespace {
 
 struct Client {
   Client() {
-    socket.send(Packet(Hello{Peer::random()}));
+    Packet hello(Hello{Peer::random()});
+    hello.files.push_back(make_proof(message.block.id.owner));
+    socket.send(hello);
     Packet welcome = next_packet();
     records.emplace(message.block.id.owner, welcome, 0);
   }

@@ -1,0 +1,38 @@
+#include "share/interrupt.h"
+
+#include <poll.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+
+namespace ipcrc {
+namespace {
+
+// Relaxed: it points to code.
+std::atomic<void (*)()> interrupt_check = nullptr;
+
+}  // namespace
+
+void set_interrupt_check(void (*check)()) {
+  interrupt_check.store(check, std::memory_order_relaxed);
+}
+
+void check_for_interrupt() {
+  const auto check = interrupt_check.load(std::memory_order_relaxed);
+  if (check != nullptr && ::syscall(SYS_gettid) == ::getpid()) check();
+}
+
+bool sleep_unless_interrupted(Duration duration) {
+  // No other signal may end the sleep: SIGCHLD comes just when a holder dies.
+  sigset_t before, blocked;
+  ::pthread_sigmask(SIG_BLOCK, nullptr, &before);
+  sigfillset(&blocked);
+  if (!sigismember(&before, SIGINT)) sigdelset(&blocked, SIGINT);
+  const auto nanoseconds = std::chrono::nanoseconds(duration).count();
+  const timespec timeout{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
+  return ::ppoll(nullptr, 0, &timeout, &blocked) == 0;
+}
+
+}  // namespace ipcrc
