@@ -46,6 +46,15 @@ def test_a_forwarder_hears_of_opens_that_the_owner_died_before_seeing(spawn):
     assert middle.get("ipcrc.drain(20)")
 
 
+def test_a_forwarder_counts_its_own_open_that_the_owner_died_before_seeing(spawn):
+    owner = spawn()
+    ticket = ipcrc.share(owner.get("filled(7, 'cpu')"))
+    owner.stop()
+    ipcrc.receive(ticket)
+    owner.kill()
+    assert ipcrc.drain(20)
+
+
 def test_ref_count_follows_the_forwards_of_an_ended_owners_block(spawn):
     owner = spawn()
     tensor, other = owner.get("filled(7, 'cpu'), filled(8, 'cpu')")

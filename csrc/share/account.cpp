@@ -55,7 +55,7 @@ void Account::spend(Spend spend) {
 void Account::spend_forwarded(const Peer& sender, Spend spend) {
   forget_echoed();
   const uint64_t position = records ? records->table.spends().pushed() : 0;
-  this->spend(spend);
+  if (table()) this->spend(spend);
   unechoed_.push_back({sender, spend, position});
 }
 

@@ -33,9 +33,9 @@ class Account {
   void release(Hold& hold);
 
   void spend(Spend spend);
-  // For another process's forward. The owner echoes the spend to `sender`, if it lives to take it.
+  // For a forward. The owner echoes the spend to `sender`, if it lives to take it.
   void spend_forwarded(const Peer& sender, Spend spend);
-  // Once the owner is gone: the spends that their senders must hear of from us.
+  // Once the owner is gone: the spends that it did not echo.
   std::vector<ForwardSpend> take_unechoed();
   BlockRef forward(const Hold& hold, CreditId credit, Terms terms);
 

@@ -156,15 +156,17 @@ void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time dea
 
 void Holder::spend_in(Account& account, const Delivery& delivery, uint64_t reads) {
   const Spend spend{delivery.credit, reads};
-  if (delivery.sender == delivery.block.owner || delivery.sender == self_) {
-    return account.spend(spend);
-  }
+  if (delivery.sender == delivery.block.owner) return account.spend(spend);
   account.spend_forwarded(delivery.sender, spend);
   if (account.owner_gone()) pass_on_unechoed(account);
 }
 
 void Holder::pass_on_unechoed(Account& account) {
   for (const auto& [sender, spend, position] : account.take_unechoed()) {
+    if (sender == self_) {
+      account.spend_own_copy(spend);
+      continue;
+    }
     try {
       account_with(sender)->remote.link().tell(SpentOrphan{account.remote.peer(), spend});
     } catch (const std::exception& error) {
@@ -267,6 +269,7 @@ std::optional<uint64_t> Holder::references(Address address, Time deadline) {
   }
   // Only the owner knew of the other holders.
   lock.lock();
+  pass_on_unechoed(*account);
   account->update_forwards();
   return 1 + account->forwarded_reads(block);
 }
