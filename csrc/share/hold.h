@@ -39,7 +39,7 @@ class Hold {
   bool has_only(Stream stream) const;
   void add_stream(Stream stream);
 
-  // The devices for which PyTorch's cache may have a storage on it. If none was noted, the one that
+  // The devices for which a caller may have cached a storage on it. If none was noted, the one that
   // it was first opened for.
   std::vector<Driver*> cached_for() const;
   void note_cached_for(Driver& driver);

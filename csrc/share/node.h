@@ -60,7 +60,7 @@ class Lease {
   // replaced, or when the block is released. The caller keeps two threads from using it at once.
   void* note() const;
   void set_note(void* note, void (*release)(void*)) const;
-  // Says that PyTorch caches its storage, and will call Node::open_again() for later messages.
+  // Says that the caller may cache its storage, and call Node::open_again() for later messages.
   void note_cached() const;
   // Ends a lease that no kernel has used, without marking any stream.
   static void undo(std::unique_ptr<Lease> lease);
