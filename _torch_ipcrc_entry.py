@@ -28,7 +28,7 @@ def flag(text: str) -> bool:
     return text.lower() in _ON
 
 
-def _is_enabled() -> bool:
+def is_enabled() -> bool:
     text = unquoted(os.environ.get("TORCH_IPCRC_ENABLE", ""))
     try:
         return bool(text) and flag(text)
@@ -43,7 +43,7 @@ def _is_enabled() -> bool:
 
 
 def load() -> None:
-    if _is_enabled():
+    if is_enabled():
         importlib.import_module("torch_ipcrc")
     else:
         _watch_for_handles()

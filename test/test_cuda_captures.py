@@ -137,6 +137,23 @@ def test_a_foreign_graphs_temporaries_are_given_to_no_later_tensor(run, warmed_u
     )
 
 
+def test_emptying_the_cache_breaks_no_foreign_capture_of_another_thread(run):
+    run(
+        """
+        x, source = filled(0, "cuda"), filled(7, "cuda")
+        filled(1, "cuda", 64 * MIB)
+        torch.cuda.synchronize()
+        before = torch.cuda.memory_reserved()
+        with concurrent.futures.ThreadPoolExecutor() as threads, torch.cuda.stream(stream):
+            with ForeignGraph() as graph:
+                x.copy_(source)
+                assert threads.submit(reserved_after_emptying).result() < before
+            graph.replay()
+            assert holds(x, 7)
+        """
+    )
+
+
 def test_a_foreign_graph_keeps_the_pinned_block_that_it_copies(run):
     run(
         """

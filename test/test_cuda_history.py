@@ -25,13 +25,13 @@ def test_a_snapshot_has_stacks_and_loads_in_the_visualiser(spawn):
         trace = snapshot["device_traces"][0]
         assert [entry["action"] for entry in trace] == [
             "segment_map", "alloc", "segment_map", "alloc", "free_requested", "free_completed",
-            "segment_unmap", "snapshot",
+            "segment_unmap",
         ]
         assert (trace[3]["size"], trace[3]["user_metadata"]) == (1000, "a note") and trace[4]["frames"]
         assert abs(trace[0]["time_us"] / 1e6 - time.time()) < 60
 
         assert "total_allocated: 4.0MiB" in _memory_viz.segsum(snapshot)
-        assert "8 entries" in _memory_viz.trace(snapshot)
+        assert "7 entries" in _memory_viz.trace(snapshot)
         assert "filled" in _memory_viz.memory(snapshot, format_flamegraph=lambda text: text)
         assert "<html>" in _memory_viz.trace_plot(snapshot) and "<html>" in _memory_viz.segment_plot(snapshot)
         """

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.cuda
 PREAMBLE = """
 import ctypes, threading, pytest
 from torch.cuda import memory
+from torch_ipcrc._toolchain import loaded_library
 
 def trace():
     return memory._snapshot()["device_traces"][0]
@@ -130,7 +131,7 @@ def test_a_kept_cublas_handle_works_after_its_workspace_is_given_up(run):
         assert ipcrc.cublas.workspaces() == []
         one, zero = (ctypes.byref(ctypes.c_float(value)) for value in (1, 0))
         operands = pointer(b.data_ptr()), 64, pointer(a.data_ptr()), 65536
-        multiply = ctypes.CDLL(None).cublasSgemm_v2
+        multiply = ctypes.CDLL(None if standin.ACTIVE else loaded_library("libcublas")).cublasSgemm_v2
         assert multiply(handle, 0, 0, 64, 64, 65536, one, *operands, zero, pointer(product.data_ptr()), 64) == 0
         torch.cuda.synchronize()
         assert standin.ACTIVE or holds(product, 65536)

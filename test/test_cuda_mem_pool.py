@@ -10,7 +10,7 @@ import ctypes, gc, pytest
 from ctypes import CFUNCTYPE, c_int, c_size_t, c_void_p
 from torch_ipcrc import _toolchain
 
-cudart, calls = ctypes.CDLL(_toolchain.cuda_runtime_library()), []
+cudart, calls = ctypes.CDLL(None if standin.ACTIVE else _toolchain.cuda_runtime_library()), []
 
 @CFUNCTYPE(c_void_p, c_size_t, c_int, c_void_p)
 def own_malloc(size, device, stream):
@@ -35,9 +35,7 @@ torch.cuda.init()
 """
 
 
-@pytest.fixture(
-    params=[False, pytest.param(True, marks=pytest.mark.gpu)], ids=["ours", "its own allocator"]
-)
+@pytest.fixture(params=[False, True], ids=["ours", "its own allocator"])
 def peer(request, spawn):
     peer = spawn()
     peer.run(POOLS, own=request.param)
@@ -137,7 +135,6 @@ def test_a_pools_tensor_can_be_sent(peer, spawn):
     assert spawn().get("holds(__import__('pickle').loads(m), 1)", m=message)
 
 
-@pytest.mark.gpu
 def test_idle_workspaces_go_before_a_pools_own_allocator_fails(spawn):
     spawn().run(
         POOLS

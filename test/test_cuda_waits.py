@@ -80,3 +80,32 @@ def test_a_mark_far_behind_others_arrives_with_no_help_from_its_senders_threads(
     )
     assert owner.get("holds(back, 8)") and holder.get("holds(tensor, 7)")
     assert holder.get("ipcrc.stats()['waits_given_up']") == 0
+
+
+def test_a_tensor_that_was_opened_on_a_stream_outlives_that_stream(spawn):
+    owner, holder = spawn(), spawn()
+    preamble = (
+        PREAMBLE
+        + "handle = output_of('cuStreamCreate', 1); own = torch.cuda.ExternalStream(handle)\n"
+    )
+    owner.run(
+        preamble
+        + "t = filled(7, 'cuda'); torch.cuda.synchronize()\nwith torch.cuda.stream(own): ticket = ipcrc.share(t)"
+    )
+    owner.run("call('cuStreamDestroy_v2', handle); del t")
+    holder.run(preamble + "copy = filled(0, 'cuda'); torch.cuda.synchronize()")
+    holder.run(
+        """
+        with torch.cuda.stream(own):
+            t = ipcrc.receive(ticket)
+            let_go = hold()
+            copy.copy_(t)
+        call("cuStreamDestroy_v2", handle)
+        del t
+        """,
+        ticket=owner.get("ticket"),
+    )
+    assert not owner.get("ticket.wait_released(0.1)")
+    holder.run("let_go()")
+    assert owner.get("ticket.wait_released(20)")
+    assert holder.get("holds(copy, 7)")

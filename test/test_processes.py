@@ -106,7 +106,7 @@ def test_another_user_gets_nothing_unless_allowed():
 
 
 def test_the_host_heap_runs_out_with_an_error_that_can_be_caught():
-    with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate 8 TiB"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 8192\.00 GiB"):
         ipcrc.empty(2**43, dtype=torch.uint8, device="cpu")
     assert holds(filled(1, "cpu"), 1)
 

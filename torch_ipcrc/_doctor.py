@@ -12,6 +12,8 @@ from collections.abc import Callable
 
 import torch
 
+from _torch_ipcrc_entry import is_enabled
+
 from . import _build, _settings, _toolchain
 
 # Everything works; it works, with a loss that is named; it does not work.
@@ -87,8 +89,7 @@ def _check_entry_point() -> Finding:
         cause = "TORCH_DEVICE_BACKEND_AUTOLOAD is off. Unset it"
     else:
         return OK, "TORCH_IPCRC_ENABLE=1 switches it on, with no import"
-    wanted = os.environ.get("TORCH_IPCRC_ENABLE", "").strip() == "1"
-    return FIX if wanted else NOTE, f"TORCH_IPCRC_ENABLE has no effect, because {cause}."
+    return FIX if is_enabled() else NOTE, f"TORCH_IPCRC_ENABLE has no effect, because {cause}."
 
 
 def _libcuda() -> ctypes.CDLL | None:

@@ -11,6 +11,7 @@ import torch
 from . import _native
 from ._sharing import PEER_TIMEOUT
 from ._structure import HOST_INDEX, device_at
+from ._window import sweep_registrations
 
 Device = torch.device | str | int | None
 
@@ -83,11 +84,13 @@ def stats(device: Device = None) -> dict[str, int]:
 
 def collect() -> None:
     """Takes back now what holders have released. That also happens by itself."""
+    sweep_registrations()
     _native.collect()
 
 
 def empty_cache() -> None:
     """Gives free extents and idle imports back to the driver, for the host and for every GPU."""
+    sweep_registrations()
     _native.empty_cache()
 
 

@@ -27,7 +27,7 @@ class Settings(NamedTuple):
     message_ttl: float | None = None
     pinned: bool = True
     pinned_idle_mb: int | None = None
-    stream_timeout: float = 300.0
+    stream_timeout: float | None = None
 
 
 def _seconds(text: str) -> float:

@@ -24,6 +24,8 @@ const CudaApi* load_cuda_api() {
   IPCRC_CUDA_FUNCTIONS(IPCRC_LOAD)
   IPCRC_LOAD(cuStreamGetCaptureInfo_v2)
   IPCRC_LOAD(cuDeviceGetUuid_v2)
+  api.cuCtxRecordEvent =
+      reinterpret_cast<decltype(api.cuCtxRecordEvent)>(::dlsym(library, "cuCtxRecordEvent"));
 #undef IPCRC_LOAD
 #undef IPCRC_QUOTE
   const CUresult result = api.cuInit(0);

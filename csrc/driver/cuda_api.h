@@ -25,8 +25,10 @@ namespace ipcrc {
   X(cuLaunchKernel)                    \
   X(cuMemAddressFree)                  \
   X(cuMemAddressReserve)               \
+  X(cuMemAlloc)                        \
   X(cuMemCreate)                       \
   X(cuMemExportToShareableHandle)      \
+  X(cuMemFree)                         \
   X(cuMemGetAllocationGranularity)     \
   X(cuMemGetInfo)                      \
   X(cuMemHostGetDevicePointer)         \
@@ -60,6 +62,8 @@ struct CudaApi {
                                         const CUgraphNode**, size_t*);
   // The first form gives every MIG instance its GPU's UUID. Only CUDA 13's header picks this one.
   CUresult (*cuDeviceGetUuid_v2)(CUuuid*, CUdevice);
+  // Null before driver 555.
+  CUresult (*cuCtxRecordEvent)(CUcontext, CUevent);
 
   // Loads and initialises libcuda once. Null where there is no driver or no GPU.
   static const CudaApi* get();

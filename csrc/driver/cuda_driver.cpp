@@ -291,14 +291,24 @@ class CudaDriver final : public Driver, private Streams {
                "queue a wait");
   }
 
-  Event record_event(StreamHandle stream) override {
+  template <class Record>
+  Event new_event(Record record) {
     const Scope scope(*this);
     CUevent event = nullptr;
     api_.check(api_.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "create an event");
-    const CUresult result = api_.cuEventRecord(event, native(stream));
+    const CUresult result = record(event);
     if (result != CUDA_SUCCESS) api_.cuEventDestroy(event);
     api_.check(result, "record an event");
     return event;
+  }
+
+  Event record_event(StreamHandle stream) override {
+    return new_event([&](CUevent event) { return api_.cuEventRecord(event, native(stream)); });
+  }
+
+  Event record_event_on_all() override {
+    if (api_.cuCtxRecordEvent == nullptr) return nullptr;
+    return new_event([&](CUevent event) { return api_.cuCtxRecordEvent(context_, event); });
   }
 
   bool finish_event(Event event) override {
@@ -324,6 +334,14 @@ class CudaDriver final : public Driver, private Streams {
   void synchronize() override {
     const Scope scope(*this);
     api_.check(api_.cuCtxSynchronize(), "wait for the GPU");
+  }
+
+  void synchronize_beside_captures() override {
+    const Scope scope(*this);
+    CUdeviceptr block = 0;
+    // A GPU that is full has not even this to spare.
+    if (api_.cuMemAlloc(&block, 1) != CUDA_SUCCESS) return synchronize();
+    api_.check(api_.cuMemFree(block), "wait for the GPU");
   }
 
   const CudaApi& api_;

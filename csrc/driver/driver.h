@@ -88,8 +88,12 @@ class Driver {
 struct Stream {
   Driver* driver = nullptr;
   StreamHandle handle = nullptr;
+  // False if the program may destroy it. It may then be touched only while it is current.
+  bool lasts = true;
 
-  bool operator==(const Stream&) const = default;
+  bool operator==(const Stream& other) const {
+    return driver == other.driver && handle == other.handle;
+  }
 };
 
 inline bool is_capturing(Stream stream) {

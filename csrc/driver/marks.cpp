@@ -7,6 +7,13 @@ namespace ipcrc {
 std::optional<Mark> Marks::mark(Stream stream, Reader reader) {
   Streams* streams = stream.driver->streams();
   if (streams == nullptr) return Mark{};
+  if (const Stream current = stream.lasts ? stream : current_(*stream.driver); current != stream) {
+    const Captures::Pause pause = stream.driver->captures().try_pause();
+    if (!pause || is_capturing(current)) return std::nullopt;
+    const auto [counter, lock] = lock_counter({streams, kEveryStream});
+    if (const Streams::Event event = streams->record_event_on_all())
+      return add_event(counter, event);
+  }
   const Streams::State state = streams->state(stream.handle);
   if (state == Streams::State::kIdle) return Mark{};
   if (state == Streams::State::kCapturing) return std::nullopt;
@@ -18,11 +25,12 @@ std::optional<Mark> Marks::mark(Stream stream, Reader reader) {
       queue_store(counter, stream.handle, counter.issued + 1);
       return Mark{counter.index, ++counter.issued};
     }
-    if (reader == Reader::kThisProcess) return queue_event(counter, stream.handle);
+    if (reader == Reader::kThisProcess)
+      return add_event(counter, streams->record_event(stream.handle));
   }
   const auto [counter, lock] = lock_counter({streams, id, true});
   if (counter.relay == nullptr) counter.relay = streams->create_stream();
-  const Mark mark = queue_event(counter, stream.handle);
+  const Mark mark = add_event(counter, streams->record_event(stream.handle));
   counter.issued_at = Clock::now();
   relay_newest(counter, kMostRelayedStores);
   return mark;
@@ -66,8 +74,8 @@ void Marks::queue_store(Counter& counter, StreamHandle stream, uint64_t value) {
   counter.stores.push_back(value);
 }
 
-Mark Marks::queue_event(Counter& counter, StreamHandle stream) {
-  counter.events.emplace_back(counter.issued + 1, counter.key.streams->record_event(stream));
+Mark Marks::add_event(Counter& counter, Streams::Event event) {
+  counter.events.emplace_back(counter.issued + 1, event);
   events_.fetch_add(1, std::memory_order_relaxed);
   return {counter.index, ++counter.issued};
 }

@@ -11,6 +11,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <optional>
 
@@ -34,9 +35,14 @@ class Marks {
   static constexpr size_t kMostRelayedStores = 768;
   static constexpr Duration kBurstGap = std::chrono::microseconds(500);
 
-  Marks() : words_("ipcrc-marks") {}
+  // Gives the calling thread's stream. It is needed only for streams that don't last.
+  using CurrentStream = std::function<Stream(Driver&)>;
 
-  // A mark behind all that is queued on `stream`, or nothing if it is capturing.
+  explicit Marks(CurrentStream current = {})
+      : current_(std::move(current)), words_("ipcrc-marks") {}
+
+  // A mark behind all that is queued on `stream`, or nothing during a capture that it would
+  // disturb. A stream that may have been destroyed by now gets a mark behind the whole device.
   std::optional<Mark> mark(Stream stream) { return mark(stream, Reader::kThisProcess); }
   // The same, for a peer's stream to wait for.
   std::optional<Mark> mark_for_peer(Stream stream) { return mark(stream, Reader::kPeer); }
@@ -62,9 +68,12 @@ class Marks {
   static constexpr size_t kMostStoresAfterBursts = 896;
   static constexpr size_t kMostStoresOnARelay = 1000;
 
+  static constexpr uint64_t kEveryStream = UINT64_MAX;
+
   // What a counter follows.
   struct Key {
     Streams* streams = nullptr;
+    // An id, or kEveryStream.
     uint64_t stream = 0;
     bool relayed = false;
 
@@ -94,10 +103,11 @@ class Marks {
   // These need the counter's lock.
   size_t queued_stores(Counter& counter);
   void queue_store(Counter& counter, StreamHandle stream, uint64_t value);
-  Mark queue_event(Counter& counter, StreamHandle stream);
+  Mark add_event(Counter& counter, Streams::Event event);
   void relay_newest(Counter& counter, size_t most_stores);
   void poll_events(Counter& counter);
 
+  const CurrentStream current_;
   Words words_;
   std::mutex mutex_;
   std::deque<Counter> counters_;

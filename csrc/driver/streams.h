@@ -44,14 +44,20 @@ class Streams {
   virtual void wait_word(StreamHandle stream, Address word, uint64_t value) = 0;
 
   virtual Event record_event(StreamHandle stream) = 0;
+  // An event behind the work of every stream, which breaks any capture. Null if the driver is too
+  // old to have one.
+  virtual Event record_event_on_all() = 0;
   // Destroys the event and returns true, if its stream has passed it.
   virtual bool finish_event(Event event) = 0;
   // Holds `stream` back until the event is passed. The event may be discarded at once.
   virtual void wait_event(StreamHandle stream, Event event) = 0;
   virtual void discard_event(Event event) noexcept = 0;
 
-  // Waits for every stream. No stream may be capturing.
+  // Waits for every stream. That holds up no other thread, and breaks any capture.
   virtual void synchronize() = 0;
+  // Waits as the stock allocator does when it frees, which holds up other threads' calls and breaks
+  // no capture. So it is safe beside a foreign capture that we have not heard of.
+  virtual void synchronize_beside_captures() = 0;
 };
 
 }  // namespace ipcrc

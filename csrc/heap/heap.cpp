@@ -220,7 +220,13 @@ void Heap::resume_after_capture() {
 }
 
 void Heap::synchronize() {
-  if (Streams* streams = driver().streams()) streams->synchronize();
+  Streams* streams = driver().streams();
+  if (streams == nullptr) return;
+  streams->synchronize_beside_captures();
+  // CUDA says only that a free may wait. Every driver's does, and this would notice one that
+  // didn't.
+  const Stream current = hooks_.current_stream(driver());
+  if (streams->state(current.handle) == Streams::State::kBusy) streams->synchronize();
 }
 
 void Heap::release_free_extents(PoolId only) {

@@ -105,7 +105,7 @@ Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
   return freed;
 }
 
-void StreamPools::drop_slowly(Block& block, std::unique_lock<std::mutex>& lock) {
+void StreamPools::drop_slowly(Block& block, std::unique_lock<StreamLock>& lock) {
   const StreamSet streams = std::exchange(block.extras->other_streams, {});
   // If marking fails the block waits for ever, which is safe: the device is broken or going away.
   block.awaits_streams = true;

@@ -8,6 +8,7 @@
 
 #include "driver/waitlist.h"
 #include "heap/growth.h"
+#include "heap/stream_lock.h"
 
 namespace ipcrc {
 
@@ -89,7 +90,7 @@ class alignas(64) StreamPools {
   Pool& pool_for(const PoolSpec& spec, SizeClass size_class);
   Pool& make_pool(const PoolSpec& spec, SizeClass size_class);
   Address hand_out(Block* block, const Request& request);
-  void drop_slowly(Block& block, std::unique_lock<std::mutex>& lock);
+  void drop_slowly(Block& block, std::unique_lock<StreamLock>& lock);
   void finish_waiting_locked();
   void count_unallocated(const Block& block);
   void count_inactive(Block& block);
@@ -100,7 +101,7 @@ class alignas(64) StreamPools {
   const HeapParts parts_;
   const Stream stream_;
 
-  std::mutex mutex_;
+  StreamLock mutex_;
   std::map<std::pair<PoolId, SizeClass>, Pool> pools_;
   const std::array<Pool*, 2> default_pools_;
   Waitlist<Block*> waiting_;

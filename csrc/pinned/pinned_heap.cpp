@@ -250,7 +250,7 @@ void PinnedHeap::follow_graphs() {
   if (waiting_.needs_polling()) retirer_.ring_by(Clock::now() + kRetireStep);
 }
 
-bool PinnedHeap::wait_for_devices(Pauses& pauses) {
+bool PinnedHeap::wait_for_devices(Pauses& pauses, bool in_background) {
   std::unique_lock lock(mutex_);
   const std::set<Driver*> devices = devices_;
   for (Driver* device : devices) {
@@ -258,7 +258,10 @@ bool PinnedHeap::wait_for_devices(Pauses& pauses) {
   }
   const std::vector<Block*> orphans = std::exchange(orphans_, {});
   lock.unlock();
-  for (Driver* device : devices) device->streams()->synchronize();
+  for (Driver* device : devices) {
+    Streams& streams = *device->streams();
+    in_background ? streams.synchronize() : streams.synchronize_beside_captures();
+  }
   lock.lock();
   for (Block* block : orphans) block->pool->put_back(*block);
   return true;
@@ -282,7 +285,7 @@ std::optional<size_t> PinnedHeap::trim(size_t bytes) {
   lock.unlock();
   // Unpinning would wait too, but it holds up every launch while it does.
   Pauses pauses;
-  if (!wait_for_devices(pauses)) return std::nullopt;
+  if (!wait_for_devices(pauses, bytes != kAll)) return std::nullopt;
   retire_passed();
   lock.lock();
 

@@ -85,7 +85,7 @@ class PinnedHeap {
   // Returns whether more may follow.
   bool retire_passed();
   // Returns false during a capture. Otherwise none can begin while `pauses` lasts.
-  bool wait_for_devices(Pauses& pauses);
+  bool wait_for_devices(Pauses& pauses, bool in_background = false);
   // Releases `kAll`, or about `bytes` of what is idle above the limit. Returns how much that was,
   // or nothing during a capture.
   std::optional<size_t> trim(size_t bytes);

@@ -41,8 +41,8 @@ void Gates::hold_back(Stream stream, std::shared_ptr<const PeerRecords> peer,
     }
     const uint32_t word = free_words_.back();
     const uint64_t offset = words_[word].load(std::memory_order_relaxed) - reached;
-    entry = gates_.emplace(key, Gate{std::move(peer), word, offset, reached, 0, Clock::now(), {}})
-                .first;
+    entry =
+        gates_.emplace(key, Gate{std::move(peer), word, offset, reached, 0, Clock::now()}).first;
     free_words_.pop_back();
     changed_.notify_all();
   }
@@ -101,13 +101,22 @@ bool Gates::follow(uint64_t counter, Gate& gate, bool check_peer) {
     gate.reached = reached;
     gate.moved_at = Clock::now();
   }
-  if (gate.reached < gate.wanted && (gone || Clock::now() - gate.moved_at >= patience_)) {
+  if (gate.reached < gate.wanted && (gone || is_overdue(gate))) {
     report_incomplete(gate.peer->peer, gone ? "ended" : "outlasted TORCH_IPCRC_STREAM_TIMEOUT");
     gate.reached = gate.wanted;
   }
   // Release: pairs with the stream's wait.
   words_[gate.word].store(gate.reached + gate.offset, std::memory_order_release);
   return gate.reached >= gate.wanted;
+}
+
+bool Gates::is_overdue(Gate& gate) const {
+  const Time now = Clock::now();
+  if (patience_.only_if_stopped && now - gate.looked_at >= patience_.time / 16) {
+    gate.looked_at = now;
+    if (!gate.peer->watch.is_seen_stopped()) gate.ran_at = now;
+  }
+  return now - std::max(gate.moved_at, gate.ran_at) >= patience_.time;
 }
 
 void Gates::give_up(const Peer& peer) {

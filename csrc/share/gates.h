@@ -13,8 +13,14 @@ namespace ipcrc {
 
 class Gates {
  public:
-  // A wait is given up once the peer's stream has not moved for `patience`.
-  explicit Gates(Duration patience) : patience_(patience) {}
+  // A wait is given up once the peer's stream has not moved for `time`.
+  struct Patience {
+    Duration time;
+    // Whether the peer itself must have been stopped for that long too.
+    bool only_if_stopped;
+  };
+
+  explicit Gates(Patience patience) : patience_(patience) {}
   ~Gates();
 
   // Queues at most one command. `stream` is not capturing.
@@ -36,16 +42,20 @@ class Gates {
     uint64_t reached;
     uint64_t wanted;
     Time moved_at;
+    // When the peer was last seen running, and when that was last looked at.
+    Time ran_at = moved_at;
+    Time looked_at = moved_at;
     // The highest mark that each stream waits for already.
-    std::map<StreamKey, uint64_t> queued;
+    std::map<StreamKey, uint64_t> queued = {};
   };
   using Key = std::pair<const PeerRecords*, uint64_t>;
 
   void run();
   bool follow(uint64_t counter, Gate& gate, bool check_peer);
+  bool is_overdue(Gate& gate) const;
   void report_incomplete(const Peer& peer, const std::string& fate);
 
-  const Duration patience_;
+  const Patience patience_;
   std::atomic<uint64_t> given_up_ = 0;
   Words words_{"ipcrc-gates"};
 

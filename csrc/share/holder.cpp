@@ -12,8 +12,8 @@ bool is_idle(Stream stream) {
 
 }  // namespace
 
-Holder::Holder(Endpoint& endpoint, Marks& marks, Duration stream_timeout)
-    : endpoint_(endpoint), marks_(marks), gates_(stream_timeout), dropped_(marks) {}
+Holder::Holder(Endpoint& endpoint, Marks& marks, Gates::Patience patience)
+    : endpoint_(endpoint), marks_(marks), gates_(patience), dropped_(marks) {}
 
 const std::shared_ptr<Account>& Holder::account_with(const Peer& peer) {
   auto entry = accounts_.find(peer.name);
@@ -286,7 +286,7 @@ std::vector<PeerMark> Holder::note_send(Address address, Stream stream) {
   std::lock_guard lock(mutex_);
   Hold* hold = find_hold({address, 1});
   if (hold == nullptr) return {};
-  hold->add_stream(stream);
+  if (stream.lasts) hold->add_stream(stream);
   return hold->still_awaited();
 }
 

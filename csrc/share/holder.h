@@ -14,7 +14,7 @@ namespace ipcrc {
 
 class Holder {
  public:
-  Holder(Endpoint& endpoint, Marks& marks, Duration stream_timeout);
+  Holder(Endpoint& endpoint, Marks& marks, Gates::Patience patience);
 
   // Takes hold of the block for `stream` and maps it, or throws and leaves all as it was. Each call
   // needs a drop() or an undo().

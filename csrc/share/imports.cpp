@@ -33,6 +33,10 @@ void Import::unmap() {
   if (std::exchange(file_, {})) kept_descriptors.fetch_sub(1, std::memory_order_relaxed);
 }
 
+void Imports::reset_budget_after_fork() noexcept {
+  kept_descriptors.store(0, std::memory_order_relaxed);
+}
+
 bool Imports::covers(std::span<const std::shared_ptr<Import>> cover, const BlockRef& block) {
   Layout layout;
   Address reached = block.range.start;

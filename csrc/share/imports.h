@@ -48,6 +48,8 @@ class Import {
 
 class Imports : public std::enable_shared_from_this<Imports> {
  public:
+  // A forked child has closed the descriptors that its parent keeps.
+  static void reset_budget_after_fork() noexcept;
   // Whether `cover` is exactly what lies under `block`.
   static bool covers(std::span<const std::shared_ptr<Import>> cover, const BlockRef& block);
 

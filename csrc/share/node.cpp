@@ -22,7 +22,7 @@ struct Node::Sharing : Endpoint {
   Sharing(const Settings& settings, Marks& marks)
       : Endpoint(settings.folder),
         owner(self),
-        holder(*this, marks, settings.stream_timeout),
+        holder(*this, marks, {settings.stream_patience(), !settings.stream_timeout}),
         server(*this, settings.allowed_uids, marks, owner, holder) {
     lock_contexts(self.name);
     service.start([this, &marks] {
@@ -91,7 +91,9 @@ Cover Lease::map_apart(const Message& message, Duration timeout) const {
 }
 
 Node::Node(Platform& platform, Settings settings)
-    : platform_(platform), settings_(std::move(settings)) {}
+    : platform_(platform),
+      settings_(std::move(settings)),
+      marks_([&platform](Driver& driver) { return platform.current_stream(driver); }) {}
 
 Node::~Node() = default;
 
@@ -163,8 +165,8 @@ std::vector<Message> Node::send(std::span<const Outgoing> outgoing, uint32_t rea
 // Returns the marks that the receiver must wait for.
 std::vector<PeerMark> Node::order_send(Address address, Stream stream, Mark mark) {
   Sharing& sharing = this->sharing();
-  // What this stream has queued must be done before the block is reused.
-  Heap::record_stream(address, stream);
+  // A receiver waits for what this stream has queued. So should the block, if nobody opens it.
+  if (stream.lasts) Heap::record_stream(address, stream);
 
   std::vector<PeerMark> marks;
   if (!marks_.arrived(mark)) marks.push_back({sharing.self, mark.counter, mark.value});

@@ -18,10 +18,14 @@ struct SharedBlock;
 class Node;
 
 struct Settings {
+  static constexpr Duration kUsualStreamTimeout = std::chrono::seconds(300);
+
   std::vector<uid_t> allowed_uids;
   // For messages that are sent without a limit of their own.
   Duration message_ttl = Terms::kForever;
-  Duration stream_timeout = std::chrono::seconds(300);
+  // Without one, a stream waits for a sender's for as long as that process runs.
+  std::optional<Duration> stream_timeout = {};
+  Duration stream_patience() const { return stream_timeout.value_or(kUsualStreamTimeout); }
   // For the heaps of GPUs.
   ExtentPolicy policy = {};
   // Where peers in other network namespaces find our socket, and we theirs. Empty for nowhere.

@@ -25,6 +25,7 @@ struct ProcStatus {
 
   State state = State::kUnknown;
   uint64_t started = 0;
+  bool stopped = false;
 };
 
 // A container may have been given another namespace's /proc.
@@ -58,7 +59,8 @@ ProcStatus read_proc_status(pid_t pid) {
   const bool zombie = letter == 'Z' || letter == 'X';
   // The first thread turns zombie while the last one may still be shutting the GPU down.
   if (zombie && threads <= 1) return {State::kExited, started};
-  return {zombie || (flags & kExitingFlag) ? State::kExiting : State::kRunning, started};
+  return {zombie || (flags & kExitingFlag) ? State::kExiting : State::kRunning, started,
+          letter == 'T' || letter == 't'};
 }
 
 }  // namespace
@@ -95,6 +97,12 @@ ProcessWatch::ProcessWatch(Handles handles, uint64_t name, pid_t pid, Duration g
 void ProcessWatch::note_hang_up() {
   Time never = kNever;
   hung_up_at_.compare_exchange_strong(never, Clock::now(), std::memory_order_relaxed);
+}
+
+bool ProcessWatch::is_seen_stopped() const {
+  if (!started_) return false;
+  const ProcStatus status = read_proc_status(pid_);
+  return status.stopped && status.started == *started_;
 }
 
 int ProcessWatch::pidfd() const {

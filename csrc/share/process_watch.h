@@ -46,6 +46,8 @@ class ProcessWatch {
   // Relaxed: the time publishes nothing else.
   bool hung_up() const { return hung_up_at_.load(std::memory_order_relaxed) != kNever; }
   bool exited() const;
+  // False too if its entry in /proc can't be read from here.
+  bool is_seen_stopped() const;
   // Whether its kernels have stopped. After the hang-up, a true answer closes the descriptors.
   bool gone() const;
   // Whether gone() last found that a child has kept its contexts, which may last for any time.

@@ -41,11 +41,6 @@ void run_signal_handlers() {
 void bind_messages(py::module_& module) {
   module.def("is_ours", [](const py::bytes& part) { return Unsealer::recognizes(part); });
 
-  module.def("send", [](const c10::Storage& storage) {
-    const Message message = send_once(storage);
-    return py::make_tuple(py::bytes(message.encode_handle()), py::bytes(message.delivery.encode()));
-  });
-
   module.def("open", [](const py::bytes& handle, const py::bytes& delivery, double timeout,
                         int device_index) {
     const Message message = Message::decode(handle, delivery);
@@ -99,12 +94,12 @@ void bind_memory(py::module_& module) {
   });
   module.def("collect", [] {
     release_done_windows();
-    const py::gil_scoped_release release;
+    const GilRelease release;
     node().collect();
   });
   module.def("empty_cache", [] {
     release_done_windows();
-    const py::gil_scoped_release release;
+    const GilRelease release;
     empty_cache();
   });
 }
@@ -152,20 +147,19 @@ void bind_reports(py::module_& module) {
 
 }  // namespace
 
-Message send_once(const c10::Storage& storage) {
-  const py::gil_scoped_release release;
-  return std::move(send_storages({&storage, 1}, 1, std::nullopt)[0]);
-}
-
-std::vector<std::unique_ptr<Lease>> open_messages(std::span<const Message> messages, double timeout,
-                                                  std::optional<int> device_index) {
+void start_cuda_for(std::span<const Message> messages) {
   const auto on_gpu = [](const Message& message) { return message.block.device != Uuid{}; };
   if (const auto first = std::ranges::find_if(messages, on_gpu); first != messages.end()) {
     // First, since PyTorch's error would not say which GPU is missing.
     node().home_of(first->block);
     torch::utils::device_lazy_init(at::kCUDA);
   }
-  const py::gil_scoped_release release;
+}
+
+std::vector<std::unique_ptr<Lease>> open_messages(std::span<const Message> messages, double timeout,
+                                                  std::optional<int> device_index) {
+  start_cuda_for(messages);
+  const GilRelease release;
   return node().open(messages, from_seconds(timeout), device_index);
 }
 
@@ -184,14 +178,15 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
     if (Node* node = node_if_made()) node->stop_serving();
   });
 
-  module.def("configure", [](std::vector<uid_t> allowed_uids, std::optional<double> message_ttl,
-                             double stream_timeout, bool fixed_segments, std::string folder) {
-    configure({std::move(allowed_uids),
-               from_optional_seconds(message_ttl).value_or(Terms::kForever),
-               from_seconds(stream_timeout),
-               {.fixed = fixed_segments},
-               std::move(folder)});
-  });
+  module.def("configure",
+             [](std::vector<uid_t> allowed_uids, std::optional<double> message_ttl,
+                std::optional<double> stream_timeout, bool fixed_segments, std::string folder) {
+               configure({std::move(allowed_uids),
+                          from_optional_seconds(message_ttl).value_or(Terms::kForever),
+                          from_optional_seconds(stream_timeout),
+                          {.fixed = fixed_segments},
+                          std::move(folder)});
+             });
   bind_messages(module);
   bind_reducers(module);
   bind_share(module);

@@ -56,9 +56,9 @@ inline void make_shareable(const c10::Storage& storage) {
   make_shareable(std::vector{storage});
 }
 
-// With one read, as stock calls do, and without the GIL.
-Message send_once(const c10::Storage& storage);
-// Starts CUDA if they need it, and opens them without the GIL.
+// Starts CUDA if they need it.
+void start_cuda_for(std::span<const Message> messages);
+// The same, and opens them without the GIL.
 std::vector<std::unique_ptr<Lease>> open_messages(std::span<const Message> messages, double timeout,
                                                   std::optional<int> device_index = std::nullopt);
 

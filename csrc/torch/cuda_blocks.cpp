@@ -163,7 +163,8 @@ bool record_stream_if_ours(const c10::DataPtr& data, c10::cuda::CUDAStream strea
   }
   // By address, so that it reaches a block that has been wrapped anew, as DLPack does.
   if (!node().can_send({address, 1})) return false;
-  node().record_stream(address, used);
+  // The stock allocator ignores this for a received tensor, so the stream need not last.
+  node().record_stream(address, {used.driver, used.handle, is_pytorchs_own(stream)});
   return true;
 }
 

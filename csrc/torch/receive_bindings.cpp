@@ -1,6 +1,5 @@
 // From a ticket to the structure of tensors. Nothing here unpickles, or imports what a ticket
 // names.
-#include <torch/csrc/utils/device_lazy_init.h>
 
 #include <bit>
 
@@ -113,12 +112,7 @@ Ticket decode_ticket(const py::bytes& data) {
 
 std::vector<std::unique_ptr<Lease>> open_unspent(std::span<const Message> messages,
                                                  double timeout) {
-  const auto on_gpu = [](const Message& message) { return message.block.device != Uuid{}; };
-  if (const auto first = std::ranges::find_if(messages, on_gpu); first != messages.end()) {
-    // First, since PyTorch's error would not say which GPU is missing.
-    node().home_of(first->block);
-    torch::utils::device_lazy_init(at::kCUDA);
-  }
+  start_cuda_for(messages);
   const GilRelease release;
   return node().open_unspent(messages, from_seconds(timeout));
 }

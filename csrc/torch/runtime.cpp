@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "driver/host_driver.h"
+#include "share/imports.h"
 
 #ifdef IPCRC_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -39,7 +40,8 @@ class TorchPlatform final : public Platform {
   Stream current_stream(Driver& driver) override {
 #ifdef IPCRC_WITH_CUDA
     if (&driver != &host_) {
-      return {&driver, c10::cuda::getCurrentCUDAStream(device_of(driver).index()).stream()};
+      const auto stream = c10::cuda::getCurrentCUDAStream(device_of(driver).index());
+      return {&driver, stream.stream(), is_pytorchs_own(stream)};
     }
 #endif
     return {&driver, nullptr};
@@ -74,6 +76,7 @@ std::atomic<Runtime*> current_runtime = nullptr;
 void start_afresh_after_fork() {
   if (current_runtime.exchange(nullptr, std::memory_order_relaxed) == nullptr) return;
   Descriptor::close_all_after_fork();
+  Imports::reset_budget_after_fork();
   Arena::forget_all_after_fork();
 }
 

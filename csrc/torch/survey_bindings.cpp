@@ -22,7 +22,7 @@ py::object to_python(const Report& report) {
 void bind_survey(py::module_& module) {
   module.def("survey", [](const std::string& folder, double timeout) {
     const std::vector<Surveyed> all = [&] {
-      const py::gil_scoped_release release;
+      const GilRelease release;
       return survey(Rendezvous(folder), from_seconds(timeout));
     }();
     py::list processes;

@@ -48,7 +48,7 @@ struct OnDevice {
 template <class Action>
 auto with_window(int64_t number, Action action) {
   const std::shared_ptr<Window> window = windows().find(number);
-  const py::gil_scoped_release release;
+  const GilRelease release;
   const OnDevice on_device(window->driver());
   return action(*window);
 }
@@ -64,7 +64,7 @@ int64_t add_window(const at::Tensor& tensor, bool owning, uint32_t rank, uint32_
   storage.mutable_data();
   Driver& driver = driver_at(index_of(tensor.device()));
   Windows& all = windows();
-  const py::gil_scoped_release release;
+  const GilRelease release;
   const OnDevice on_device(driver);
   Kernels* kernels = nullptr;
 #ifdef IPCRC_WITH_CUDA
@@ -74,7 +74,7 @@ int64_t add_window(const at::Tensor& tensor, bool owning, uint32_t rank, uint32_
 }
 
 void wait_signal(int64_t number, int64_t rank) {
-  const Time deadline = Clock::now() + node().settings().stream_timeout;
+  const Time deadline = Clock::now() + node().settings().stream_patience();
   while (!with_window(number,
                       [rank](Window& window) { return window.wait_signal(rank, kWaitSlice); })) {
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();

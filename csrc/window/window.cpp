@@ -226,8 +226,14 @@ void Window::unpin() {
   std::vector<Mark> marks;
   for (const Stream stream : streams) {
     const std::optional<Mark> mark = node_.marks().mark(stream);
-    mark ? marks.push_back(*mark)
-         : spec_.driver.streams()->keep_in_graph(stream.handle, graph_token_);
+    if (mark) {
+      marks.push_back(*mark);
+    } else if (stream.lasts) {
+      spec_.driver.streams()->keep_in_graph(stream.handle, graph_token_);
+    } else if (!is_capturing(node_.platform().current_stream(spec_.driver))) {
+      // Another thread is capturing, so nothing can say when that stream is done.
+      return;
+    }
   }
   lock.lock();
   std::erase_if(last_uses_, [this](Mark mark) { return node_.marks().arrived(mark); });

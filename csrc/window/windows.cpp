@@ -72,7 +72,7 @@ Time Windows::watch() {
   try {
     std::unique_lock lock(mutex_);
     for (const auto& [number, entry] : windows_) {
-      if (entry.published) entry.window->watch_ranks(node_.settings().stream_timeout);
+      if (entry.published) entry.window->watch_ranks(node_.settings().stream_patience());
     }
     lock.unlock();
     node_.marks().advance();

@@ -114,6 +114,14 @@ TEST_CASE_FIXTURE(Capturing, "a foreign graph's temporaries are its own for as l
   CHECK(reserved_after_emptying() == 0);
 }
 
+TEST_CASE_FIXTURE(Capturing, "emptying the cache breaks no foreign capture on another stream") {
+  Heap::free(heap.allocate(2 * kMiB, kMain));
+  driver.launch(kMain);
+  driver.set_capturing(kThird, true);
+  CHECK(reserved_after_emptying() == 0);
+  CHECK(driver.queued_commands(kMain) == 0);
+}
+
 TEST_CASE_FIXTURE(Capturing, "a foreign capture on a full device uses its stream's cache") {
   const Address cached = heap.allocate(100 * kMiB, kSide);
   Heap::free(cached);

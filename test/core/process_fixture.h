@@ -47,6 +47,7 @@ class Process final : private Platform {
   TestDriver other_gpu{64 * kGiB, 1, 2};
   // The current stream of every thread.
   StreamHandle stream = kMain;
+  bool stream_lasts = true;
   Node node;
 
  private:
@@ -54,7 +55,7 @@ class Process final : private Platform {
     return device == gpu.uuid() ? &gpu : device == other_gpu.uuid() ? &other_gpu : nullptr;
   }
   Driver& driver_at(int index) override { return index == 0 ? gpu : other_gpu; }
-  Stream current_stream(Driver& driver) override { return {&driver, stream}; }
+  Stream current_stream(Driver& driver) override { return {&driver, stream, stream_lasts}; }
   void free_caches(Heap&, bool) override {}
 };
 

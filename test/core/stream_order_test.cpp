@@ -2,6 +2,7 @@
 #include <doctest/doctest.h>
 
 #include "process_fixture.h"
+#include "share/gates.h"
 
 using namespace ipcrc;
 
@@ -85,6 +86,36 @@ TEST_CASE_FIXTURE(Lagging, "a stream waits once for the messages that share a ma
   CHECK(stays_held_back(holder));
   owner.gpu.run(kMain);
   CHECK(runs_dry(holder));
+}
+
+TEST_CASE_FIXTURE(Lagging, "a drop waits for a stream that has been destroyed, and never asks it") {
+  owner.stream = holder.stream = kSide;
+  owner.stream_lasts = holder.stream_lasts = false;
+  auto lease = holder.open(owner.send(block));
+  holder.gpu.launch(kSide);
+  for (Process* process : {&owner, &holder}) {
+    process->stream = kMain;
+    process->gpu.destroy(kSide);
+  }
+  Heap::free(block);
+  lease.reset();
+  holder.gpu.run(kMain);
+  holder.gpu.run_created_streams();
+  CHECK(never([&] { return owner.allocated() == 0; }));
+  holder.gpu.run(kSide);
+  holder.gpu.run_created_streams();
+  CHECK(eventually([&] { return owner.allocated() == 0; }));
+}
+
+TEST_CASE_FIXTURE(Lagging, "by default a sender that runs is waited for however long it takes") {
+  const Message message = send_unwritten();
+  const PeerMark mark = message.delivery.marks.at(0);
+  Gates gates({std::chrono::milliseconds(5), /*only_if_stopped=*/true});
+  gates.hold_back({&holder.gpu, kMain}, holder.node.records_of(mark.peer, Process::kTimeout), mark);
+  CHECK(stays_held_back(holder));
+  owner.gpu.run(kMain);
+  CHECK(runs_dry(holder));
+  CHECK(gates.given_up() == 0);
 }
 
 TEST_CASE_FIXTURE(Lagging, "a drop is published only once every stream that used it has passed") {

@@ -67,6 +67,11 @@ void TestDriver::join_capture(StreamHandle stream, StreamHandle capturing) {
   capturing_[stream] = capturing_.at(capturing);
 }
 
+void TestDriver::destroy(StreamHandle stream) {
+  std::lock_guard lock(mutex_);
+  destroyed_streams_.insert(stream);
+}
+
 void TestDriver::destroy_graphs() {
   std::lock_guard lock(mutex_);
   in_graphs_.clear();
@@ -208,6 +213,7 @@ void TestDriver::open_for_self(Range range) {
 
 Streams::State TestDriver::state(StreamHandle stream) {
   std::unique_lock lock(mutex_);
+  if (destroyed_streams_.contains(stream)) throw std::logic_error("used a destroyed stream");
   if (capturing_.contains(stream)) return State::kCapturing;
   const State state = queues_[stream].empty() ? State::kIdle : State::kBusy;
   const std::function<void()> after = std::exchange(after_state, nullptr);
@@ -267,6 +273,18 @@ Streams::Event TestDriver::record_event(StreamHandle stream) {
   return passed;
 }
 
+Streams::Event TestDriver::record_event_on_all() {
+  std::lock_guard lock(mutex_);
+  const StreamHandle joiner = create_stream();
+  for (const auto& [stream, queue] : queues_) {
+    if (stream == joiner) continue;
+    const Event event = record_event(stream);
+    wait_event(joiner, event);
+    discard_event(event);
+  }
+  return record_event(joiner);
+}
+
 bool TestDriver::finish_event(Event event) {
   std::lock_guard lock(mutex_);
   const bool passed = *static_cast<bool*>(event);
@@ -286,10 +304,16 @@ void TestDriver::discard_event(Event) noexcept {
 }
 
 void TestDriver::synchronize() {
+  std::unique_lock lock(mutex_);
+  if (!capturing_.empty()) throw std::logic_error("synchronised during a capture");
+  lock.unlock();
+  synchronize_beside_captures();
+}
+
+void TestDriver::synchronize_beside_captures() {
   throw_if_failing(Call::kSynchronize);
   for (bool idle = false; !idle; std::this_thread::yield()) {
     std::lock_guard lock(mutex_);
-    if (!capturing_.empty()) throw std::logic_error("synchronised during a capture");
     idle = true;
     for (const auto& [stream, queue] : queues_) idle &= run(stream);
   }

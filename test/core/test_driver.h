@@ -42,6 +42,8 @@ class TestDriver final : public HostDriver, private Streams {
   // Each capture has a new id.
   void set_capturing(StreamHandle stream, bool capturing);
   void join_capture(StreamHandle stream, StreamHandle capturing);
+  // Any question about the stream throws from now on. What it has queued still runs.
+  void destroy(StreamHandle stream);
   // Destroys the graphs of all captures so far.
   void destroy_graphs();
   // Runs the streams that the library has made for itself.
@@ -101,10 +103,12 @@ class TestDriver final : public HostDriver, private Streams {
   void write_word(StreamHandle stream, Address word, uint64_t value) override;
   void wait_word(StreamHandle stream, Address word, uint64_t value) override;
   Event record_event(StreamHandle stream) override;
+  Event record_event_on_all() override;
   bool finish_event(Event event) override;
   void wait_event(StreamHandle stream, Event event) override;
   void discard_event(Event event) noexcept override;
   void synchronize() override;
+  void synchronize_beside_captures() override;
 
   const size_t total_;
   std::recursive_mutex mutex_;
@@ -113,7 +117,7 @@ class TestDriver final : public HostDriver, private Streams {
   std::map<StreamHandle, CaptureId> capturing_;
   CaptureId last_capture_ = 0;
   std::vector<std::shared_ptr<void>> in_graphs_;
-  std::set<StreamHandle> created_streams_;
+  std::set<StreamHandle> created_streams_, destroyed_streams_;
   uintptr_t last_created_stream_ = uintptr_t{1} << 40;
   std::deque<bool> events_;
   std::map<Handle, size_t> created_;

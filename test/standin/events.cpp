@@ -29,6 +29,7 @@ struct Event {
 
   // A command that finishes when the latest record so far has been passed.
   Command passed() const {
+    if (whole_device) return whole_device;
     if (counts)
       return [at = counts, record = counts->recorded.load()] { return at->passed >= record; };
     return [at = time] { return !at || at->has_value(); };
@@ -38,6 +39,8 @@ struct Event {
   unsigned flags = 0;
   // Null until a stream records it, and empty until that stream gets there.
   std::shared_ptr<std::optional<Clock::time_point>> time;
+  // If it was last recorded on a context.
+  Command whole_device;
   // If it was last recorded in a capture.
   std::shared_ptr<Capture> capture;
   Ancestors ancestors;
@@ -91,6 +94,7 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
     const auto stream = stream_of(stream_handle);
     Event& event = event_of(handle);
     require(event.device == stream->device, CUDA_ERROR_INVALID_HANDLE);
+    event.whole_device = nullptr;
     event.ancestors = stream->ancestors;
     if ((event.capture = stream->capture)) {
       return require(!event.capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
@@ -103,6 +107,15 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
               return true;
             });
     event.time = time;
+  });
+}
+
+CUresult cuCtxRecordEvent(CUcontext, CUevent handle) {
+  return context_call([&] {
+    Event& event = event_of(handle);
+    forbid_any_capture_on(event.device);
+    event.capture = nullptr;
+    event.whole_device = end_of_device(event.device);
   });
 }
 

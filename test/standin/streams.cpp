@@ -143,12 +143,16 @@ void wait_for(const Command& command) {
   wait_until(command);
 }
 
-void wait_for_device(int device) {
+Command end_of_device(int device) {
   std::vector<Command> ends;
   for (const auto& stream : streams().busy) {
     if (stream->device == device) ends.push_back(end_of(*stream));
   }
-  for (const Command& end : ends) wait_for(end);
+  return [ends] { return std::ranges::all_of(ends, [](const Command& end) { return end(); }); };
+}
+
+void wait_for_device(int device) {
+  wait_for(end_of_device(device));
 }
 
 void stop_launches_until_idle() {

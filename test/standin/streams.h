@@ -49,6 +49,9 @@ void enqueue(Stream& stream, Command command);
 // A command that finishes when all that is now in the stream has.
 Command end_of(Stream& stream);
 
+// The same for all the streams of a device.
+Command end_of_device(int device);
+
 void wait_for(const Command& command);
 void wait_for_device(int device);
 
