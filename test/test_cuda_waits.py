@@ -1,5 +1,8 @@
 """Work that is queued behind a stream that stands still. Nothing here may wait for that stream."""
 
+import concurrent.futures
+import time
+
 import pytest
 
 pytestmark = pytest.mark.cuda
@@ -109,3 +112,25 @@ def test_a_tensor_that_was_opened_on_a_stream_outlives_that_stream(spawn):
     holder.run("let_go()")
     assert owner.get("ticket.wait_released(20)")
     assert holder.get("holds(copy, 7)")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", ["floats.sort()", "floats @ floats", "torch.cuda.empty_cache()"])
+def test_a_block_opens_while_its_owner_waits_in_the_driver(spawn, call):
+    owner, holder = spawn(), spawn()
+    holder.run(PREAMBLE)
+    owner.run(
+        """
+        import threading
+        floats, tensor = torch.ones(64, 64, device="cuda"), filled(7, "cuda", 64 * MIB)
+        filled(0, "cuda", 64 * MIB)
+        torch.cuda.synchronize()
+        ticket, let_go = ipcrc.share(tensor), hold(torch.cuda.Stream())
+        """
+    )
+    ticket = owner.get("ticket")
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        threads.submit(owner.run, f"threading.Timer(6, let_go).start(); {call}")
+        time.sleep(2)
+        holder.run("tensor = ipcrc.receive(ticket, timeout=3)", ticket=ticket)
+    assert holder.get("holds(tensor, 7)")

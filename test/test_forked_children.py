@@ -166,7 +166,8 @@ def test_a_forked_child_still_has_pinned_tensors_and_nvml(spawn):
         nvml, gpu, memory = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p(), (ctypes.c_uint64 * 3)()
         assert nvml.nvmlInit_v2() == nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(gpu)) == 0
         use_cuda = lambda: int(torch.ones(3, device="cuda").sum())
-        use_nvml = lambda: nvml.nvmlDeviceGetMemoryInfo(gpu, memory)
+        def use_nvml():
+            return nvml.nvmlInit_v2() or nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(gpu)) or nvml.nvmlDeviceGetMemoryInfo(gpu, memory)
         """)
     assert parent.get("in_child(lambda: (use_nvml(), use_cuda()))") == (0, 3)
     parent.run("use_cuda(); pinned = torch.arange(4).pin_memory()")

@@ -29,10 +29,10 @@ std::optional<Mark> Marks::mark(Stream stream, Reader reader) {
       return add_event(counter, streams->record_event(stream.handle));
   }
   const auto [counter, lock] = lock_counter({streams, id, true});
-  if (counter.relay == nullptr) counter.relay = streams->create_stream();
+  if (counter.overflow == nullptr) counter.overflow = streams->create_stream();
   const Mark mark = add_event(counter, streams->record_event(stream.handle));
   counter.issued_at = Clock::now();
-  relay_newest(counter, kMostRelayedStores);
+  store_newest(counter, kMostOverflowStores);
   return mark;
 }
 
@@ -53,7 +53,8 @@ Marks::Counter& Marks::counter_for(Key key) {
   for (auto counter = counters_.rbegin(); counter != counters_.rend(); ++counter) {
     std::unique_lock idle(counter->mutex, std::try_to_lock);
     if (!idle || !counter->events.empty() || !arrived({counter->index, counter->issued})) continue;
-    if (counter->relay) counter->key.streams->destroy_stream(std::exchange(counter->relay, {}));
+    if (counter->overflow)
+      counter->key.streams->destroy_stream(std::exchange(counter->overflow, {}));
     by_key_.erase(counter->key);
     counter->key = key;
     return *(by_key_[key] = &*counter);
@@ -82,12 +83,12 @@ Mark Marks::add_event(Counter& counter, Streams::Event event) {
 
 // Turns the last mark into a store, which speaks for the earlier ones too. Those keep their events,
 // since what lies between them and the last one may wait for their readers.
-void Marks::relay_newest(Counter& counter, size_t most_stores) {
-  if (counter.relay == nullptr || counter.events.empty()) return;
+void Marks::store_newest(Counter& counter, size_t most_stores) {
+  if (counter.overflow == nullptr || counter.events.empty()) return;
   const auto [value, event] = counter.events.back();
   if (value != counter.issued || queued_stores(counter) >= most_stores) return;
-  counter.key.streams->wait_event(counter.relay, event);
-  queue_store(counter, counter.relay, value);
+  counter.key.streams->wait_event(counter.overflow, event);
+  queue_store(counter, counter.overflow, value);
   counter.key.streams->discard_event(event);
   counter.events.pop_back();
   events_.fetch_sub(1, std::memory_order_relaxed);
@@ -97,7 +98,8 @@ void Marks::poll_events(Counter& counter) {
   Word& word = words_[counter.index];
   while (!counter.events.empty()) {
     const auto [value, event] = counter.events.front();
-    // A relay lags behind its events, and an earlier store that landed now would lower the counter.
+    // An overflow stream lags behind its events, and an earlier store that landed now would lower
+    // the counter.
     if (queued_stores(counter) > 0 && counter.stores.front() < value) return;
     if (!counter.key.streams->finish_event(event)) return;
     // A later store may land at any moment.
@@ -117,20 +119,20 @@ void Marks::advance() {
     std::unique_lock quiet(counter.mutex, std::try_to_lock);
     if (!quiet) continue;
     poll_events(counter);
-    if (counter.relay != nullptr && Clock::now() - counter.issued_at >= kBurstGap) {
-      relay_newest(counter, kMostStoresAfterBursts);
+    if (counter.overflow != nullptr && Clock::now() - counter.issued_at >= kBurstGap) {
+      store_newest(counter, kMostStoresAfterBursts);
     }
   }
 }
 
-void Marks::relay_all() {
+void Marks::end_bursts() {
   if (!needs_advancing()) return;
   std::lock_guard lock(mutex_);
   for (const auto& [key, counter] : by_key_) {
-    if (!key.relayed) continue;
-    // A relay is never full, so its counter is never locked for long.
+    if (!key.overflows) continue;
+    // An overflow stream is never full, so its counter is never locked for long.
     std::lock_guard quiet(counter->mutex);
-    relay_newest(*counter, kMostStoresOnARelay);
+    store_newest(*counter, kMostStoresOfAll);
   }
 }
 

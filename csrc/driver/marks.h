@@ -6,8 +6,8 @@
 // A CUDA stream takes 1,021 commands behind a running kernel, and then blocks its caller. Events
 // don't count towards that, so later marks are events, which advance() polls. But a peer's stream
 // must not depend on our polling: while a thread of ours loads a kernel, every driver call waits
-// for our streams, and those may wait for the peer. So for a peer, a *relay*, which is a stream of
-// our own, waits for the event and makes the store.
+// for our streams, and those may wait for the peer. So for a peer, an *overflow stream* of our
+// own waits for the event and makes the store.
 #pragma once
 
 #include <deque>
@@ -31,8 +31,9 @@ class Marks {
  public:
   // How many stores may be queued on a stream of the program's.
   static constexpr size_t kMostQueuedStores = 256;
-  // On a relay, so many are queued at once. After that one store serves a whole burst of marks.
-  static constexpr size_t kMostRelayedStores = 768;
+  // On an overflow stream, so many are queued at once. After that one store serves a whole burst of
+  // marks.
+  static constexpr size_t kMostOverflowStores = 768;
   static constexpr Duration kBurstGap = std::chrono::microseconds(500);
 
   // Gives the calling thread's stream. It is needed only for streams that don't last.
@@ -55,8 +56,8 @@ class Marks {
   // Whether advance() has work to do. Relaxed: a hint for pollers.
   bool needs_advancing() const { return events_.load(std::memory_order_relaxed) != 0; }
   void advance();
-  // Ends the bursts now. Call this before making a stream wait for a peer.
-  void relay_all();
+  // Queues the store for every burst now. Call this before making a stream wait for a peer.
+  void end_bursts();
   // Whether every mark made so far has arrived.
   bool all_arrived();
 
@@ -64,9 +65,9 @@ class Marks {
 
  private:
   enum class Reader { kThisProcess, kPeer };
-  // Both stay below a stream's limit, and the first leaves room for relay_all().
+  // Both stay below a stream's limit, and the first leaves room for end_bursts().
   static constexpr size_t kMostStoresAfterBursts = 896;
-  static constexpr size_t kMostStoresOnARelay = 1000;
+  static constexpr size_t kMostStoresOfAll = 1000;
 
   static constexpr uint64_t kEveryStream = UINT64_MAX;
 
@@ -75,7 +76,7 @@ class Marks {
     Streams* streams = nullptr;
     // An id, or kEveryStream.
     uint64_t stream = 0;
-    bool relayed = false;
+    bool overflows = false;
 
     auto operator<=>(const Key&) const = default;
   };
@@ -88,7 +89,7 @@ class Marks {
     std::mutex mutex;
     Key key;
     // Made at first need, if the key says so.
-    StreamHandle relay = nullptr;
+    StreamHandle overflow = nullptr;
     uint64_t issued = 0;
     Time issued_at;
     // The values of the stores that may not have landed, and of the events, from the oldest on.
@@ -104,7 +105,7 @@ class Marks {
   size_t queued_stores(Counter& counter);
   void queue_store(Counter& counter, StreamHandle stream, uint64_t value);
   Mark add_event(Counter& counter, Streams::Event event);
-  void relay_newest(Counter& counter, size_t most_stores);
+  void store_newest(Counter& counter, size_t most_stores);
   void poll_events(Counter& counter);
 
   const CurrentStream current_;

@@ -47,7 +47,7 @@ class BlockIndex {
 
   void link(Block& block) { block.push_onto(buckets_[bucket_of(block.address)]); }
 
-  void grow() {
+  [[gnu::noinline]] void grow() {
     const auto old = std::exchange(buckets_, std::vector<Block*>(buckets_.size() * 2));
     ++bits_;
     for (Block* block : old) {

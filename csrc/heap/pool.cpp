@@ -18,7 +18,7 @@ size_t free_size(const Block* block) {
 
 }  // namespace
 
-Block* Pool::carve(Block* free, size_t size) {
+[[gnu::flatten]] Block* Pool::carve(Block* free, size_t size) {
   if (free == nullptr) return nullptr;
   // All that can throw comes before the first change.
   keep_spare_record();
@@ -34,7 +34,7 @@ size_t Pool::fit_for(size_t size) const {
   return free_size(free_.find_thoroughly(size));
 }
 
-void Pool::put_back(Block& block) {
+[[gnu::flatten]] void Pool::put_back(Block& block) {
   index_.remove(block);
   make_free(block);
 }
@@ -260,8 +260,7 @@ void Pool::make_hole(Block& block) {
   }
 }
 
-void Pool::keep_spare_record() {
-  if (spare_records_ != nullptr) return;
+[[gnu::noinline]] void Pool::add_spare_record() {
   spare_records_ = &records_.emplace_back();
   spare_records_->pool = this;
 }

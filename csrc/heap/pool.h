@@ -106,7 +106,10 @@ class Pool {
   void absorb_next(Block& block);
   void make_free(Block& block);
   void make_hole(Block& block);
-  void keep_spare_record();
+  void keep_spare_record() {
+    if (spare_records_ == nullptr) add_spare_record();
+  }
+  void add_spare_record();
   Block* add_arena(Driver& driver, size_t size);
 
   StreamPools* const parent_;

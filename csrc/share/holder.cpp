@@ -147,7 +147,7 @@ void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time dea
                        "this tensor is still being written by its sender, and a graph can't "
                        "capture the wait for that. Open it before the capture begins.");
     }
-    marks_.relay_all();
+    marks_.end_bursts();
     gates_.hold_back(stream, peer, mark);
     std::lock_guard lock(mutex_);
     hold.add_awaited({peer, mark});

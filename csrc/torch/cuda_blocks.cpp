@@ -132,17 +132,18 @@ void* allocate_cuda_at(c10::DeviceIndex device, void* address, size_t size, cuda
 }
 
 void free_cuda_or_throw(void* pointer) {
-  Heap* heap = Heap::of(address_of(pointer));
-  if (heap == nullptr) {
-    if (pointer == nullptr || free_if_uncached(pointer)) return;
-    if (cca::CUDAAllocator* stock = ForeignMemory::get().stock_if_started()) {
-      return stock->raw_delete(pointer);
-    }
+  const Address address = address_of(pointer);
+  // Found first, since the arena may go once the block is free.
+  Heap* watched = anyone_watches() ? Heap::of(address) : nullptr;
+  if (const size_t size = Heap::free(address)) {
+    if (watched != nullptr) tell_watchers(*watched, pointer, -static_cast<int64_t>(size));
+    return;
   }
-  const size_t size = Heap::free(address_of(pointer));
-  TORCH_CHECK(size > 0, "invalid device pointer: ", pointer,
+  if (pointer == nullptr || free_if_uncached(pointer)) return;
+  cca::CUDAAllocator* stock = ForeignMemory::get().stock_if_started();
+  TORCH_CHECK(stock != nullptr && Heap::of(address) == nullptr, "invalid device pointer: ", pointer,
               " is not the start of a live block. Free each allocation once.");
-  if (anyone_watches()) tell_watchers(*heap, pointer, -static_cast<int64_t>(size));
+  stock->raw_delete(pointer);
 }
 
 void free_cuda(void* pointer) noexcept {

@@ -62,7 +62,7 @@ TEST_CASE_FIXTURE(MarksFixture, "marks for a peer arrive with no driver call, an
   SUBCASE("as many as the stock allocator's events") {}
   SUBCASE("a longer burst, before this process waits for a peer") {
     last = send(4000);
-    marks.relay_all();
+    marks.end_bursts();
   }
   SUBCASE("a longer burst, after a moment") {
     last = send(4000);
@@ -70,7 +70,7 @@ TEST_CASE_FIXTURE(MarksFixture, "marks for a peer arrive with no driver call, an
     marks.advance();
   }
   CHECK(driver.queued_commands(kMain) == 1 + Marks::kMostQueuedStores);
-  CHECK(driver.most_on_a_created_stream() <= Marks::kMostRelayedStores + 1);
+  CHECK(driver.most_on_a_created_stream() <= Marks::kMostOverflowStores + 1);
   driver.run_created_streams();
   CHECK_FALSE(marks.arrived(last));
   driver.run(kMain);
@@ -80,7 +80,7 @@ TEST_CASE_FIXTURE(MarksFixture, "marks for a peer arrive with no driver call, an
   CHECK(driver.live_events() == 0);
 }
 
-TEST_CASE_FIXTURE(MarksFixture, "a relay that lags never takes an arrival back") {
+TEST_CASE_FIXTURE(MarksFixture, "an overflow stream that lags never takes an arrival back") {
   driver.launch(kMain);
   Mark last;
   for (int i = 0; i < 1100; ++i) last = marks.mark_for_peer({&driver, kMain}).value();

@@ -45,6 +45,15 @@ TEST_CASE("a process is gone when it has exited, not when its socket closes") {
   }
 }
 
+TEST_CASE_FIXTURE(Sleeper, "a process is seen stopped only while it is") {
+  const ProcessWatch watch({}, 0, pid);
+  CHECK_FALSE(watch.is_seen_stopped());
+  ::kill(pid, SIGSTOP);
+  CHECK(eventually([&] { return watch.is_seen_stopped(); }));
+  ::kill(pid, SIGCONT);
+  CHECK(eventually([&] { return !watch.is_seen_stopped(); }));
+}
+
 TEST_CASE_FIXTURE(Sleeper, "a process that lives on after hanging up is gone after the grace") {
   for (const pid_t known_as : {pid, 0}) {
     ProcessWatch watch({}, 0, known_as, 10ms);
