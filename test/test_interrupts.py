@@ -88,3 +88,39 @@ def test_an_interrupted_withdrawal_still_reaches_the_holder(spawn):
     owner.run("seconds_until_interrupted(ipcrc.empty_cache)")
     holder.resume()
     eventually(lambda: holder.get("ipcrc.stats('cpu')['imported_bytes']") == 0)
+
+
+@pytest.mark.parametrize("child", ["exits", "returns"])
+def test_a_handler_may_fork_in_the_middle_of_an_open(spawn, child):
+    owner, holder = spawn(), spawn()
+    holder.run("kept = ipcrc.receive(k)", k=owner.get("ipcrc.share(a := filled(1, 'cpu', 512))"))
+    # The first is mapped already, and the second needs the owner.
+    ticket = owner.get("ipcrc.share([filled(7, 'cpu', 512), filled(8, 'cpu')])")
+    owner.stop()
+    holder.run(
+        """
+        parent = os.getpid()
+        def handler(*_):
+            global status
+            if os.fork() != 0:
+                status = os.waitstatus_to_exitcode(os.wait()[1])
+                os.kill(pid, signal.SIGCONT)
+            elif child == "exits":
+                sys.exit()
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        try:
+            small, large = ipcrc.receive(ticket, timeout=20)
+        except SystemExit:
+            os._exit(0)
+        except RuntimeError as error:
+            if os.getpid() == parent:
+                raise
+            os._exit("Make the call again in the child" not in str(error))
+        """,
+        pid=owner.pid,
+        ticket=ticket,
+        child=child,
+    )
+    assert holder.get("status, holds(small, 7), holds(large, 8)") == (0, True, True)
+    assert owner.get("[block.pids for block in ipcrc.holders()]") == [[holder.pid]] * 3

@@ -27,6 +27,7 @@ Hold& Account::use(const BlockRef& block, Stream stream) {
 }
 
 void Account::release(Hold& hold) {
+  if (remote.link().inherited()) return;
   const Slot slot = hold.slot;
   const Range range = hold.owners_range;
   holds_.erase(slot);

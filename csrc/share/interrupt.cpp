@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <stdexcept>
 
 namespace ipcrc {
 namespace {
@@ -21,7 +22,14 @@ void set_interrupt_check(void (*check)()) {
 
 void check_for_interrupt() {
   const auto check = interrupt_check.load(std::memory_order_relaxed);
-  if (check != nullptr && ::syscall(SYS_gettid) == ::getpid()) check();
+  const pid_t pid = ::getpid();
+  if (check == nullptr || ::syscall(SYS_gettid) != pid) return;
+  check();
+  if (::getpid() == pid) return;
+  // Not a ShareError, after which a caller may go on to ask another peer.
+  throw std::logic_error(
+      "a signal handler forked while this call waited for a peer, and only the parent "
+      "can finish it. Make the call again in the child.");
 }
 
 bool sleep_unless_interrupted(Duration duration) {

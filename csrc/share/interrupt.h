@@ -1,9 +1,6 @@
 // Lets Ctrl-C end a wait for a peer.
 #pragma once
 
-#include <algorithm>
-#include <condition_variable>
-
 #include "driver/units.h"
 
 namespace ipcrc {
@@ -11,22 +8,10 @@ namespace ipcrc {
 // `check` runs the program's signal handlers, and throws what they raise. It is called on the main
 // thread only, with no lock of ours held.
 void set_interrupt_check(void (*check)());
+// Also throws in the child of a handler that forks, where no thread would end the wait.
 void check_for_interrupt();
 
 inline constexpr Duration kInterruptStep = std::chrono::milliseconds(20);
-
-// As condition_variable::wait_until. If it throws, `lock` is unlocked.
-template <class Done>
-bool wait_interruptibly(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
-                        Time deadline, Done done) {
-  while (!changed.wait_until(lock, std::min(deadline, Clock::now() + kInterruptStep), done)) {
-    if (Clock::now() >= deadline) return false;
-    lock.unlock();
-    check_for_interrupt();
-    lock.lock();
-  }
-  return true;
-}
 
 // For waits inside the allocator, whose callers hold locks under which no handler of the program's
 // may run. Returns false if SIGINT arrives. Python raises it once the call has returned.

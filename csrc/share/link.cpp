@@ -28,14 +28,36 @@ std::shared_ptr<Link> Link::connect(Endpoint& endpoint, const Peer& peer, OnForg
     return link;
   }
   // If the peer has hung up already, the handler finds out why.
-  if (link->socket_.send(hello) == Socket::Sent::kFull) throw peer_silent(peer);
+  if (link->socket_.send(hello) == Socket::Sent::kFull) link->hello_ = std::move(hello);
+  std::lock_guard lock(link->mutex_);
   service.watch(link->socket_.fd(), [link] { link->on_ready(); });
+  link->send_waiting();
   return link;
+}
+
+void Link::run_handlers() {
+  try {
+    check_for_interrupt();
+  } catch (...) {
+    service_.check_for_fork();
+    throw;
+  }
+}
+
+template <class Done>
+bool Link::wait(std::unique_lock<std::mutex>& lock, Time deadline, Done done) {
+  while (!changed_.wait_until(lock, std::min(deadline, Clock::now() + kInterruptStep), done)) {
+    if (Clock::now() >= deadline) return false;
+    lock.unlock();
+    run_handlers();
+    lock.lock();
+  }
+  return true;
 }
 
 std::shared_ptr<PeerRecords> Link::await_welcome(Time deadline) {
   std::unique_lock lock(mutex_);
-  if (!wait_interruptibly(changed_, lock, deadline, [this] { return records_ || closed(); })) {
+  if (!wait(lock, deadline, [this] { return records_ || closed(); })) {
     throw peer_silent(peer_);
   }
   if (failure_) std::rethrow_exception(failure_);
@@ -61,7 +83,7 @@ Packet Link::exchange(const Packet& request, Time deadline) {
     if (Clock::now() >= deadline) throw peer_silent(peer_);
     lock.unlock();
     std::this_thread::sleep_for(Service::kPollStep);
-    check_for_interrupt();
+    run_handlers();
     lock.lock();
   }
   const auto entry = answers_.try_emplace(request.request()).first;
@@ -72,8 +94,10 @@ Packet Link::exchange(const Packet& request, Time deadline) {
   }
   lock.lock();
   try {
-    wait_interruptibly(changed_, lock, deadline, [&] { return entry->second || closed(); });
+    wait(lock, deadline, [&] { return entry->second || closed(); });
   } catch (...) {
+    // A fork may have caught the lock held.
+    if (inherited()) throw;
     lock.lock();
     answers_.erase(entry);
     throw;
@@ -88,17 +112,22 @@ bool Link::has_notices() {
   return !notices_.empty();
 }
 
-void Link::send_notices() {
-  notices_.send(socket_);
-  if (awaits_room_ == !notices_.empty()) return;
+void Link::send_waiting() {
+  if (hello_ && socket_.send(*hello_) != Socket::Sent::kFull) hello_.reset();
+  if (!hello_) notices_.send(socket_);
+  const bool some_left = hello_ || !notices_.empty();
+  if (awaits_room_ == some_left) return;
   // It goes on reading: the peer reads nothing while it has packets for us.
-  service_.set_events(socket_.fd(), notices_.empty() ? EPOLLIN : EPOLLIN | EPOLLOUT);
-  awaits_room_ = !notices_.empty();
+  service_.set_events(socket_.fd(), some_left ? EPOLLIN | EPOLLOUT : EPOLLIN);
+  awaits_room_ = some_left;
 }
 
 void Link::on_ready() {
   if (closed()) return;
-  if (std::lock_guard lock(mutex_); awaits_room_) send_notices();
+  if (std::lock_guard lock(mutex_); awaits_room_) {
+    send_waiting();
+    if (hello_) service_.back_off();
+  }
   // Asked first, so that nothing which the peer sent before hanging up is missed.
   const bool ended = socket_.hung_up() || (records_ && records_->watch.exited());
   // A talkative peer must not keep the thread from the others.
@@ -156,6 +185,7 @@ void Link::close() {
   // Under the lock, or a notice could ask for room in a socket that is no longer watched.
   std::lock_guard lock(mutex_);
   service_.unwatch(socket_.fd());
+  hello_.reset();
   notices_ = {};
   socket_ = {};
   closed_.store(true, std::memory_order_release);

@@ -48,6 +48,8 @@ class Link : public std::enable_shared_from_this<Link> {
   bool closed() const { return closed_.load(std::memory_order_acquire); }
   // The same, without waiting for the service thread to notice.
   bool closed_by_now();
+  // See Service::check_for_fork().
+  bool inherited() const { return service_.inherited(); }
 
   // Returns the answer. Throws PeerGone or Timeout.
   template <class Request>
@@ -62,7 +64,7 @@ class Link : public std::enable_shared_from_this<Link> {
     std::lock_guard lock(mutex_);
     if (closed()) return;
     notices_.add(notice);
-    if (!awaits_room_) send_notices();
+    if (!awaits_room_) send_waiting();
   }
   // Whether some are not yet in the socket, where they would outlast this process.
   bool has_notices();
@@ -72,8 +74,13 @@ class Link : public std::enable_shared_from_this<Link> {
       : service_(service), peer_(peer), on_forget_(std::move(on_forget)) {}
 
   Packet exchange(const Packet& request, Time deadline);
+  // As condition_variable::wait_until, and runs the program's signal handlers meanwhile. If they
+  // throw, `lock` is unlocked.
+  template <class Done>
+  bool wait(std::unique_lock<std::mutex>& lock, Time deadline, Done done);
+  void run_handlers();
   // Needs the lock.
-  void send_notices();
+  void send_waiting();
   void on_ready();
   void on_packet(Packet packet);
   void on_welcome(Packet& packet);
@@ -93,8 +100,10 @@ class Link : public std::enable_shared_from_this<Link> {
   Socket socket_;
   std::shared_ptr<PeerRecords> records_;
   std::exception_ptr failure_;
+  // Until it is sent. Linux refuses descriptors while their user has `ulimit -n` of them in flight.
+  std::optional<Packet> hello_;
   Notices notices_;
-  // Whether the service thread sends the notices, when the socket has room.
+  // Whether the service thread sends those two, when the socket has room.
   bool awaits_room_ = false;
   std::map<uint64_t, std::optional<Packet>> answers_;
 };

@@ -132,7 +132,8 @@ struct SpentOrphan {
   Spend spend;
 };
 
-// This and Revoke come from outside. They need no Hello, and carry the proof themselves.
+// This and Revoke come from outside. They need no Hello, and carry the proof themselves. A Bell
+// goes first, which the server returns to show that it reads.
 struct Survey {
   static constexpr auto kType = PacketType::kSurvey;
   uint64_t unused = 0;

@@ -113,6 +113,7 @@ std::optional<Packet> Server::answer(const SessionPtr& session, Packet& request)
 }
 
 Packet Server::answer_stranger(const SessionPtr& session, Packet& request) {
+  if (request.type() == PacketType::kBell) return Packet(Bell{});
   check_proof(request.take_file(0), self_, allowed_uids_);
   if (request.type() == PacketType::kSurvey) {
     Census census;
@@ -187,10 +188,12 @@ void Server::post(Session& session, Packet packet) {
 
 void Server::flush(Session& session) {
   if (session.outbox.empty()) return;
+  const size_t waiting = session.outbox.size();
   while (session.socket.send(session.outbox.front()) != Socket::Sent::kFull) {
     session.outbox.pop_front();
     if (session.outbox.empty()) return service_.set_events(session.socket.fd(), EPOLLIN);
   }
+  if (session.outbox.size() == waiting) service_.back_off();
 }
 
 void Server::withdraw(std::span<const ExtentId> extents) {

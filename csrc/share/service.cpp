@@ -68,7 +68,7 @@ void Service::unwatch(int fd) {
 }
 
 void Service::wake_by(Time when) {
-  if (when >= due_.load()) return;
+  if (when >= due_.load() || inherited_) return;
   due_.store(Time::min());
   ::eventfd_write(wake_.get(), 1);
 }
@@ -136,6 +136,7 @@ void Service::turn(const Tick& tick) {
       fault = std::current_exception();
     }
   }
+  if (std::exchange(backs_off_, false)) std::this_thread::sleep_for(kPollStep);
   if (fault) std::rethrow_exception(fault);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sys/epoll.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <functional>
@@ -44,6 +45,16 @@ class Service {
   // the thread polls for a moment instead of sleeping, if there are cores to spare. Returns until
   // when.
   Time stay_awake();
+  // For a handler that could not send to a writable socket. That happens while this user has too
+  // many descriptors in flight, and no event says when it ends. The next turn comes a step later.
+  void back_off() { backs_off_ = true; }
+
+  // For a call that a signal handler has ended. If the handler forked, the child unwinds that call
+  // too, through records that are its parent's and are not mapped there.
+  void check_for_fork() {
+    if (::getpid() != pid_) inherited_ = true;
+  }
+  bool inherited() const { return inherited_; }
 
  private:
   void run(const Tick& tick);
@@ -62,6 +73,11 @@ class Service {
   const Duration awake_for_;
   // Relaxed: it orders nothing.
   std::atomic<Time> awake_until_ = Time::min();
+  // Only the service thread uses it.
+  bool backs_off_ = false;
+  const pid_t pid_ = ::getpid();
+  // Written only in a child, where no other thread knows this object.
+  bool inherited_ = false;
   std::thread thread_;
   std::thread table_grower_;
 };

@@ -3,6 +3,8 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <thread>
+
 #include "share/identity.h"
 #include "share/interrupt.h"
 
@@ -11,11 +13,6 @@ namespace {
 
 // So many are asked at once, which `ulimit -n 1024` allows.
 constexpr size_t kAskedAtOnce = 512;
-
-void send_with_proof(const Socket& socket, const Peer& peer, Packet request) {
-  request.files.push_back(make_proof(peer));
-  socket.send(request);
-}
 
 Packet await_answer(const Socket& socket, const Peer& peer, Time deadline) {
   while (true) {
@@ -29,24 +26,48 @@ Packet await_answer(const Socket& socket, const Peer& peer, Time deadline) {
   }
 }
 
+// For a socket into which a Bell was sent. A proof that a stopped peer never read would stay in
+// flight after we have ended. Enough of those keep all of this user's programs from passing
+// descriptors, so the request waits for the bell's return.
+void send_with_proof(const Socket& socket, const Peer& peer, Packet request, Time deadline) {
+  await_answer(socket, peer, deadline).as<Bell>();
+  request.files.push_back(make_proof(peer));
+  while (socket.send(request) == Socket::Sent::kFull) {
+    if (Clock::now() >= deadline) throw peer_silent(peer);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    check_for_interrupt();
+  }
+}
+
 }  // namespace
 
 std::vector<Surveyed> survey(const Rendezvous& rendezvous, Duration timeout) {
   std::vector<Surveyed> all;
   std::vector<std::pair<Surveyed, Socket>> asked;
-  const auto take_answers = [&] {
+  // One deadline serves all, so silent ones don't add up. Whoever fails the step leaves `asked`.
+  const auto with_each = [&](auto step) {
     const Time deadline = Clock::now() + timeout;
     for (auto& [one, socket] : std::exchange(asked, {})) {
       try {
-        one.report = await_answer(socket, {one.name, 0, one.pid}, deadline).as<Report>();
-        // Older gVisor names the asker.
-        if (one.pid == ::getpid()) one.pid = static_cast<pid_t>(one.report->pid);
+        step(one, socket, Peer{one.name, 0, one.pid}, deadline);
+        asked.emplace_back(std::move(one), std::move(socket));
       } catch (const ShareError& error) {
         if (error.kind() == ShareError::Kind::kPeerGone) continue;
         one.fault = error.what();
+        all.push_back(std::move(one));
       }
-      all.push_back(std::move(one));
     }
+  };
+  const auto take_answers = [&] {
+    with_each([](Surveyed&, const Socket& socket, const Peer& peer, Time deadline) {
+      send_with_proof(socket, peer, Packet(Survey{}), deadline);
+    });
+    with_each([](Surveyed& one, const Socket& socket, const Peer& peer, Time deadline) {
+      one.report = await_answer(socket, peer, deadline).as<Report>();
+      // Older gVisor names the asker.
+      if (one.pid == ::getpid()) one.pid = static_cast<pid_t>(one.report->pid);
+    });
+    for (auto& [one, socket] : std::exchange(asked, {})) all.push_back(std::move(one));
   };
 
   rendezvous.sweep();
@@ -54,7 +75,7 @@ std::vector<Surveyed> survey(const Rendezvous& rendezvous, Duration timeout) {
     try {
       Socket socket = rendezvous.connect({name, 0, 0});
       if (!socket) continue;
-      send_with_proof(socket, {name, 0, 0}, Packet(Survey{}));
+      socket.send(Packet(Bell{}));
       asked.emplace_back(Surveyed{name, socket.credentials().pid}, std::move(socket));
     } catch (const ShareError& error) {
       all.push_back({.name = name, .fault = error.what()});
@@ -69,8 +90,10 @@ uint64_t revoke_in(const Rendezvous& rendezvous, const Peer& peer, Duration olde
                    Duration timeout) {
   const Socket socket = rendezvous.connect(peer);
   if (!socket) throw peer_gone(peer);
-  send_with_proof(socket, peer, Packet(Revoke{older_than.count()}));
-  return await_answer(socket, peer, Clock::now() + timeout).as<Revoked>().messages;
+  const Time deadline = Clock::now() + timeout;
+  socket.send(Packet(Bell{}));
+  send_with_proof(socket, peer, Packet(Revoke{older_than.count()}), deadline);
+  return await_answer(socket, peer, deadline).as<Revoked>().messages;
 }
 
 }  // namespace ipcrc

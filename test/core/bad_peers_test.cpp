@@ -77,6 +77,16 @@ TEST_CASE_FIXTURE(Served, "a client gets nothing without a proof that was made f
   CHECK(answer.files.empty());
 }
 
+TEST_CASE("a question to a stopped process leaves no descriptor in flight") {
+  const Rendezvous rendezvous("");
+  const Peer stopped = Peer::random();
+  const std::vector<Socket> listeners = rendezvous.listen(stopped.name, false);
+  CHECK(error_of([&] { revoke_in(rendezvous, stopped, {}, {}); }) == Kind::kTimeout);
+  const Socket unread = listeners[0].accept();
+  CHECK(unread.receive().value().files.empty());
+  CHECK_FALSE(unread.receive());
+}
+
 TEST_CASE("notices that found a socket full arrive later, merged") {
   const std::string address = '\0' + Peer::format_name(Peer::random().name);
   const Socket listener = Socket::listen(address);
