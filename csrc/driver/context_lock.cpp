@@ -8,6 +8,7 @@
 
 #include <cerrno>
 #include <charconv>
+#include <cstddef>
 #include <cstring>
 
 namespace ipcrc {
@@ -16,6 +17,12 @@ namespace {
 constexpr const char* kUvmDevice = "/dev/nvidia-uvm";
 
 bool is_open_on(int fd, const struct stat& node) {
+  // fstat() on a network file system writes the file's dirty pages and asks its server.
+  struct statx known;
+  if (::syscall(SYS_statx, fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &known) == 0 &&
+      !S_ISCHR(known.stx_mode)) {
+    return false;
+  }
   struct stat status;
   return ::fstat(fd, &status) == 0 && status.st_dev == node.st_dev && status.st_ino == node.st_ino;
 }

@@ -1,6 +1,7 @@
 // From a ticket to the structure of tensors. Nothing here unpickles, or imports what a ticket
 // names.
 
+#include <array>
 #include <bit>
 
 #include "torch/bindings.h"
@@ -135,10 +136,11 @@ py::object build_received(std::string_view tree, std::span<const c10::Storage> s
   try {
     return build_tree(tree, storages);
   } catch (const py::error_already_set& error) {
-    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError) ||
-        error.matches(PyExc_Warning)) {
-      throw;
-    }
+    // What bad parts cause. Any other is the program's, such as a signal handler's time limit.
+    const std::array kinds{PyExc_TypeError,      PyExc_ValueError,      PyExc_LookupError,
+                           PyExc_AttributeError, PyExc_ArithmeticError, PyExc_AssertionError,
+                           PyExc_RuntimeError};
+    if (std::ranges::none_of(kinds, [&](PyObject* kind) { return error.matches(kind); })) throw;
   } catch (const c10::Error&) {
   }
   throw bad_message("is malformed");
