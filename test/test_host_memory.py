@@ -12,6 +12,7 @@ import torch
 from peers import MIB, eventually, filled, holds
 
 import torch_ipcrc as ipcrc
+from torch_ipcrc import _host_memory
 
 PREAMBLE = """
 def fork(action):
@@ -28,6 +29,11 @@ def fork(action):
 def allocated():
     return ipcrc.stats("cpu")["allocated_bytes"]
 """
+
+
+@pytest.fixture(autouse=True)
+def with_time_to_look(monkeypatch):
+    monkeypatch.setattr(_host_memory._Looking, "spent", 0.0)
 
 
 @pytest.mark.parametrize("side", [0, 1])
@@ -68,34 +74,57 @@ def test_threads_that_share_one_storage_move_it_once():
     assert received == [tensor.data_ptr()] * 4 and holds(tensor, 1)
 
 
-def test_a_tensor_is_not_parted_from_a_process_that_has_it_from_pytorch(spawn):
+def test_parting_a_tensor_from_a_process_that_has_it_from_pytorch_warns(spawn):
+    peer, tensor = spawn(), torch.zeros(4)
+    peer.run(t=tensor)
+    with pytest.warns(RuntimeWarning, match=f"shares writes with process {peer.pid}") as caught:
+        received = ipcrc.receive(ipcrc.share(tensor))
+    tensor.add_(1)
+    assert holds(received, 1) and caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
+def test_that_warning_as_an_error_moves_nothing_and_ends_with_the_other_users_drop(spawn):
     peer, tensor, other = spawn(), torch.zeros(4), torch.zeros(4)
     peer.run(t=tensor)
-    with pytest.raises(ValueError, match=f"process {peer.pid} has this CPU tensor"):
+    with pytest.raises(RuntimeWarning):
         ipcrc.share([other, tensor])
     peer.run("t.add_(1); del t")
     assert holds(tensor, 1) and not other.is_shared()
     assert holds(ipcrc.receive(ipcrc.share(tensor)), 1)
 
 
-def test_a_tensor_is_not_parted_from_a_message_on_its_way():
-    message = ForkingPickler.dumps(tensor := torch.zeros(4))
-    with pytest.raises(ValueError, match="an unopened message has this CPU tensor"):
-        ipcrc.share(tensor)
-    assert pickle.loads(message).data_ptr() == tensor.data_ptr()
+def test_parting_a_tensor_from_a_message_on_its_way_warns():
+    message = ForkingPickler.dumps(tensor := torch.ones(4))
+    with pytest.warns(RuntimeWarning, match="shares writes with an unopened message"):
+        ipcrc.share(tensor).revoke()
+    assert holds(pickle.loads(message), 1)
 
 
 def test_a_tensor_is_not_parted_from_a_file_that_it_writes_to(tmp_path):
     path = tmp_path / "my weights"
     path.write_bytes(bytes(16))
-    with path.open("r+b") as file:
-        mapped = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.float32)
-    for tensor in mapped, torch.from_file(str(path), shared=True, size=4):
-        with pytest.raises(ValueError, match=r"shared mapping of .*my weights"):
-            ipcrc.share(tensor)
+    with pytest.raises(ValueError, match=r"shared mapping of .*my weights"):
+        ipcrc.share(torch.from_file(str(path), shared=True, size=4))
     private = torch.from_file(str(path), shared=False, size=4)
     buffer = torch.frombuffer(bytearray(16), dtype=torch.float32)
     assert all(holds(tensor, 0) for tensor in ipcrc.receive(ipcrc.share([private, buffer])))
+
+
+def test_a_tensor_on_a_writable_mapping_is_shared_with_a_warning():
+    mapped = torch.frombuffer(mmap.mmap(-1, 16), dtype=torch.float32).fill_(7)
+    with pytest.warns(RuntimeWarning, match="shares writes with a shared mapping"):
+        assert holds(ipcrc.receive(ipcrc.share(mapped)), 7)
+
+
+def test_looking_for_other_users_ends_when_its_time_is_spent(monkeypatch):
+    looks = []
+    monkeypatch.setattr(_host_memory, "_other_user_of_any", looks.append)
+    monkeypatch.setattr(_host_memory, "_LOOKING_ALLOWANCE", 0)
+    monkeypatch.setattr(_host_memory, "_LOOKING_SHARE", 0)
+    for _ in range(3):
+        ipcrc.share(torch.zeros(4).share_memory_()).revoke()
+    assert len(looks) == 1
 
 
 @pytest.mark.cuda

@@ -1,4 +1,4 @@
-"""Moves CPU storages into shareable memory, but never away from others who use their pages."""
+"""Moves CPU storages into shareable memory, and says if that parts them from other users."""
 
 import bisect
 import contextlib
@@ -23,6 +23,15 @@ _stock_is_shared = UntypedStorage.is_shared
 _TORCH_FILES = "/dev/shm/torch_"
 # A sender drops its tensor a moment after it was received.
 _DROP_WAIT = 0.25
+# Looking for other users reads /proc, which takes milliseconds for each process. It may take so
+# many seconds, and this share of the time since the import.
+_LOOKING_ALLOWANCE, _LOOKING_SHARE = 1.0, 0.01
+
+
+class _Looking:
+    since = time.monotonic()
+    spent = 0.0
+
 
 _locks: list[threading.RLock] = []
 
@@ -67,14 +76,34 @@ class _Mapping(NamedTuple):
 
 
 def _check_movable(storages: Sequence[UntypedStorage]) -> None:
-    mappings = None
+    for storage in storages:
+        # Only from_file(shared=True) gives it one, and share_memory_() leaves that in its file.
+        if storage.filename is not None:
+            raise ValueError(
+                f"this CPU tensor lies in a shared mapping of {storage.filename}, and sharing it "
+                "would move it out, so that its writes no longer arrive there. Share a clone() "
+                "of it."
+            )
+        warn_if_inherited(storage)
+    began = time.monotonic()
+    if _Looking.spent > _LOOKING_ALLOWANCE + _LOOKING_SHARE * (began - _Looking.since):
+        return
+    if suspects := list(filter(_may_be_shared, storages)):
+        user = _other_user_of_any(suspects)
+        _Looking.spent += time.monotonic() - began
+        if user is not None:
+            warnings.warn(
+                f"this CPU tensor moves into shareable memory, and no longer shares writes with "
+                f"{user}. Share a clone() of it, or make it with torch_ipcrc.empty().",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
+
+def _other_user_of_any(storages: Sequence[UntypedStorage]) -> str | None:
+    mappings = _shared_writable_mappings()
     torch_files = set()
     for storage in storages:
-        warn_if_inherited(storage)
-        if not _may_be_shared(storage):
-            continue
-        if mappings is None:
-            mappings = _shared_writable_mappings()
         address = storage.data_ptr()
         after = bisect.bisect_right(mappings, address, key=lambda mapping: mapping.start)
         if after == 0 or address >= mappings[after - 1].end:
@@ -84,18 +113,13 @@ def _check_movable(storages: Sequence[UntypedStorage]) -> None:
             torch_files.add(name)
         # Another thread may have moved it by now.
         elif not (_is_pinned(storage) or _native.is_shareable(storage)):
-            raise ValueError(
-                f"this CPU tensor lies in a shared mapping of {name}, and sharing it would move "
-                "it out, so that its writes no longer arrive there. Share a clone() of it."
-            )
+            return f"a shared mapping of {name}"
     deadline = time.monotonic() + _DROP_WAIT
     while torch_files and (user := _other_user_of(torch_files)):
         if time.monotonic() > deadline:
-            raise ValueError(
-                f"{user} has this CPU tensor through PyTorch's shared memory, and sharing it would "
-                "part the two. Share a clone() of it, or make it with torch_ipcrc.empty()."
-            )
+            return user
         time.sleep(0.01)
+    return None
 
 
 def _is_pinned(storage: UntypedStorage) -> bool:
