@@ -70,10 +70,18 @@ def test_the_block_is_kept_until_the_resize_has_copied_it():
 @pytest.mark.parametrize("send", [ForkingPickler.dumps, reductions.reduce_tensor, ipcrc.share])
 def test_a_tensor_without_its_memory_says_so(device, send):
     tensor = filled(7, device)
-    tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(0 if send is ipcrc.share else 8)
     with pytest.raises((ipcrc.IpcError, ValueError), match="no storage for its elements"):
         send(tensor)
     assert pickle.loads(ForkingPickler.dumps(tensor.new_empty(0, 3))).shape == (0, 3)
+
+
+def test_a_tensor_that_was_resized_to_nothing_arrives_with_new_memory_as_on_stock(device, spawn):
+    peer, tensor = spawn(), filled(7, device)
+    tensor.untyped_storage().resize_(0)
+    with pytest.warns(RuntimeWarning, match="resized to 0 bytes.*arrives uninitialized"):
+        peer.run(t=tensor)
+    assert peer.get("holds(t.fill_(8), 8) and t.numel() == MIB")
 
 
 @pytest.mark.cuda

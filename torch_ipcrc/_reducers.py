@@ -9,6 +9,7 @@ import gc
 import operator
 import sys
 import types
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -19,7 +20,7 @@ from torch import TypedStorage
 from torch.multiprocessing import reductions
 
 from . import _native
-from ._errors import BadMessageError
+from ._errors import BadMessageError, IpcError
 from ._sharing import PEER_TIMEOUT
 
 # The code of the two stand-ins runs with PyTorch's globals, where this is the one name of ours.
@@ -75,7 +76,14 @@ def rebuild_cuda_tensor(
 
 def reduce(tensor: torch.Tensor, plain_sizes: bool = True) -> Any:
     """Picklers call this directly. A ``torch.Size`` would cost them a tenth of the whole trip."""
-    arguments = _native.reduce(tensor, TypedStorage, plain_sizes)
+    try:
+        arguments = _native.reduce(tensor, TypedStorage, plain_sizes)
+    except IpcError as error:
+        if tensor.untyped_storage().nbytes() > 0:
+            raise
+        # PyTorch's receiver gives such a tensor new memory, and a program may fill or ignore that.
+        warnings.warn(f"{error} It arrives uninitialized.", RuntimeWarning, stacklevel=2)
+        arguments = None
     if arguments is None:
         reduced = _stock["reduce_tensor"](tensor)
         bits = _CONJUGATE * tensor.is_conj() | _NEGATIVE * tensor.is_neg()
