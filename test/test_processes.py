@@ -150,6 +150,23 @@ def test_an_exit_does_not_wait_for_a_queue_that_nobody_is_left_to_read():
     )
 
 
+def test_an_exit_does_not_wait_for_the_tasks_of_a_pool_that_was_left_early():
+    run_python(
+        """
+        from peers import *
+        with torch.multiprocessing.get_context("fork").Pool(1, signal.pause) as pool:
+            pool.map_async(len, [filled(7, "cpu") for _ in range(50)], 1)
+            eventually(lambda: len(ipcrc.holders()) == 50)
+            # Otherwise the pool opens its own tasks for as long as this thread lives.
+            pool._taskqueue.put(None)
+            pool._task_handler.join()
+        assert ipcrc.holders()
+        signal.alarm(30)
+        """,
+        TORCH_IPCRC_LINGER=1000,
+    )
+
+
 def put_and_abandon(queue):
     queue.put(filled(7, "cpu"))
     eventually(lambda: ipcrc.holders())

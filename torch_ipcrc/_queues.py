@@ -21,6 +21,8 @@ from . import _native
 if TYPE_CHECKING:
     from ._native import StreamOrder
 
+_HAS_CUDA = torch.version.cuda is not None
+
 
 class Feeders:
     """The feeder threads that this process has started."""
@@ -33,8 +35,10 @@ os.register_at_fork(after_in_child=lambda: setattr(Feeders, "wanted", 0))
 
 
 def _order_for(obj: object) -> "StreamOrder | None":
-    # Never true in a forked child, where CUDA is out of bounds.
-    return _native.stream_order_for(obj) if torch.cuda.is_initialized() else None
+    # Never true in a forked child, where CUDA is out of bounds. Other back ends and tests put
+    # functions of their own into torch.cuda, in builds without CUDA too.
+    uses_cuda = _HAS_CUDA and torch.cuda.is_initialized()
+    return _native.stream_order_for(obj) if uses_cuda else None
 
 
 class _Ordered(NamedTuple):
@@ -107,9 +111,12 @@ def _hook_queues() -> None:
 
     @functools.wraps(stock_start)
     def _start_thread(self: Any) -> None:
-        self._buffer = _Buffer(getattr(self, "pending_work_items", None))
+        # A subclass may have a buffer of its own, which drops or reorders.
+        if type(self._buffer) is collections.deque and self._buffer.maxlen is None:
+            of_executor = type(self).__module__ == "concurrent.futures.process"
+            self._buffer = _Buffer(self.pending_work_items if of_executor else None)
         stock_start(self)
-        Feeders.wanted += not self._joincancelled
+        Feeders.wanted += isinstance(self._buffer, _Buffer) and not self._joincancelled
 
     @functools.wraps(stock_cancel)
     def cancel_join_thread(self: Any) -> None:
@@ -130,8 +137,15 @@ def _after_init(kind: Any, action: Callable[[Any], None]) -> None:
     kind.__init__ = __init__
 
 
+def _no_tasks() -> Iterator[Any]:
+    """Runs on a pool's thread, which sends only to the pool's workers."""
+    _native.mark_queue_thread()
+    yield from ()
+
+
 def _hook_pool(made: Any) -> None:
     if not isinstance(made, pool.ThreadPool):
+        made._taskqueue.put((_no_tasks(), None))
         made._taskqueue = _PoolTasks(made._taskqueue)
 
 
