@@ -215,6 +215,43 @@ def test_a_capture_that_failed_in_another_thread_freezes_nothing(run, thread_end
     )
 
 
+@pytest.mark.parametrize("allocates", [False, True])
+def test_a_capture_may_fail_on_a_stream_that_is_then_destroyed(run, allocates):
+    run(
+        """
+        handle, graph = output_of("cuStreamCreate", 1), torch.cuda.CUDAGraph()
+        before, own = reserved_after_emptying(), torch.cuda.ExternalStream(handle)
+        with torch.cuda.stream(own), pytest.raises(RuntimeError), torch.cuda.graph(graph, stream=own):
+            if allocates:
+                filled(1, "cuda")
+            own.synchronize()
+        call("cuStreamDestroy_v2", handle)
+        assert holds(filled(2, "cuda", 256 * MIB), 2)
+        eventually(lambda: reserved_after_emptying() <= before, within_s=5)
+        """,
+        allocates=allocates,
+    )
+
+
+def test_graphs_that_come_and_go_pin_no_more_and_more(run):
+    run(
+        """
+        target = filled(0, "cuda")
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(20):
+                source, graph = torch.empty_like(target, device="cpu", pin_memory=True), torch.cuda.CUDAGraph()
+                graph.capture_begin()
+                target.copy_(source, non_blocking=True)
+                graph.capture_end()
+                graph.replay(), stream.synchronize()
+                del source, graph
+                time.sleep(0.01)
+        assert ipcrc.pinned.stats()["reserved_bytes"] < 10 * target.nbytes
+        """
+    )
+
+
 def test_a_pinned_block_that_a_capture_never_copied_is_reused_by_its_pool(run):
     run(
         """

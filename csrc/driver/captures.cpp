@@ -1,6 +1,7 @@
 #include "driver/captures.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "driver/driver.h"
 
@@ -12,13 +13,26 @@ Captures::Pause::~Pause() {
   if (--captures_->pauses_ == 0) captures_->resumed_.notify_all();
 }
 
+template <class Ended>
+void Captures::forget_if(Ended ended) {
+  for (auto capture = announced_.begin(); capture != announced_.end();) {
+    if (ended(*capture)) {
+      capture = announced_.erase(capture);
+      count_.fetch_sub(1, std::memory_order_relaxed);
+    } else {
+      ++capture;
+    }
+  }
+}
+
 void Captures::announce(PoolId pool, StreamHandle origin, bool origin_lasts) {
   std::unique_lock lock(mutex_);
   // No new pause begins while this waits, or threads that free all the time could starve it.
   ++announcing_;
   resumed_.wait(lock, [this] { return pauses_ == 0; });
   --announcing_;
-  catch_up_locked();
+  // The stream is not capturing, so these have failed. One would take the new capture for its own.
+  forget_if([origin](const Capture& capture) { return capture.origin == origin; });
   announced_.push_back({pool, origin, origin_lasts});
   count_.fetch_add(1, std::memory_order_relaxed);
 }
@@ -29,27 +43,30 @@ void Captures::catch_up() {
 }
 
 void Captures::catch_up_locked() {
-  for (auto capture = announced_.begin(); capture != announced_.end();) {
-    if (is_over(*capture)) {
-      capture = announced_.erase(capture);
-      count_.fetch_sub(1, std::memory_order_relaxed);
-    } else {
-      ++capture;
-    }
-  }
+  forget_if([this](Capture& capture) { return is_over(capture); });
 }
 
-bool Captures::is_over(Capture& capture) const {
-  if (!capture.origin_lasts && !capture.thread.is_caller()) {
-    return capture.thread.is_caller_or_ended();
+bool Captures::is_over(Capture& capture) {
+  Streams& streams = *driver_.streams();
+  const bool seen = capture.id != Streams::kNoCapture;
+  const auto never_began = [&] {
+    return capture.thread.has_ended() || Clock::now() - capture.announced > kLongestStart;
+  };
+  // A stream that may have been destroyed can't be asked. A capture that fails destroys its graph.
+  if (!capture.origin_lasts && capture.origin != streams.current()) {
+    return seen && capture.id != Streams::kBrokenCapture ? !is_alive_locked(capture.id)
+                                                         : never_began();
   }
-  const Streams::CaptureId now = driver_.streams()->capture_of(capture.origin);
-  if (now == Streams::kBrokenCapture || capture.id == Streams::kNoCapture) {
-    capture.id = now;
-    if (now != Streams::kNoCapture) return false;
-    return capture.thread.is_caller_or_ended() || Clock::now() - capture.announced > kLongestStart;
+  const Streams::CaptureId now = streams.capture_of(capture.origin);
+  if (now == Streams::kBrokenCapture) {
+    if (!seen) capture.id = now;
+    return false;
   }
-  return now != capture.id;
+  if (seen) return now != capture.id;
+  if (now == Streams::kNoCapture) return capture.thread.is_caller() || never_began();
+  capture.id = now;
+  if (!capture.origin_lasts) follow_graph_locked(capture.origin, now, false);
+  return false;
 }
 
 Captures::Pause Captures::try_pause() {
@@ -77,11 +94,41 @@ std::optional<PoolId> Captures::pool_of(Streams::CaptureId id) {
   return capture != announced_.end() ? std::optional(capture->pool) : std::nullopt;
 }
 
-void Captures::add_foreign(StreamHandle stream, Streams::CaptureId id) {
+void Captures::follow_graph(StreamHandle stream, Streams::CaptureId id, bool foreign) {
   std::lock_guard lock(mutex_);
-  if (id == last_foreign_) return;
-  driver_.streams()->keep_in_graph(stream, foreign_token_);
-  last_foreign_ = id;
+  follow_graph_locked(stream, id, foreign);
+}
+
+void Captures::follow_graph_locked(StreamHandle stream, Streams::CaptureId id, bool foreign) {
+  if (const auto known = graphs_.find(id); known != graphs_.end()) {
+    known->second.foreign |= foreign;
+    return;
+  }
+  std::erase_if(graphs_, [](const auto& entry) { return entry.second.token.expired(); });
+  const auto token = std::make_shared<char>();
+  graphs_.emplace(id, Graph{token, foreign});
+  try {
+    driver_.streams()->keep_in_graph(stream, token);
+  } catch (const std::runtime_error&) {
+    refused_tokens_.push_back(token);
+  }
+}
+
+bool Captures::is_alive(Streams::CaptureId id) const {
+  std::lock_guard lock(mutex_);
+  return is_alive_locked(id);
+}
+
+bool Captures::is_alive_locked(Streams::CaptureId id) const {
+  const auto graph = graphs_.find(id);
+  return graph != graphs_.end() && !graph->second.token.expired();
+}
+
+int Captures::foreign_graphs() const {
+  std::lock_guard lock(mutex_);
+  return static_cast<int>(std::ranges::count_if(graphs_, [](const auto& entry) {
+    return entry.second.foreign && !entry.second.token.expired();
+  }));
 }
 
 }  // namespace ipcrc

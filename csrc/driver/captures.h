@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <utility>
@@ -47,7 +48,7 @@ class Captures {
   explicit Captures(Driver& driver) : driver_(driver) {}
 
   // The calling thread is about to capture `origin` into `pool`. Waits for the pauses to end.
-  // `origin_lasts` is false for a stream that the program may destroy, which no other thread asks.
+  // `origin_lasts` is false for a stream that the program may destroy.
   void announce(PoolId pool, StreamHandle origin, bool origin_lasts);
   // Asks the streams, and forgets the captures that have ended or failed.
   void catch_up();
@@ -63,10 +64,11 @@ class Captures {
   // The pool of the announced capture that has this id.
   std::optional<PoolId> pool_of(Streams::CaptureId id);
 
-  // Notes the foreign capture that `stream` is part of.
-  void add_foreign(StreamHandle stream, Streams::CaptureId id);
-  // How many graphs of such captures are alive.
-  int foreign_graphs() const { return static_cast<int>(foreign_token_.use_count()) - 1; }
+  // Follows the life of the graph that `stream` is being captured into, under the capture's id.
+  void follow_graph(StreamHandle stream, Streams::CaptureId id, bool foreign = false);
+  // Whether such a graph, a copy of it or a replay of it still exists.
+  bool is_alive(Streams::CaptureId id) const;
+  int foreign_graphs() const;
 
  private:
   struct Capture {
@@ -79,22 +81,32 @@ class Captures {
     Streams::CaptureId id = Streams::kNoCapture;
   };
 
+  struct Graph {
+    // The graph has the only copy.
+    std::weak_ptr<void> token;
+    bool foreign;
+  };
+
   // These need the lock.
   void catch_up_locked();
-  bool is_over(Capture& capture) const;
+  template <class Ended>
+  void forget_if(Ended ended);
+  bool is_over(Capture& capture);
+  void follow_graph_locked(StreamHandle stream, Streams::CaptureId id, bool foreign);
+  bool is_alive_locked(Streams::CaptureId id) const;
 
   static inline std::atomic<size_t> count_ = 0;
 
   Driver& driver_;
-  // Each foreign graph keeps a copy.
-  const std::shared_ptr<char> foreign_token_ = std::make_shared<char>();
 
   mutable std::mutex mutex_;
   std::condition_variable resumed_;
   std::vector<Capture> announced_;
   size_t pauses_ = 0;
   size_t announcing_ = 0;
-  Streams::CaptureId last_foreign_ = Streams::kNoCapture;
+  std::map<Streams::CaptureId, Graph> graphs_;
+  // Those that a graph refused, which therefore counts as alive for good.
+  std::vector<std::shared_ptr<void>> refused_tokens_;
 };
 
 }  // namespace ipcrc

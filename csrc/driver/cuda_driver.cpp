@@ -10,6 +10,8 @@
 namespace ipcrc {
 namespace {
 
+StreamHandle (*current_stream_of)(int index) = nullptr;
+
 class CudaDriver final : public Driver, private Streams {
  public:
   CudaDriver(const CudaApi& api, int index, CUdevice device, const Uuid& uuid)
@@ -197,6 +199,8 @@ class CudaDriver final : public Driver, private Streams {
     return can != 0;
   }
 
+  StreamHandle current() override { return current_stream_of(index()); }
+
   State state(StreamHandle stream) override {
     const Scope scope(*this);
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -336,12 +340,26 @@ class CudaDriver final : public Driver, private Streams {
     api_.check(api_.cuCtxSynchronize(), "wait for the GPU");
   }
 
+  void prepare_to_synchronize() override {
+    const Scope scope(*this);
+    std::lock_guard lock(block_to_free_mutex_);
+    if (block_to_free_ == 0 && api_.cuMemAlloc(&block_to_free_, 1) != CUDA_SUCCESS) {
+      block_to_free_ = 0;
+    }
+  }
+
   void synchronize_beside_captures() override {
     const Scope scope(*this);
-    CUdeviceptr block = 0;
-    // A GPU that is full has not even this to spare.
-    if (api_.cuMemAlloc(&block, 1) != CUDA_SUCCESS) return synchronize();
-    api_.check(api_.cuMemFree(block), "wait for the GPU");
+    std::lock_guard lock(block_to_free_mutex_);
+    prepare_to_synchronize();
+    if (block_to_free_ == 0) return synchronize();
+    // CUDA says only that a free may wait. Every driver's does, and this shows one that doesn't.
+    const Event witness = state(current()) == State::kBusy ? record_event(current()) : nullptr;
+    api_.check(api_.cuMemFree(std::exchange(block_to_free_, 0)), "wait for the GPU");
+    prepare_to_synchronize();
+    if (witness == nullptr || finish_event(witness)) return;
+    discard_event(witness);
+    synchronize();
   }
 
   const CudaApi& api_;
@@ -349,6 +367,8 @@ class CudaDriver final : public Driver, private Streams {
   // NCCL needs a fabric handle for memory that other nodes reach over NVLink. A GPU may have them
   // and still refuse one, as it does without an IMEX channel. Relaxed: it orders nothing.
   std::atomic<bool> with_fabric_;
+  std::recursive_mutex block_to_free_mutex_;
+  CUdeviceptr block_to_free_ = 0;
   std::once_flag context_once_;
   CUcontext context_ = nullptr;
 };
@@ -386,6 +406,10 @@ Driver& cuda_driver(int index) {
                                 " GPU(s). Check the index and CUDA_VISIBLE_DEVICES.");
   }
   return *drivers[index];
+}
+
+void set_current_stream_source(StreamHandle (*of_device)(int index)) {
+  current_stream_of = of_device;
 }
 
 bool thread_has_cuda_context() {

@@ -7,9 +7,9 @@ namespace ipcrc {
 std::optional<Mark> Marks::mark(Stream stream, Reader reader) {
   Streams* streams = stream.driver->streams();
   if (streams == nullptr) return Mark{};
-  if (const Stream current = stream.lasts ? stream : current_(*stream.driver); current != stream) {
+  if (!stream.lasts && stream.handle != streams->current()) {
     const Captures::Pause pause = stream.driver->captures().try_pause();
-    if (!pause || is_capturing(current)) return std::nullopt;
+    if (!pause || is_capturing({stream.driver, streams->current()})) return std::nullopt;
     const auto [counter, lock] = lock_counter({streams, kEveryStream});
     if (const Streams::Event event = streams->record_event_on_all())
       return add_event(counter, event);
@@ -21,7 +21,7 @@ std::optional<Mark> Marks::mark(Stream stream, Reader reader) {
   const uint64_t id = streams->id(stream.handle);
   {
     const auto [counter, lock] = lock_counter({streams, id});
-    if (queued_stores(counter) < kMostQueuedStores) {
+    if (queued_stores(counter) < (reader == Reader::kPeer ? kMostQueuedStores : kMostLocalStores)) {
       queue_store(counter, stream.handle, counter.issued + 1);
       return Mark{counter.index, ++counter.issued};
     }

@@ -11,7 +11,6 @@
 #pragma once
 
 #include <deque>
-#include <functional>
 #include <map>
 #include <optional>
 
@@ -29,18 +28,16 @@ struct Mark {
 
 class Marks {
  public:
-  // How many stores may be queued on a stream of the program's.
+  // How many stores may be queued on a stream of the program's. Each takes the room of a launch,
+  // which the stock allocator does for a send and not for a free.
+  static constexpr size_t kMostLocalStores = 64;
   static constexpr size_t kMostQueuedStores = 256;
   // On an overflow stream, so many are queued at once. After that one store serves a whole burst of
   // marks.
   static constexpr size_t kMostOverflowStores = 768;
   static constexpr Duration kBurstGap = std::chrono::microseconds(500);
 
-  // Gives the calling thread's stream. It is needed only for streams that don't last.
-  using CurrentStream = std::function<Stream(Driver&)>;
-
-  explicit Marks(CurrentStream current = {})
-      : current_(std::move(current)), words_("ipcrc-marks") {}
+  Marks() : words_("ipcrc-marks") {}
 
   // A mark behind all that is queued on `stream`, or nothing during a capture that it would
   // disturb. A stream that may have been destroyed by now gets a mark behind the whole device.
@@ -108,7 +105,6 @@ class Marks {
   void store_newest(Counter& counter, size_t most_stores);
   void poll_events(Counter& counter);
 
-  const CurrentStream current_;
   Words words_;
   std::mutex mutex_;
   std::deque<Counter> counters_;

@@ -21,6 +21,8 @@ class Streams {
 
   virtual ~Streams() = default;
 
+  // The calling thread's, as the program has set it.
+  virtual StreamHandle current() = 0;
   // This breaks a capture that another thread begins on the stream at the same moment.
   virtual State state(StreamHandle stream) = 0;
   // The capture that the stream is part of. Asking is cheap, and disturbs no capture.
@@ -58,6 +60,8 @@ class Streams {
   // Waits as the stock allocator does when it frees, which holds up other threads' calls and breaks
   // no capture. So it is safe beside a foreign capture that we have not heard of.
   virtual void synchronize_beside_captures() = 0;
+  // Takes the little memory that the above frees, while the device still has some.
+  virtual void prepare_to_synchronize() = 0;
 };
 
 }  // namespace ipcrc

@@ -14,9 +14,10 @@ class ThreadRef {
     life_ = life;
   }
 
-  bool is_caller() const { return id_ == std::this_thread::get_id(); }
+  bool is_caller() const { return id_ == std::this_thread::get_id() && !has_ended(); }
+  bool has_ended() const { return life_.expired(); }
   // Whether the thread can't be in the middle of a call of the program's.
-  bool is_caller_or_ended() const { return is_caller() || life_.expired(); }
+  bool is_caller_or_ended() const { return is_caller() || has_ended(); }
 
  private:
   std::thread::id id_ = std::this_thread::get_id();

@@ -17,14 +17,12 @@ class Fence {
   void add(Marks& marks, const StreamSet& streams) {
     for (const Stream stream : streams) {
       const Captures::Pause pause = stream.driver->captures().try_pause();
-      const std::optional<Mark> mark = pause ? marks.mark(stream) : std::nullopt;
-      if (!mark) {
-        put_off_.add(stream);
-      } else if (!marks.arrived(*mark)) {
-        marks_.push_back(*mark);
-      }
+      note(marks, stream, pause ? marks.mark(stream) : std::nullopt);
     }
   }
+
+  // Marks a stream that exists now and may not after a capture, unless it is capturing itself.
+  void add_at_once(Marks& marks, Stream stream) { note(marks, stream, marks.mark(stream)); }
 
   bool passed() const { return marks_.empty() && put_off_.empty(); }
 
@@ -32,6 +30,13 @@ class Fence {
   template <class>
   friend class Waitlist;
 
+  void note(const Marks& marks, Stream stream, std::optional<Mark> mark) {
+    if (!mark) {
+      put_off_.add(stream);
+    } else if (!marks.arrived(*mark)) {
+      marks_.push_back(*mark);
+    }
+  }
   void retry(Marks& marks) { add(marks, std::exchange(put_off_, {})); }
 
   std::vector<Mark> marks_;
@@ -46,6 +51,7 @@ class Waitlist {
 
   // Whether a later take_passed() could give anything, before any capture ends.
   bool needs_polling() const { return !by_mark_.empty(); }
+  bool has_put_off() const { return !put_off_.empty(); }
 
   // Only the program's own threads may call these two. They may mark a stream, and a background
   // thread could lose a race with a foreign capture that begins on it.

@@ -27,6 +27,8 @@ class Extent {
 
   // Whether a peer may have it mapped. Guarded by its stream's lock.
   bool exported = false;
+  // The foreign captures that have had a block in it. Guarded by the same lock.
+  std::vector<Streams::CaptureId> foreign_captures;
 
  private:
   // Relaxed: it orders nothing.

@@ -31,7 +31,9 @@ bool Growth::grow(Pool& pool, size_t size, bool may_move, const Stack& stack) {
 
   std::vector<Pool::FreeExtent> free;
   // A graph's pool would never give an extent back, and a small one would pin it with a few blocks.
-  if (may_move && pool.id() == kDefaultPool && pool.size_class() == SizeClass::kLarge) {
+  // But the stock allocator serves a foreign capture from the stream's cache, so it has no more.
+  const bool takes_cache = pool.id() == kDefaultPool || pool.id() == kForeignGraphs;
+  if (may_move && takes_cache && pool.size_class() == SizeClass::kLarge) {
     earn_moves();
     if (moves_left_ > 0) free = movable();
   }

@@ -23,7 +23,9 @@ Heap::Heap(Driver& driver, ExtentPolicy policy, Marks& marks, Journal& journal, 
       journal_(journal),
       hooks_(hooks),
       supply_(driver, policy),
-      private_pools_(driver) {}
+      private_pools_(driver) {
+  if (Streams* streams = driver.streams()) streams->prepare_to_synchronize();
+}
 
 Address Heap::allocate(size_t bytes, StreamHandle stream, Placement placement) {
   if (bytes > FreeLists::kLargestSize) fail(bytes);
@@ -46,12 +48,15 @@ Address Heap::allocate(size_t bytes, StreamHandle stream, Placement placement) {
 Address Heap::allocate_slowly(StreamPools& pools, const Request& request) {
   hooks_.reclaim(*this, Hooks::Urgency::kBeforeGrowing);
   if (const Address address = allocate_growing(pools, request)) return address;
-  if (const Address address = borrow(pools, request)) return address;
+  if (const Address address = borrow(pools, request, private_pools_.lenders())) return address;
 
   statistics_.count(&Readings::retries);
   hooks_.reclaim(*this, Hooks::Urgency::kBeforeFailing);
   release_free_extents();
   if (const Address address = allocate_growing(pools, request)) return address;
+  // The stock allocator gives a foreign graph's temporaries to later tensors of its stream, so a
+  // program that fits there counts on that.
+  if (const Address address = borrow(pools, request, {{kForeignGraphs, {}}})) return address;
   fail(request.bytes);
 }
 
@@ -66,11 +71,9 @@ Address Heap::allocate_growing(StreamPools& pools, const Request& request) {
   return pools.allocate_slowly(request, stay ? Effort::kGrow : Effort::kMoveOrGrow);
 }
 
-Address Heap::borrow(StreamPools& pools, const Request& request) {
-  std::vector<PoolSpec> lenders;
-  if (request.pool.id == kDefaultPool) lenders = private_pools_.lenders();
-  // The stock allocator serves such a capture from its stream's cache, so it must not fail here.
-  if (request.pool.id == kForeignGraphs) lenders.emplace_back();
+Address Heap::borrow(StreamPools& pools, const Request& request,
+                     const std::vector<PoolSpec>& lenders) {
+  if (request.pool.id != kDefaultPool) return 0;
   for (const PoolSpec& lender : lenders) {
     const Request borrowed{request.bytes, lender, request.stack, request.placement};
     if (const Address address = pools.allocate_slowly(borrowed, StreamPools::Effort::kSearch)) {
@@ -82,8 +85,6 @@ Address Heap::borrow(StreamPools& pools, const Request& request) {
 
 Captures::Pause Heap::pause_captures() {
   private_pools_.end_failed_captures();
-  // The capture may be foreign.
-  if (is_capturing(hooks_.current_stream(driver()))) return {};
   return driver().captures().try_pause();
 }
 
@@ -209,6 +210,15 @@ void Heap::wait_for_streams() {
   finish_waiting();
 }
 
+bool Heap::awaits_streams(PoolId id) {
+  bool any = false;
+  for_each_pool([&](const Pool& pool) {
+    if (pool.id() == id)
+      pool.for_each_block([&](const Block& block) { any |= block.awaits_streams; });
+  });
+  return any;
+}
+
 bool Heap::wait_for_device() {
   const Captures::Pause pause = pause_captures();
   if (pause) synchronize();
@@ -220,13 +230,7 @@ void Heap::resume_after_capture() {
 }
 
 void Heap::synchronize() {
-  Streams* streams = driver().streams();
-  if (streams == nullptr) return;
-  streams->synchronize_beside_captures();
-  // CUDA says only that a free may wait. Every driver's does, and this would notice one that
-  // didn't.
-  const Stream current = hooks_.current_stream(driver());
-  if (streams->state(current.handle) == Streams::State::kBusy) streams->synchronize();
+  if (Streams* streams = driver().streams()) streams->synchronize_beside_captures();
 }
 
 void Heap::release_free_extents(PoolId only) {
@@ -242,13 +246,15 @@ std::vector<ExtentId> Heap::release_unless_capturing(PoolId only, const Stack& s
   // As the stock allocator counts them: once for each emptying, even if no wait is needed.
   if (only == kDefaultPool) statistics_.count(&Readings::synchronizations);
   const auto wanted = [&](PoolId id) {
-    return (only == kDefaultPool || id == only) && private_pools_.users(id) == 0;
+    // Each extent of foreign graphs knows which of them have used it.
+    return (only == kDefaultPool || id == only) &&
+           (id == kForeignGraphs || private_pools_.users(id) == 0);
   };
   const auto pools_for = [](const Pool::Departure& departure) -> StreamPools& {
     return departure.block->pool->parent();
   };
 
-  wait_for_streams();
+  if (only == kDefaultPool || awaits_streams(only)) wait_for_streams();
   // Unmapping does not wait for kernels. Once the extents are out of use no more can be queued on
   // them, so one wait covers all, and no stream's lock is held meanwhile.
   std::vector<Pool::Departure> departures;

@@ -52,12 +52,12 @@ class Heap {
   bool finish_waiting();
   // The same, after waiting for the device if there is need. No capture may be under way.
   void wait_for_streams();
-  // Returns false during a capture, which the wait would break.
+  // Returns false during a capture of PyTorch's.
   bool wait_for_device();
   // See Waitlist::resume_after_capture().
   void resume_after_capture();
   // Waits for the device, and gives every wholly free extent back to it: those of `only`, if it is
-  // a private pool. Does nothing during a capture, which the wait would break.
+  // a private pool. Does nothing during a capture of PyTorch's, as the stock allocator does.
   void release_free_extents(PoolId only = kDefaultPool);
   // Gives back the wholly free extents of kNoStream, which takes no wait.
   void release_extents_of_no_stream();
@@ -74,7 +74,8 @@ class Heap {
   std::vector<StreamPools*> all_streams();
   Address allocate_slowly(StreamPools& pools, const Request& request);
   Address allocate_growing(StreamPools& pools, const Request& request);
-  Address borrow(StreamPools& pools, const Request& request);
+  Address borrow(StreamPools& pools, const Request& request, const std::vector<PoolSpec>& lenders);
+  bool awaits_streams(PoolId id);
   Captures::Pause pause_captures();
   // Returns those of the extents that a peer may have mapped.
   std::vector<ExtentId> release_unless_capturing(PoolId only, const Stack& stack);

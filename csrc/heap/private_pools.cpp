@@ -83,7 +83,9 @@ bool PrivatePools::end_route(PoolId id) {
 
 bool PrivatePools::end_failed_captures() {
   captures_.catch_up();
-  if (!routing()) return false;
+  if (!routing() || streams_ == nullptr) return false;
+  // A capture on a stream that does not last may have been given up for failed too early.
+  if (capture_of(streams_->current()) != Streams::kNoCapture) return false;
   const auto failed = [this](const Route& route) {
     // A thread that is running may have ended its capture, and be about to end the route.
     return route.for_capture && route.thread.is_caller_or_ended() && !captures_.under_way(route.id);
@@ -108,7 +110,7 @@ PoolId PrivatePools::graph_of(StreamHandle stream) {
   for (const Route& route : *all) {
     if (route.for_capture && captures_.under_way(route.id) && route.filter(stream)) return route.id;
   }
-  captures_.add_foreign(stream, capture);
+  captures_.follow_graph(stream, capture, /*foreign=*/true);
   return kForeignGraphs;
 }
 

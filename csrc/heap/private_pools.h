@@ -22,6 +22,8 @@ class PrivatePools {
   explicit PrivatePools(Driver& driver)
       : streams_(driver.streams()), captures_(driver.captures()) {}
 
+  Captures& captures() const { return captures_; }
+
   // A pool keeps its extents while it has a user: a graph's replay touches its free blocks too.
   // `traits` counts only if this makes the pool.
   void retain(PoolId id, PoolTraits traits = {});

@@ -1,5 +1,7 @@
 #include "heap/stream_pools.h"
 
+#include <algorithm>
+
 #include "heap/range_map.h"
 
 namespace ipcrc {
@@ -68,6 +70,9 @@ Address StreamPools::allocate_at(Pool& pool, Range range, const Request& request
 Address StreamPools::hand_out(Block* block, const Request& request) {
   if (block == nullptr) return 0;
   block->requested = request.bytes;
+  if (request.pool.id == kForeignGraphs) [[unlikely]] {
+    note_foreign_capture(*block);
+  }
   const SizeClass size_class = block->pool->size_class();
   bool over = tally_.raise(Gauge::kAllocatedBlocks, size_class, 1);
   over |= tally_.raise(Gauge::kAllocatedBytes, size_class, block->size);
@@ -80,6 +85,16 @@ Address StreamPools::hand_out(Block* block, const Request& request) {
     record(TraceEvent::Action::kAllocate, *block);
   }
   return block->address;
+}
+
+void StreamPools::note_foreign_capture(const Block& block) {
+  const Streams::CaptureId capture = stream_.driver->streams()->capture_of(stream_.handle);
+  for_each_overlapping(block.pool->extents(), block.range(), [&](const auto& extent) {
+    if (std::ranges::count(extent->foreign_captures, capture) > 0) return;
+    std::erase_if(extent->foreign_captures,
+                  [this](auto earlier) { return !stream_.driver->captures().is_alive(earlier); });
+    extent->foreign_captures.push_back(capture);
+  });
 }
 
 Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
@@ -236,11 +251,16 @@ void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted, co
                                    std::vector<Pool::Departure>& departures) {
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
-  growth_.take_vacated(departures);
+  if (wanted(kDefaultPool)) growth_.take_vacated(departures);
   std::vector<Pool::FreeExtent> free;
   for (auto& [key, pool] : pools_) {
     if (wanted(pool.id())) pool.list_free_extents(free);
   }
+  std::erase_if(free, [this](const Pool::FreeExtent& one) {
+    return std::ranges::any_of(one.extent->foreign_captures, [this](Streams::CaptureId capture) {
+      return stream_.driver->captures().is_alive(capture);
+    });
+  });
   departures.reserve(departures.size() + free.size());
   for (const Pool::FreeExtent& extent : free) departures.push_back(growth_.take_out(extent, stack));
 }

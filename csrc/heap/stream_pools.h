@@ -90,6 +90,7 @@ class alignas(64) StreamPools {
   Pool& pool_for(const PoolSpec& spec, SizeClass size_class);
   Pool& make_pool(const PoolSpec& spec, SizeClass size_class);
   Address hand_out(Block* block, const Request& request);
+  void note_foreign_capture(const Block& block);
   void drop_slowly(Block& block, std::unique_lock<StreamLock>& lock);
   void finish_waiting_locked();
   void count_unallocated(const Block& block);

@@ -1,6 +1,7 @@
 #include "heap/workspaces.h"
 
 #include <algorithm>
+#include <thread>
 
 namespace ipcrc {
 
@@ -11,11 +12,20 @@ Workspaces::View Workspaces::take(const Miss& miss) {
       return one.heap == &miss.heap && one.stream.handle != miss.stream && !one.kept;
     });
   }
-  const std::optional<View> reused = reuse(miss, graph);
-  return reused ? *reused : allocate(miss, graph);
+  for (std::optional<Time> deadline;; std::this_thread::sleep_for(std::chrono::microseconds(50))) {
+    bool crowded = false;
+    if (const std::optional<View> reused = reuse(miss, graph, crowded)) return *reused;
+    if (!crowded) break;
+    if (!deadline) deadline = Clock::now() + kPatience;
+    if (Clock::now() < *deadline) continue;
+    std::lock_guard lock(mutex_);
+    most_busy_spares_ = 2 * std::max(spares_by_age(miss.heap).size(), kMostBusySpares);
+    break;
+  }
+  return allocate(miss, graph);
 }
 
-std::optional<Workspaces::View> Workspaces::reuse(const Miss& miss, PoolId graph) {
+std::optional<Workspaces::View> Workspaces::reuse(const Miss& miss, PoolId graph, bool& crowded) {
   const auto suits = [&](const Workspace& one) {
     return one.heap == &miss.heap && one.graph == graph && one.range.size == miss.bytes &&
            !one.in_table;
@@ -32,21 +42,16 @@ std::optional<Workspaces::View> Workspaces::reuse(const Miss& miss, PoolId graph
   if (graph != kDefaultPool) return std::nullopt;
   std::vector<Workspace*> busy = spares_by_age(miss.heap);
   std::erase_if(busy, [&](const Workspace* one) { return !suits(*one); });
-  {
-    const Captures::Pause pause = miss.heap.driver().captures().try_pause();
-    // The oldest has usually passed, and then one question to the driver is all that this takes.
-    for (Workspace* one : busy) {
-      if (pause) check_spare(*one);
-      if (one->passed) return assign(*one, miss);
-    }
+  const Captures::Pause pause = miss.heap.driver().captures().try_pause();
+  size_t fenced = 0;
+  // The oldest has usually passed, and then one question to the driver is all that this takes.
+  for (Workspace* one : busy) {
+    if (pause) check_spare(*one);
+    if (one->passed) return assign(*one, miss);
+    fenced += one->fence != nullptr;
   }
-  std::erase_if(busy, [](const Workspace* one) { return one->fence == nullptr; });
-  const Stream stream{&miss.heap.driver(), miss.stream};
-  if (busy.size() < kMostBusySpares || is_capturing(stream)) return std::nullopt;
-  // The oldest may lie behind a very long kernel, and the newest would put the streams in one line.
-  Workspace& middle = *busy[busy.size() / 2];
-  stream.driver->streams()->wait_event(stream.handle, middle.fence);
-  return assign(middle, miss);
+  crowded = pause && fenced >= most_busy_spares_;
+  return std::nullopt;
 }
 
 Workspaces::View Workspaces::allocate(const Miss& miss, PoolId graph) {
@@ -255,6 +260,8 @@ void Workspaces::empty_cache(Heap& heap, Thread thread) {
   follow_graphs(heap);
   give_up_own(thread, [&](const Workspace& one) { return one.heap == &heap; });
   free_spares_after_waiting(heap);
+  std::lock_guard lock(mutex_);
+  most_busy_spares_ = kMostBusySpares;
 }
 
 void Workspaces::free_spares_after_waiting(Heap& heap) {

@@ -58,9 +58,11 @@ class Workspaces {
   static constexpr size_t kMostKept = 512 * kMiB;
   // Beyond that its oldest makes way, once there have been this many misses since.
   static constexpr Entry kTenure = 64;
-  // With this many spares whose streams lag, a stream waits for one of them, and the heap does not
-  // grow. CUDA has 8 hardware queues by default, so that many streams wait for each other anyway.
+  // With this many spares whose streams lag, a thread waits for one of them, and the heap does not
+  // grow. Those streams may be waiting for the thread's next launch, so it waits only for a while,
+  // and twice as many are allowed after that.
   static constexpr size_t kMostBusySpares = 16;
+  static constexpr Duration kPatience = std::chrono::seconds(1);
 
   explicit Workspaces(Client& client) : client_(client) {}
 
@@ -119,7 +121,8 @@ class Workspaces {
     bool taking = false;
   };
 
-  std::optional<View> reuse(const Miss& miss, PoolId graph);
+  // Sets `crowded` if it finds none, and too many are busy.
+  std::optional<View> reuse(const Miss& miss, PoolId graph, bool& crowded);
   View allocate(const Miss& miss, PoolId graph);
   void change_entries(const std::function<void(Workspace&)>& change);
   void give_up_own(Thread thread, const Choice& chosen);
@@ -142,6 +145,7 @@ class Workspaces {
   List all_;
   std::map<Thread, Habits> habits_;
   Entry last_entry_ = 0;
+  size_t most_busy_spares_ = kMostBusySpares;
 };
 
 }  // namespace ipcrc

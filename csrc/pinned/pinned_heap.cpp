@@ -44,13 +44,20 @@ Address PinnedHeap::allocate(size_t bytes, std::optional<Stream> current) {
   return address != 0 ? address : allocate_slowly(size, graph);
 }
 
+bool PinnedHeap::Graph::may_replay() const {
+  return id == kForeignGraphs ? is_alive() : pools->users(id) > 0;
+}
+
 std::optional<PinnedHeap::Graph> PinnedHeap::graph_of(Stream stream) {
-  if (!is_capturing(stream)) return std::nullopt;
+  const Streams::CaptureId capture = stream.driver->streams()->capture_of(stream.handle);
+  if (capture == Streams::kNoCapture) return std::nullopt;
   PrivatePools& pools = pools_of_(*stream.driver);
   const PoolId id = pools.graph_of(stream.handle);
+  if (id == kDefaultPool) return std::nullopt;
+  pools.captures().follow_graph(stream.handle, capture);
   std::lock_guard lock(mutex_);
   devices_.insert(stream.driver);
-  return id != kDefaultPool ? std::optional(Graph{&pools, id}) : std::nullopt;
+  return Graph{&pools, id, capture};
 }
 
 Address PinnedHeap::take(size_t size, std::optional<Graph> graph, Fit fit) {
@@ -67,11 +74,12 @@ Address PinnedHeap::take(size_t size, std::optional<Graph> graph, Fit fit) {
 }
 
 Address PinnedHeap::reuse_temporary(size_t size, Graph graph) {
-  const auto entry = temporaries_.lower_bound({graph, size, nullptr});
+  const auto entry = temporaries_.lower_bound({graph.pools, graph.id, size, nullptr});
   if (entry == temporaries_.end()) return 0;
-  const auto [its_graph, its_size, block] = *entry;
-  if (its_graph != graph || its_size / 2 > size) return 0;
+  const auto [pools, id, its_size, block] = *entry;
+  if (pools != graph.pools || id != graph.id || its_size / 2 > size) return 0;
   temporaries_.erase(entry);
+  captured_[block].graphs.insert(graph);
   block->state = Block::State::kLive;
   stats_.live_bytes.raise(block->size);
   return block->address;
@@ -170,6 +178,7 @@ bool PinnedHeap::record_stream(Address address, Stream stream) {
     Captured& captured = captured_[block];
     captured.graphs.insert(*graph);
     captured.used = true;
+    captured.ended = false;
   } else {
     if (!block->extras) block->extras = std::make_unique<Block::Extras>();
     block->extras->other_streams.add(stream);
@@ -191,7 +200,12 @@ void PinnedHeap::free(Address address) {
   block->awaits_streams = true;
   lock.unlock();
   Fence fence;
-  fence.add(marks_, used->other_streams);
+  StreamSet lasting;
+  for (const Stream stream : used->other_streams) {
+    // The stock allocator touches the stream now, and the program may destroy it right after.
+    stream.lasts ? lasting.add(stream) : fence.add_at_once(marks_, {stream.driver, stream.handle});
+  }
+  fence.add(marks_, lasting);
   {
     std::lock_guard waiting(waiting_mutex_);
     waiting_.add(block, std::move(fence));
@@ -212,9 +226,9 @@ bool PinnedHeap::retire_passed() {
 // The block is dropped, and no stream's queue has a use of it.
 void PinnedHeap::retire(Block& block) {
   const auto entry = captured_.find(&block);
-  if (entry != captured_.end() && !entry->second.graphs.empty()) {
-    const Captured& captured = entry->second;
-    if (!captured.used) temporaries_.emplace(*captured.graphs.begin(), block.size, &block);
+  if (entry != captured_.end() && !entry->second.ended) {
+    const Graph graph = *entry->second.graphs.begin();
+    if (!entry->second.used) temporaries_.emplace(graph.pools, graph.id, block.size, &block);
     return;
   }
   stats_.active_bytes.lower(block.size);
@@ -222,8 +236,7 @@ void PinnedHeap::retire(Block& block) {
   if (entry == captured_.end()) {
     block.pool->put_back(block);
   } else {
-    captured_.erase(entry);
-    orphans_.push_back(&block);
+    orphans_.emplace(&block, std::move(captured_.extract(entry).mapped().graphs));
   }
   note_idle();
 }
@@ -231,19 +244,28 @@ void PinnedHeap::retire(Block& block) {
 void PinnedHeap::follow_graphs() {
   {
     std::lock_guard lock(mutex_);
-    std::map<Graph, bool> gone;
-    const auto has_gone = [&gone](Graph graph) {
-      const auto [entry, is_new] = gone.try_emplace(graph);
-      if (is_new) graph.pools->end_failed_captures();
-      if (is_new) entry->second = graph.pools->users(graph.id) == 0;
-      return entry->second;
-    };
-    std::erase_if(temporaries_, [&](const auto& entry) { return has_gone(std::get<0>(entry)); });
+    std::set<PrivatePools*> caught_up;
     for (auto next = captured_.begin(); next != captured_.end();) {
       auto& [block, captured] = *next++;
-      const bool freed = std::erase_if(captured.graphs, has_gone) > 0 && captured.graphs.empty();
-      if (freed && block->state == Block::State::kDropped && !block->awaits_streams) retire(*block);
+      if (captured.ended) continue;
+      const Graph first = *captured.graphs.begin();
+      bool may_replay = false;
+      std::erase_if(captured.graphs, [&](const Graph& graph) {
+        if (caught_up.insert(graph.pools).second) graph.pools->end_failed_captures();
+        const bool this_one_may = graph.may_replay();
+        may_replay |= this_one_may;
+        return !this_one_may && !graph.is_alive();
+      });
+      if (may_replay) continue;
+      captured.ended = true;
+      temporaries_.erase({first.pools, first.id, block->size, block});
+      if (block->state == Block::State::kDropped && !block->awaits_streams) retire(*block);
     }
+    std::erase_if(orphans_, [](const auto& entry) {
+      if (std::ranges::any_of(entry.second, &Graph::is_alive)) return false;
+      entry.first->pool->put_back(*entry.first);
+      return true;
+    });
   }
   std::lock_guard waiting(waiting_mutex_);
   waiting_.resume_after_capture();
@@ -256,14 +278,14 @@ bool PinnedHeap::wait_for_devices(Pauses& pauses, bool in_background) {
   for (Driver* device : devices) {
     if (!pauses.emplace_back(device->captures().try_pause())) return false;
   }
-  const std::vector<Block*> orphans = std::exchange(orphans_, {});
+  const auto orphans = std::exchange(orphans_, {});
   lock.unlock();
   for (Driver* device : devices) {
     Streams& streams = *device->streams();
     in_background ? streams.synchronize() : streams.synchronize_beside_captures();
   }
   lock.lock();
-  for (Block* block : orphans) block->pool->put_back(*block);
+  for (const auto& [block, graphs] : orphans) block->pool->put_back(*block);
   return true;
 }
 

@@ -62,12 +62,17 @@ class PinnedHeap {
 
   using Pauses = std::vector<Captures::Pause>;
 
-  // The pool of some graphs.
+  // One capture, and the pool of its graph.
   struct Graph {
+    // Whether the graph, or any other of its pool, may still be replayed.
+    bool may_replay() const;
+    // Whether a last replay may still be running.
+    bool is_alive() const { return pools->captures().is_alive(capture); }
+    auto operator<=>(const Graph&) const = default;
+
     PrivatePools* pools;
     PoolId id;
-
-    auto operator<=>(const Graph&) const = default;
+    Streams::CaptureId capture;
   };
 
   // Why a block is kept for graphs.
@@ -76,6 +81,8 @@ class PinnedHeap {
     // Whether one of them has recorded a copy of it. If not, it is only a temporary of the pool
     // that it was allocated in, which later captures into that pool may have.
     bool used = false;
+    // Whether none of them can be replayed again.
+    bool ended = false;
   };
 
   std::optional<Graph> graph_of(Stream stream);
@@ -118,9 +125,9 @@ class PinnedHeap {
   // An entry outlasts its graphs, until the block is freed.
   std::map<Block*, Captured> captured_;
   // Those of them that are dropped and were never used, by pool and size.
-  std::set<std::tuple<Graph, size_t, Block*>> temporaries_;
+  std::set<std::tuple<PrivatePools*, PoolId, size_t, Block*>> temporaries_;
   // Idle blocks whose graphs have gone. A last replay may still be running, on any stream.
-  std::vector<Block*> orphans_;
+  std::map<Block*, std::set<Graph>> orphans_;
   std::set<Driver*> devices_;
   IdleWatch watch_;
   PinnedStats stats_;

@@ -201,6 +201,10 @@ void Holder::drop(Hold& hold, Stream current) {
   // If marking fails the block stays held until we exit, which is safe.
   const bool idle = is_idle(current);
   std::unique_lock lock(mutex_);
+  // The end of a foreign capture, or of one that failed, is not announced.
+  if (dropped_.has_put_off() && !is_capturing(current) && current.driver->captures().try_pause()) {
+    resume_drops();
+  }
   if (idle && hold.has_only(current)) return end_use(hold);
   StreamSet streams = hold.streams();
   lock.unlock();
@@ -360,6 +364,10 @@ Time Holder::tick() {
 
 void Holder::resume_after_capture() {
   std::lock_guard lock(mutex_);
+  resume_drops();
+}
+
+void Holder::resume_drops() {
   dropped_.resume_after_capture();
   release_passed();
   if (dropped_.needs_polling()) service_.wake_by(Clock::now() + Service::kPollStep);

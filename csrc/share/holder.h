@@ -94,6 +94,7 @@ class Holder {
   void place(Hold& hold, std::span<std::shared_ptr<Import>> cover);
   void end_use(Hold& hold);
   void release_passed();
+  void resume_drops();
 
   Endpoint& endpoint_;
   const Peer& self_ = endpoint_.self;

@@ -91,9 +91,7 @@ Cover Lease::map_apart(const Message& message, Duration timeout) const {
 }
 
 Node::Node(Platform& platform, Settings settings)
-    : platform_(platform),
-      settings_(std::move(settings)),
-      marks_([&platform](Driver& driver) { return platform.current_stream(driver); }) {}
+    : platform_(platform), settings_(std::move(settings)) {}
 
 Node::~Node() = default;
 
@@ -344,7 +342,7 @@ void Node::collect_thoroughly() {
 }
 
 void Node::empty_cache(PoolId only) {
-  collect_thoroughly();
+  only == kDefaultPool ? collect_thoroughly() : collect();
   for (Heap* heap : all_heaps()) heap->release_free_extents(only);
   if (Sharing* sharing = sharing_if_started()) sharing->holder.release_idle_imports();
 }
@@ -377,7 +375,11 @@ void Node::leave_folder() {
 
 void Node::reclaim(Heap& heap, Urgency urgency) {
   platform_.free_caches(heap, urgency == Urgency::kBeforeFailing);
-  if (urgency == Urgency::kBeforeGrowing) return catch_up();
+  if (urgency == Urgency::kBeforeGrowing) {
+    Sharing* sharing = sharing_if_started();
+    if (sharing && !heap.driver().captures().under_way()) sharing->holder.resume_after_capture();
+    return catch_up();
+  }
   collect_thoroughly();
   Sharing* sharing = sharing_if_started();
   if (sharing == nullptr) return;

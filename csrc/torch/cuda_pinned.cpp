@@ -54,7 +54,7 @@ void follow_pinned_graphs() {
 }
 
 Stream stream_of(c10::cuda::CUDAStream stream) {
-  return {&driver_at(stream.device_index()), stream.stream()};
+  return {&driver_at(stream.device_index()), stream.stream(), is_pytorchs_own(stream)};
 }
 
 void add_count(at::Stat& to, const Reading& count) {

@@ -94,6 +94,11 @@ Runtime& runtime() {
 
 void configure(Settings settings) {
   if (runtime_settings == nullptr) ::pthread_atfork(nullptr, nullptr, start_afresh_after_fork);
+#ifdef IPCRC_WITH_CUDA
+  set_current_stream_source([](int index) -> StreamHandle {
+    return c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(index)).stream();
+  });
+#endif
   runtime_settings = new Settings(std::move(settings));
 }
 

@@ -122,11 +122,56 @@ TEST_CASE_FIXTURE(Capturing, "emptying the cache breaks no foreign capture on an
   CHECK(driver.queued_commands(kMain) == 0);
 }
 
-TEST_CASE_FIXTURE(Capturing, "a foreign capture on a full device uses its stream's cache") {
-  const Address cached = heap.allocate(100 * kMiB, kSide);
-  Heap::free(cached);
+TEST_CASE_FIXTURE(Capturing, "a foreign graph needs no more memory than on the stock allocator") {
+  Heap::free(heap.allocate(100 * kMiB, kSide));
   driver.set_capturing(kSide, true);
-  CHECK(heap.allocate(100 * kMiB, kSide) == cached);
+  const Address temporary = heap.allocate(100 * kMiB, kSide);
+  Heap::free(temporary);
+  driver.set_capturing(kSide, false);
+  CHECK(reserved_after_emptying() == 100 * kMiB);
+  CHECK(driver.can_access(temporary));
+  CHECK(heap.allocate(100 * kMiB, kSide) == temporary);
+}
+
+TEST_CASE_FIXTURE(Capturing, "a foreign graph that lives keeps no other's memory") {
+  for (const size_t size : {2 * kMiB, 64 * kMiB}) {
+    driver.set_capturing(kSide, true);
+    Heap::free(heap.allocate(size, kSide));
+  }
+  driver.set_capturing(kSide, false);
+  driver.destroy_graphs(/*kept=*/1);
+  CHECK(reserved_after_emptying() == 2 * kMiB);
+}
+
+TEST_CASE_FIXTURE(Capturing, "a capture that failed unseen does not take the next for its own") {
+  announce();
+  on_another_thread([&] {
+    begin_capture({2, 0}, kSide);
+    CHECK(heap.private_pools().graph_of(kSide) == PoolId{2, 0});
+  });
+}
+
+TEST_CASE_FIXTURE(Capturing, "a failed capture's stream is not asked once it may be destroyed") {
+  driver.current_stream = kSide;
+  heap.private_pools().begin_route(kGraph, [](StreamHandle) { return false; }, kSide, false);
+  driver.set_capturing(kSide, true);
+  SUBCASE("it was seen") {
+    REQUIRE(heap.private_pools().graph_of(kSide) == kGraph);
+  }
+  SUBCASE("it was not") {}
+  driver.current_stream = kMain;
+  Heap::free(heap.allocate(2 * kMiB, kMain));
+  CHECK(reserved_after_emptying() == 2 * kMiB);
+  driver.set_capturing(kSide, false);
+  driver.destroy_graphs();
+  driver.destroy(kSide);
+  CHECK(eventually([&] { return reserved_after_emptying() == 0; }));
+}
+
+TEST_CASE_FIXTURE(Capturing, "emptying one pool does not wait for another's blocks") {
+  Heap::free(read_by(kSide));
+  heap.release_free_extents(kGraph);
+  CHECK(driver.queued_commands(kSide) > 0);
 }
 
 TEST_CASE_FIXTURE(Capturing, "a block that was freed in a foreign capture comes back after it") {

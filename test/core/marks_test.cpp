@@ -42,7 +42,7 @@ TEST_CASE_FIXTURE(MarksFixture, "a capturing stream can't be marked") {
 TEST_CASE_FIXTURE(MarksFixture, "any number of marks behind one kernel never fills the stream") {
   Mark last = mark_busy(kMain);
   for (int i = 0; i < 5000; ++i) last = marks.mark({&driver, kMain}).value();
-  CHECK(driver.queued_commands(kMain) == 1 + Marks::kMostQueuedStores);
+  CHECK(driver.queued_commands(kMain) == 1 + Marks::kMostLocalStores);
   marks.advance();
   CHECK_FALSE(marks.arrived(last));
   driver.run(kMain);

@@ -275,6 +275,32 @@ TEST_CASE_FIXTURE(Pinned, "a block that a capture never copied is reused, in its
   heap.validate();
 }
 
+TEST_CASE_FIXTURE(Pinned, "the block of a graph that has gone is reused with no wait") {
+  for (int round = 0; round < 4; ++round) {
+    const Address block = heap.allocate(2 * kMiB);
+    begin(kGraph);
+    heap.record_stream(block, {&gpu, kSide});
+    end(kGraph);
+    heap.free(block);
+    release(kGraph);
+    gpu.destroy_graphs();
+  }
+  CHECK(reserved() == 2 * kMiB);
+}
+
+TEST_CASE_FIXTURE(Pinned,
+                  "a stream that may be destroyed is marked at the free, in a capture too") {
+  const Address block = heap.allocate(512);
+  gpu.launch(kThird);
+  heap.record_stream(block, {&gpu, kThird, /*lasts=*/false});
+  begin(kGraph);
+  heap.free(block);
+  gpu.run(kThird);
+  gpu.destroy(kThird);
+  end(kGraph);
+  CHECK(eventually([&] { return active() == 0; }));
+}
+
 TEST_CASE_FIXTURE(Pinned, "a block that a foreign capture copied lasts as long as its graph") {
   const Address block = heap.allocate(512);
   gpu.set_capturing(kSide, true);

@@ -46,7 +46,7 @@ class Process final : private Platform {
   TestDriver gpu{64 * kGiB, 0, 1};
   TestDriver other_gpu{64 * kGiB, 1, 2};
   // The current stream of every thread.
-  StreamHandle stream = kMain;
+  StreamHandle& stream = gpu.current_stream;
   bool stream_lasts = true;
   Node node;
 

@@ -107,6 +107,17 @@ TEST_CASE_FIXTURE(Lagging, "a drop waits for a stream that has been destroyed, a
   CHECK(eventually([&] { return owner.allocated() == 0; }));
 }
 
+TEST_CASE_FIXTURE(Lagging, "a drop during a foreign capture is published with the next drop") {
+  holder.stream = kSide;
+  auto first = holder.open(owner.send(block)), second = holder.open(owner.send(owner.make(0)));
+  Heap::free(block);
+  holder.gpu.set_capturing(kSide, true);
+  first.reset();
+  holder.gpu.set_capturing(kSide, false);
+  second.reset();
+  CHECK(eventually([&] { return owner.allocated() == 2 * kMiB; }));
+}
+
 TEST_CASE_FIXTURE(Lagging, "by default a sender that runs is waited for however long it takes") {
   const Message message = send_unwritten();
   const PeerMark mark = message.delivery.marks.at(0);

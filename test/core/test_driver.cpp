@@ -72,9 +72,9 @@ void TestDriver::destroy(StreamHandle stream) {
   destroyed_streams_.insert(stream);
 }
 
-void TestDriver::destroy_graphs() {
+void TestDriver::destroy_graphs(size_t kept) {
   std::lock_guard lock(mutex_);
-  in_graphs_.clear();
+  in_graphs_.resize(kept);
 }
 
 void TestDriver::run_created_streams() {
@@ -224,6 +224,7 @@ Streams::State TestDriver::state(StreamHandle stream) {
 
 Streams::CaptureId TestDriver::capture_of(StreamHandle stream) {
   std::lock_guard lock(mutex_);
+  if (destroyed_streams_.contains(stream)) throw std::logic_error("used a destroyed stream");
   const auto entry = capturing_.find(stream);
   return entry == capturing_.end() ? kNoCapture : entry->second;
 }

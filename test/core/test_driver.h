@@ -44,8 +44,8 @@ class TestDriver final : public HostDriver, private Streams {
   void join_capture(StreamHandle stream, StreamHandle capturing);
   // Any question about the stream throws from now on. What it has queued still runs.
   void destroy(StreamHandle stream);
-  // Destroys the graphs of all captures so far.
-  void destroy_graphs();
+  // Destroys the graphs of all captures so far, but for the first `kept` that anything was tied to.
+  void destroy_graphs(size_t kept = 0);
   // Runs the streams that the library has made for itself.
   void run_created_streams();
   // The most commands that any of those has.
@@ -67,6 +67,8 @@ class TestDriver final : public HostDriver, private Streams {
   size_t event_queries();
   bool can_access(Address address);
   bool has_peer_access = true;
+  // That of every thread.
+  StreamHandle current_stream = kMain;
 
   Streams* streams() override { return this; }
   Capacity capacity() override;
@@ -92,6 +94,8 @@ class TestDriver final : public HostDriver, private Streams {
 
   void open_for_self(Range range) override;
   bool can_reach(const Driver&) override { return has_peer_access; }
+  StreamHandle current() override { return current_stream; }
+  void prepare_to_synchronize() override {}
   State state(StreamHandle stream) override;
   CaptureId capture_of(StreamHandle stream) override;
   void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) override;

@@ -2,6 +2,7 @@
 #include "heap/workspaces.h"
 
 #include <random>
+#include <thread>
 
 #include "heap/checkpoint.h"
 #include "heap_fixture.h"
@@ -127,6 +128,12 @@ TEST_CASE_FIXTURE(Blas, "a thread that is one stream ahead of the device makes n
 
 TEST_CASE_FIXTURE(Blas, "threads that go in step over streams that lag need few workspaces") {
   std::map<Address, uint64_t> last_product;
+  std::optional<std::jthread> device([&](std::stop_token stop) {
+    while (!stop.stop_requested()) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      for (uintptr_t number = 32; number-- > 0;) driver.run(stream_number(number));
+    }
+  });
   for (uintptr_t number = 0; number < 64; ++number) {
     for (Thread thread = 1; thread <= 8; ++thread) {
       const StreamHandle stream = stream_number(number % 32);
@@ -138,12 +145,22 @@ TEST_CASE_FIXTURE(Blas, "threads that go in step over streams that lag need few 
       });
     }
   }
+  device.reset();
   CHECK(last_product.size() <= 8 + Workspaces::kMostBusySpares);
   for (uintptr_t number = 32; number-- > 0;) driver.run(stream_number(number));
   for (Thread thread = 2; thread <= 8; ++thread) workspaces.thread_ended(thread);
   empty_cache(kMe);
   CHECK(driver.created_bytes() == 0);
   CHECK(driver.live_events() == 0);
+}
+
+TEST_CASE_FIXTURE(Blas,
+                  "streams that stand still hold up no other stream, and no thread for long") {
+  for (uintptr_t number = 1; number <= Workspaces::kMostBusySpares + 4; ++number) {
+    multiply(kMe, stream_number(number));
+  }
+  multiply(kMe, kMain);
+  CHECK(driver.run(kMain));
 }
 
 TEST_CASE_FIXTURE(Blas, "a thread does not hoard the spares that it finds") {

@@ -1,6 +1,8 @@
 #include "streams.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <list>
 #include <utility>
 #include <vector>
@@ -117,7 +119,11 @@ std::shared_ptr<Stream> stream_of(CUstream handle) {
     auto& stream = own[current_device()];
     return stream ? stream : stream = new_stream(true);
   }
-  require(streams().created.contains(handle), CUDA_ERROR_INVALID_HANDLE);
+  if (!streams().created.contains(handle)) {
+    // The real driver follows the pointer, and a mere error could be ignored.
+    std::fputs("stand-in CUDA: a stream was used after it was destroyed\n", stderr);
+    std::abort();
+  }
   return streams().created[handle];
 }
 
