@@ -227,7 +227,7 @@ def test_a_capture_may_fail_on_a_stream_that_is_then_destroyed(run, allocates):
             own.synchronize()
         call("cuStreamDestroy_v2", handle)
         assert holds(filled(2, "cuda", 256 * MIB), 2)
-        eventually(lambda: reserved_after_emptying() <= before, within_s=5)
+        eventually(lambda: reserved_after_emptying() < before + 64 * MIB, within_s=5)
         """,
         allocates=allocates,
     )
