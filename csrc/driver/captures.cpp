@@ -100,6 +100,7 @@ void Captures::follow_graph(StreamHandle stream, Streams::CaptureId id, bool for
 }
 
 void Captures::follow_graph_locked(StreamHandle stream, Streams::CaptureId id, bool foreign) {
+  if (foreign) seen_foreign_.store(true, std::memory_order_relaxed);
   if (const auto known = graphs_.find(id); known != graphs_.end()) {
     known->second.foreign |= foreign;
     return;

@@ -69,6 +69,8 @@ class Captures {
   // Whether such a graph, a copy of it or a replay of it still exists.
   bool is_alive(Streams::CaptureId id) const;
   int foreign_graphs() const;
+  // Relaxed: it orders nothing.
+  bool has_seen_foreign() const { return seen_foreign_.load(std::memory_order_relaxed); }
 
  private:
   struct Capture {
@@ -98,6 +100,7 @@ class Captures {
   static inline std::atomic<size_t> count_ = 0;
 
   Driver& driver_;
+  std::atomic<bool> seen_foreign_ = false;
 
   mutable std::mutex mutex_;
   std::condition_variable resumed_;

@@ -19,8 +19,8 @@ constexpr const char* kUvmDevice = "/dev/nvidia-uvm";
 bool is_open_on(int fd, const struct stat& node) {
   // fstat() on a network file system writes the file's dirty pages and asks its server.
   struct statx known;
-  if (::syscall(SYS_statx, fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &known) == 0 &&
-      !S_ISCHR(known.stx_mode)) {
+  if (::syscall(SYS_statx, fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_INO, &known) == 0 &&
+      known.stx_ino != node.st_ino) {
     return false;
   }
   struct stat status;

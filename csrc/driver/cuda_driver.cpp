@@ -219,7 +219,7 @@ class CudaDriver final : public Driver, private Streams {
     // The default stream can't be captured.
     if (stream == nullptr) return kNoCapture;
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    // The cheaper question first, since each allocation asks. After an error no capture can go on.
+    // The cheaper question first, since allocations ask. After an error no capture can go on.
     api_.cuStreamIsCapturing(native(stream), &status);
     if (status == CU_STREAM_CAPTURE_STATUS_NONE) return kNoCapture;
     cuuint64_t id = 0;

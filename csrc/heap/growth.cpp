@@ -69,7 +69,13 @@ void Growth::earn_moves() {
 // request.
 std::vector<Pool::FreeExtent> Growth::movable() const {
   std::vector<Pool::FreeExtent> free;
-  for (Pool* pool : ordinary_) pool->list_free_extents(free);
+  for (Pool* pool : ordinary_) {
+    // A foreign graph may use a small block unseen, and the stock allocator never gives those to
+    // a large one. The default stream can't be captured.
+    if (pool->size_class() == SizeClass::kLarge || stream_.handle == nullptr) {
+      pool->list_free_extents(free);
+    }
+  }
   std::erase_if(free, [](const auto& one) { return one.extent->exported; });
   std::ranges::sort(free, std::greater(), [](const Pool::FreeExtent& one) {
     return std::pair(one.block->size, one.extent->range().start);

@@ -30,7 +30,11 @@ Heap::Heap(Driver& driver, ExtentPolicy policy, Marks& marks, Journal& journal, 
 Address Heap::allocate(size_t bytes, StreamHandle stream, Placement placement) {
   if (bytes > FreeLists::kLargestSize) fail(bytes);
   StreamPools& pools = pools_of(stream);
-  Request request{bytes, private_pools_.route(stream),
+  // Asking the stream about a foreign capture would add a tenth to the time of a small block. So
+  // until one has been seen, such a block comes from the stream's cache, as on the stock allocator.
+  const bool may_be_routed = size_class_of(bytes) == SizeClass::kLarge ||
+                             private_pools_.routing() || driver().captures().has_seen_foreign();
+  Request request{bytes, may_be_routed ? private_pools_.route(stream) : PoolSpec{},
                   journal_.capture_stack(Tracer::Occasion::kAllocate), placement};
   if (placement == Placement::kInGraph) {
     const PoolId graph = private_pools_.graph_of(stream);
@@ -40,7 +44,12 @@ Address Heap::allocate(size_t bytes, StreamHandle stream, Placement placement) {
   Address address = placement == Placement::kRegistrable
                         ? pools.allocate_slowly(request, StreamPools::Effort::kSearch)
                         : pools.allocate(request);
-  if (address == 0) address = allocate_slowly(pools, request);
+  if (address == 0) {
+    if (!may_be_routed && placement != Placement::kInGraph)
+      request.pool = private_pools_.route(stream);
+    if (request.pool.traits.foreign) return 0;
+    address = allocate_slowly(pools, request);
+  }
   journal_.flush();
   return address;
 }

@@ -59,9 +59,13 @@ void Server::turn_away_a_stranger() {
 }
 
 void Server::serve(const SessionPtr& session) {
-  // Asked first, so that no notice which the peer sent before it ended is missed. A process that it
-  // started may keep its socket open after it.
-  const bool ended = session->socket.hung_up() || (session->watch && session->watch->exited());
+  // A process that the peer started may keep its socket open after it.
+  const auto has_ended = [&] {
+    return session->socket.hung_up() || (session->watch && session->watch->exited());
+  };
+  // Asked only after the answers, which a peer is waiting for. The next call then reads whatever
+  // notices it sent before it ended.
+  const bool ended = session->ended;
   std::unique_lock lock(mutex_);
   if (ended) session->outbox.clear();
   flush(*session);
@@ -83,7 +87,8 @@ void Server::serve(const SessionPtr& session) {
   // A withdrawal may have filled the outbox meanwhile.
   const bool drained = session->outbox.empty();
   lock.unlock();
-  if (ended && drained) end(session);
+  if (ended && drained) return end(session);
+  session->ended = has_ended();
 }
 
 std::optional<Packet> Server::answer(const SessionPtr& session, Packet& request) {

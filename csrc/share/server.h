@@ -26,6 +26,8 @@ class Server {
     Socket socket;
     // Null until the peer has said hello.
     std::shared_ptr<ProcessWatch> watch;
+    // Only the service thread uses it.
+    bool ended = false;
     // While it is not empty, nothing more is read from the peer.
     std::deque<Packet> outbox;
     std::unordered_map<ExtentId, Range> fetched;

@@ -114,6 +114,21 @@ TEST_CASE_FIXTURE(Capturing, "a foreign graph's temporaries are its own for as l
   CHECK(reserved_after_emptying() == 0);
 }
 
+TEST_CASE_FIXTURE(Capturing, "a foreign graph's small temporary never ends up in a large block") {
+  SUBCASE("it came from the cache") {
+    Heap::free(heap.allocate(512, kSide));
+  }
+  SUBCASE("the heap grew for it") {}
+  driver.set_capturing(kSide, true);
+  const Address temporary = heap.allocate(512, kSide);
+  Heap::free(temporary);
+  driver.set_capturing(kSide, false);
+  const Address later = heap.allocate(2 * kMiB, kSide);
+  word_at(later) = 1;
+  word_at(temporary) = 2;
+  CHECK(word_at(later) == 1);
+}
+
 TEST_CASE_FIXTURE(Capturing, "emptying the cache breaks no foreign capture on another stream") {
   Heap::free(heap.allocate(2 * kMiB, kMain));
   driver.launch(kMain);
