@@ -190,6 +190,35 @@ def test_a_free_on_another_thread_is_no_node_of_a_stream_that_joins(run):
     )
 
 
+def test_other_threads_free_while_captures_begin_and_end(run):
+    run(
+        """
+        x, stop, count = filled(0, "cuda"), threading.Event(), ctypes.c_size_t()
+        torch.cuda.synchronize()
+
+        def free_blocks():
+            with torch.cuda.stream(torch.cuda.Stream()):
+                while not stop.is_set():
+                    torch.empty(512, device="cuda").record_stream(stream)
+
+        sys.setswitchinterval(1e-4)
+        with concurrent.futures.ThreadPoolExecutor() as threads, torch.cuda.stream(stream):
+            freeing = [threads.submit(free_blocks) for _ in range(2)]
+            try:
+                for _ in range(100 if standin.ACTIVE else 3000):
+                    graph = torch.cuda.CUDAGraph(keep_graph=True)
+                    graph.capture_begin(capture_error_mode="thread_local")
+                    x.add_(1)
+                    graph.capture_end()
+                    call("cuGraphGetNodes", graph.raw_cuda_graph(), None, ctypes.byref(count))
+                    assert count.value == 1
+            finally:
+                stop.set()
+        [one.result() for one in freeing]
+        """
+    )
+
+
 @pytest.mark.parametrize("thread_ends", [False, True])
 @pytest.mark.parametrize("allocates", [False, True])
 def test_a_capture_that_failed_in_another_thread_freezes_nothing(run, thread_ends, allocates):

@@ -48,22 +48,23 @@ void Captures::catch_up_locked() {
 
 bool Captures::is_over(Capture& capture) {
   Streams& streams = *driver_.streams();
-  const bool seen = capture.id != Streams::kNoCapture;
+  const bool is_current = capture.origin == streams.current();
   const auto never_began = [&] {
     return capture.thread.has_ended() || Clock::now() - capture.announced > kLongestStart;
   };
   // A stream that may have been destroyed can't be asked. A capture that fails destroys its graph.
-  if (!capture.origin_lasts && capture.origin != streams.current()) {
-    return seen && capture.id != Streams::kBrokenCapture ? !is_alive_locked(capture.id)
-                                                         : never_began();
+  if (!capture.origin_lasts && !is_current) {
+    return capture.id != Streams::kNoCapture ? !is_alive_locked(capture.id) : never_began();
   }
+  if (!streams.is_capturing(capture.origin)) {
+    return capture.began || capture.thread.is_caller() || never_began();
+  }
+  capture.began = true;
+  if (!is_current && !capture.thread.is_caller()) return false;
+
   const Streams::CaptureId now = streams.capture_of(capture.origin);
-  if (now == Streams::kBrokenCapture) {
-    if (!seen) capture.id = now;
-    return false;
-  }
-  if (seen) return now != capture.id;
-  if (now == Streams::kNoCapture) return capture.thread.is_caller() || never_began();
+  if (now == Streams::kBrokenCapture) return false;
+  if (capture.id != Streams::kNoCapture) return now != capture.id;
   capture.id = now;
   if (!capture.origin_lasts) follow_graph_locked(capture.origin, now, false);
   return false;

@@ -79,7 +79,9 @@ class Captures {
     bool origin_lasts;
     ThreadRef thread = {};
     Time announced = Clock::now();
-    // kNoCapture until the stream has shown it.
+    // Whether the stream has been seen capturing.
+    bool began = false;
+    // kNoCapture until a thread that takes part in the capture has asked.
     Streams::CaptureId id = Streams::kNoCapture;
   };
 

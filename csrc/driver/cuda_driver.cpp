@@ -215,13 +215,18 @@ class CudaDriver final : public Driver, private Streams {
     return State::kIdle;
   }
 
-  CaptureId capture_of(StreamHandle stream) override {
+  bool is_capturing(StreamHandle stream) override {
     // The default stream can't be captured.
-    if (stream == nullptr) return kNoCapture;
+    if (stream == nullptr) return false;
+    // After an error no capture can go on.
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    // The cheaper question first, since allocations ask. After an error no capture can go on.
     api_.cuStreamIsCapturing(native(stream), &status);
-    if (status == CU_STREAM_CAPTURE_STATUS_NONE) return kNoCapture;
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
+  CaptureId capture_of(StreamHandle stream) override {
+    if (!is_capturing(stream)) return kNoCapture;
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     cuuint64_t id = 0;
     api_.cuStreamGetCaptureInfo_v2(native(stream), &status, &id, nullptr, nullptr, nullptr);
     if (status == CU_STREAM_CAPTURE_STATUS_NONE) return kNoCapture;

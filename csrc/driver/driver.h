@@ -98,7 +98,7 @@ struct Stream {
 
 inline bool is_capturing(Stream stream) {
   Streams* streams = stream.driver->streams();
-  return streams != nullptr && streams->capture_of(stream.handle) != Streams::kNoCapture;
+  return streams != nullptr && streams->is_capturing(stream.handle);
 }
 
 // The few streams that have used one block.

@@ -25,7 +25,10 @@ class Streams {
   virtual StreamHandle current() = 0;
   // This breaks a capture that another thread begins on the stream at the same moment.
   virtual State state(StreamHandle stream) = 0;
-  // The capture that the stream is part of. Asking is cheap, and disturbs no capture.
+  // Cheap, and safe at any moment.
+  virtual bool is_capturing(StreamHandle stream) = 0;
+  // The capture that the stream is part of. Only a thread that takes part in it may ask: the driver
+  // crashes if another thread ends the capture meanwhile.
   virtual CaptureId capture_of(StreamHandle stream) = 0;
   // Keeps `token` until the graph that `stream` is capturing, and every replay of it, is gone.
   virtual void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) = 0;

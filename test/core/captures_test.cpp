@@ -59,6 +59,17 @@ TEST_CASE_FIXTURE(Capturing, "a capture waits for a free that has found its stre
   capture.get();
 }
 
+TEST_CASE_FIXTURE(Capturing, "a thread that has no part in a capture never asks for its id") {
+  const Address block = read_by(kSide);
+  begin_capture(kGraph, kSide);
+  on_another_thread([&] {
+    Heap::free(block);
+    heap.allocate(8 * kMiB, kMain);
+    heap.release_free_extents();
+  });
+  CHECK(driver.capture_id_queries == 0);
+}
+
 TEST_CASE_FIXTURE(Capturing, "a capture goes on while it has left its pool") {
   Heap::free(heap.allocate(2 * kMiB, kMain));
   begin_capture(kGraph, kSide);

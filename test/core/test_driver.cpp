@@ -222,11 +222,17 @@ Streams::State TestDriver::state(StreamHandle stream) {
   return state;
 }
 
-Streams::CaptureId TestDriver::capture_of(StreamHandle stream) {
+bool TestDriver::is_capturing(StreamHandle stream) {
   std::lock_guard lock(mutex_);
   if (destroyed_streams_.contains(stream)) throw std::logic_error("used a destroyed stream");
-  const auto entry = capturing_.find(stream);
-  return entry == capturing_.end() ? kNoCapture : entry->second;
+  return capturing_.contains(stream);
+}
+
+Streams::CaptureId TestDriver::capture_of(StreamHandle stream) {
+  std::lock_guard lock(mutex_);
+  if (!is_capturing(stream)) return kNoCapture;
+  ++capture_id_queries;
+  return capturing_[stream];
 }
 
 void TestDriver::keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) {

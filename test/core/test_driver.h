@@ -67,6 +67,8 @@ class TestDriver final : public HostDriver, private Streams {
   size_t event_queries();
   bool can_access(Address address);
   bool has_peer_access = true;
+  // How often a capture's id has been asked for.
+  std::atomic<size_t> capture_id_queries = 0;
   // That of every thread.
   StreamHandle current_stream = kMain;
 
@@ -97,6 +99,7 @@ class TestDriver final : public HostDriver, private Streams {
   StreamHandle current() override { return current_stream; }
   void prepare_to_synchronize() override {}
   State state(StreamHandle stream) override;
+  bool is_capturing(StreamHandle stream) override;
   CaptureId capture_of(StreamHandle stream) override;
   void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) override;
   StreamHandle create_stream() override;
