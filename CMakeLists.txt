@@ -37,6 +37,10 @@ target_link_libraries(replay PRIVATE test_driver)
 file(GLOB test_sources CONFIGURE_DEPENDS test/core/*_test.cpp)
 add_executable(core_tests test/core/main.cpp ${test_sources})
 target_link_libraries(core_tests PRIVATE test_driver)
+# Parsing these is most of the time that a test file takes.
+target_precompile_headers(core_tests PRIVATE <doctest/doctest.h> <thread> test/core/test_driver.h
+                          csrc/share/node.h csrc/share/owner.h)
+set_source_files_properties(test/core/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 # A program of its own, since it forks, and so may have no other thread.
 add_executable(protocol_tests test/protocol/puppet.cpp test/protocol/steps_test.cpp)

@@ -11,15 +11,19 @@ pytestmark = pytest.mark.no_standin("kernels")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def output_of(example):
-    return run_command([sys.executable, ROOT / "examples" / example])
+def output_of(example, *arguments):
+    return run_command([sys.executable, ROOT / "examples" / example, *arguments])
 
 
 def test_workers_follow_a_trainer_with_flat_memory():
     pytest.importorskip("transformers")
-    out = output_of("trainer_and_workers.py").stdout
+    # On two cores a step takes seconds.
+    steps = 50 if DEVICE == "cuda" else 12
+    out = output_of("trainer_and_workers.py", f"--steps={steps}").stdout
     assert "killed a worker" in out
-    least, most = map(int, re.search(rf"50 steps on {DEVICE}, (\d+) to (\d+) MiB", out).groups())
+    least, most = map(
+        int, re.search(rf"{steps} steps on {DEVICE}, (\d+) to (\d+) MiB", out).groups()
+    )
     # A snapshot has 312 MiB. On a GPU the workers' drop of the last one may still be on its way.
     assert least >= 312 and most - least <= (320 if DEVICE == "cuda" else 0)
 

@@ -1,5 +1,8 @@
 # Sourced by the other scripts, from the top of the checkout. Finds or makes what they run with.
 
+# Packages are installed without bytecode. Only the modules that are used get it, once.
+unset PYTHONDONTWRITEBYTECODE
+
 say() { echo "$(basename "$0"): $*" >&2; }
 
 # run_pytest PYTHON ARGUMENT...: on every core, and one more process since tests often wait.
@@ -60,6 +63,6 @@ use_python() {
   fi
   if ! has_packages "$python" torch "$@"; then
     say "installing ${wanted[*]} into ${folder#"$PWD"/}"
-    "$python" -m pip install --quiet --disable-pip-version-check "${wanted[@]}"
+    "$python" -m pip install --quiet --disable-pip-version-check --no-compile "${wanted[@]}"
   fi
 }
