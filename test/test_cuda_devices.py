@@ -215,6 +215,16 @@ def test_a_tensor_opened_for_another_device_waits_for_its_sender_and_is_written_
     assert owner.get("holds(t, 8)")
 
 
+def test_opening_for_another_device_makes_no_context_on_the_owners(start):
+    owner, holder = start(), start()
+    owner.run("t = filled(7, 'cuda:0'); finish('cuda:0')")
+    holder.run("torch.cuda.set_device(1)")
+    holder.run("t = rebuilt_for(1, reduced)", reduced=owner.get("reduce_tensor(t)"))
+    assert holder.get("holds(t, 7), contexts()") == (True, [1])
+    holder.run("del t; torch.cuda.empty_cache()")
+    assert holder.get("contexts()") == [1]
+
+
 def test_a_received_tensor_is_copied_to_another_device_and_sent_on(start):
     owner, middle, last = start(), start(), start()
     middle.run("t = ipcrc.receive(k)", k=owner.get("ipcrc.share(filled(7, 'cuda:0'))"))
