@@ -16,13 +16,13 @@ endif()
 
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/csrc/torch/")
 # These need cuda.h, and the package's own compile covers them.
 list(FILTER core_sources EXCLUDE REGEX "/cuda_[^/]*$")
 add_library(ipcrc_core STATIC ${core_sources})
 target_include_directories(ipcrc_core PUBLIC csrc)
-target_compile_definitions(ipcrc_core PUBLIC IPCRC_STEPS)
+target_compile_definitions(ipcrc_core PUBLIC IPCRC_CHECKED IPCRC_STEPS)
 target_link_libraries(ipcrc_core PUBLIC Threads::Threads)
 set_target_properties(ipcrc_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
 
@@ -39,7 +39,7 @@ add_executable(core_tests test/core/main.cpp ${test_sources})
 target_link_libraries(core_tests PRIVATE test_driver)
 # Parsing these is most of the time that a test file takes.
 target_precompile_headers(core_tests PRIVATE <doctest/doctest.h> <thread> test/core/test_driver.h
-                          csrc/share/node.h csrc/share/owner.h)
+                          csrc/ipc/node.h csrc/ipc/owner/owner.h)
 set_source_files_properties(test/core/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 # A program of its own, since it forks, and so may have no other thread.

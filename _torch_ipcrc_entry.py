@@ -56,7 +56,7 @@ def _watch_for_handles() -> None:
 
     def _new_shared_cuda(*items: Any) -> Any:
         global met_a_handle
-        # The start of each of our handles, as in csrc/share/envelope.cpp.
+        # The start of each of our handles, as in csrc/ipc/wire/envelope.cpp.
         if len(items) != 8 or not (isinstance(items[1], bytes) and items[1].startswith(b"\x7fipc")):
             return stock(*items)
         met_a_handle = True

@@ -22,7 +22,7 @@ PyMODINIT_FUNC PyInit_torch_ipcrc_native() { return PyModule_Create(&module); }
 class Project:
     def __init__(self, folder):
         self.sources, self.cache = folder / "my sources", folder / "my cache"
-        (self.sources / "torch").mkdir(parents=True)
+        (self.sources / "torch/python").mkdir(parents=True)
         self.write("first")
         # A compiler that logs its links, and that hangs while a file exists.
         self.links, self.hang, self.compiler = folder / "links", folder / "hang", folder / "c++"
@@ -36,7 +36,7 @@ class Project:
         self.compiler.chmod(0o755)
 
     def write(self, doc):
-        (self.sources / "torch/bindings.cpp").write_text(TINY_MODULE % doc)
+        (self.sources / "torch/python/bindings.cpp").write_text(TINY_MODULE % doc)
 
     def source(self, **environment):
         changes = {

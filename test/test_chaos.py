@@ -17,4 +17,4 @@ def test_no_wrong_byte_leak_or_hang_among_eight_processes(device):
 def test_the_faults_that_these_tests_must_catch_still_apply():
     tool = runpy.run_path(str(ROOT / "tools/break_rules.py"))
     for fault in tool["FAULTS"].values():
-        assert tool["broken_text"](fault) != (ROOT / "csrc/share" / fault.file).read_text()
+        assert tool["broken_text"](fault) != (ROOT / "csrc/ipc" / fault.file).read_text()

@@ -28,7 +28,7 @@ FORWARDS = "  const bool forwarded = take_forwards();\n"
 SUSPECTS = "  const size_t suspects_before = suspects_.size();\n"
 FAULTS = {
     "open: check the generation before marking": Fault(
-        "account.cpp",
+        "holder/account.cpp",
         {
             "    records->table.mark(hold.slot);\n": "",
             "  // Our mark keeps": "  if (is_new && records) records->table.mark(hold.slot);\n  //",
@@ -39,7 +39,7 @@ FAULTS = {
         {"  Driver* home = nullptr;": "holder.spend(messages, deadline); Driver* home{};"},
     ),
     "retire: ignore a veto": Fault(
-        "ledger.h",
+        "wire/ledger.h",
         {
             "return word(slot).compare_exchange_strong(expected, open(generation + 1));": (
                 "return word(slot).store(open(generation + 1)), expected != 0;"
@@ -47,45 +47,45 @@ FAULTS = {
         },
     ),
     "retire: read the marks only before closing": Fault(
-        "owner.cpp", {MARKED: "  const bool marked = false;\n"}
+        "owner/owner.cpp", {MARKED: "  const bool marked = false;\n"}
     ),
     "retire: take the forwards before reading the marks": Fault(
-        "owner.cpp", {MARKED + "  take_forwards();\n": "  take_forwards();\n" + MARKED}
+        "owner/owner.cpp", {MARKED + "  take_forwards();\n": "  take_forwards();\n" + MARKED}
     ),
     "spend: take the forwards before the spends": Fault(
-        "owner.cpp", {FORWARDS: "", SUSPECTS: SUSPECTS + FORWARDS}
+        "owner/owner.cpp", {FORWARDS: "", SUSPECTS: SUSPECTS + FORWARDS}
     ),
     "release: ring before unmarking": Fault(
-        "ledger.h",
+        "wire/ledger.h",
         {
             "    marks(slot).fetch_and(~bit(slot));\n": "",
             "dirty.store(1);": "dirty.store(1); marks(slot).fetch_and(~bit(slot));",
         },
     ),
     "death: forget the table unread": Fault(
-        "owner.cpp", {"  // Only now are their tables final.\n  read_tables();\n": ""}
+        "owner/owner.cpp", {"  // Only now are their tables final.\n  read_tables();\n": ""}
     ),
     "death: do not look at limbo again": Fault(
-        "owner.cpp", {"unmarking and ringing.\n  suspect_all();": ""}
+        "owner/owner.cpp", {"unmarking and ringing.\n  suspect_all();": ""}
     ),
     "release: do not wait for the streams": Fault(
-        "holder.cpp",
+        "holder/holder.cpp",
         {"if (fence.passed()) return": "if (&hold.account != nullptr) return"},
         "core_tests",
     ),
     "chaos: ignore the marks": Fault(
-        "owner.cpp",
+        "owner/owner.cpp",
         {"return holder->table.marked(slot); });": "return !holder && slot; });"},
         "chaos",
     ),
     "chaos: drop a forward's credit": Fault(
-        "owner.cpp", {"|| forward.reads == 0": "|| true"}, "chaos"
+        "owner/owner.cpp", {"|| forward.reads == 0": "|| true"}, "chaos"
     ),
 }
 
 
 def broken_text(fault: Fault) -> str:
-    text = (ROOT / "csrc/share" / fault.file).read_text()
+    text = (ROOT / "csrc/ipc" / fault.file).read_text()
     for old, new in fault.changes.items():
         if text.count(old) != 1:
             raise ValueError(f"{fault.file} has {old!r} {text.count(old)} times. Update the fault.")
@@ -122,10 +122,10 @@ def main() -> None:
 
     missed = 0
     for name, fault in faults.items():
-        path = COPY / "csrc/share" / fault.file
+        path = COPY / "csrc/ipc" / fault.file
         path.write_text(broken_text(fault))
         unnoticed = passes(fault.test)
-        shutil.copy(ROOT / "csrc/share" / fault.file, path)
+        shutil.copy(ROOT / "csrc/ipc" / fault.file, path)
         print(f"{'MISSED' if unnoticed else 'caught'} by {fault.test}: {name}", flush=True)
         missed += unnoticed
     raise SystemExit(missed > 0)

@@ -21,7 +21,7 @@ struct Step {
 
 class Replay final : Hooks {
  public:
-  explicit Replay(ExtentPolicy policy) : heap_(driver_, policy, marks_, journal_, *this) {}
+  explicit Replay(ExtentPolicy policy) : heap_(driver_, policy, fences_, journal_, *this) {}
 
   // A trace does not say how far the GPU had got. So each stream runs only every `lag` allocations.
   void run(const std::vector<Step>& steps, size_t lag) {
@@ -50,7 +50,7 @@ class Replay final : Hooks {
   std::string describe_limbo(const Driver&) override { return {}; }
 
   TestDriver driver_{1024 * kGiB};
-  Marks marks_;
+  StreamFences fences_;
   Journal journal_;
   Heap heap_;
 };

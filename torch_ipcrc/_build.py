@@ -24,16 +24,17 @@ from . import _toolchain
 from ._settings import settings
 
 MODULE_NAME = "torch_ipcrc_native"
-# Parsing headers is most of a compile, so the files that match each of these patterns, and no
+# Parsing headers is most of a compile, so the files under each group of folders, and under no
 # earlier one, are compiled as one. The slowest come first: the bindings need pybind11 and ATen.
 UNITS = {
-    "bindings": "torch/*bindings.cpp",
-    **{
-        layer: f"{layer}/*.cpp"
-        for layer in ("share", "torch", "heap", "driver", "pinned", "window")
-    },
+    "bindings": ("torch/python/",),
+    "ipc": ("ipc/",),
+    "torch": ("torch/",),
+    "heap": ("heap/", "memory/"),
+    "driver": ("driver/", "os/"),
+    "runtime": ("",),
 }
-CUDA_ONLY = ("cuda_*", "stock_relay.*", "pinned/*")
+CUDA_ONLY = ("cuda_*", "torch/allocator/*")
 
 
 def source_folder() -> Path:
@@ -112,13 +113,17 @@ def _library_for(sources: Path) -> Path:
     return cache_folder() / _key(sources) / f"{compiler[:12]}.so"
 
 
+def _files(sources: Path, pattern: str) -> list[str]:
+    return [path.relative_to(sources).as_posix() for path in sources.rglob(pattern)]
+
+
 def _key(sources: Path) -> str:
     digest = hashlib.sha256(Path(__file__).read_bytes())
     abi = importlib.machinery.EXTENSION_SUFFIXES[0]
     builds = (torch.__version__, torch.version.git_version, torch.version.cuda, abi)
     digest.update(repr((builds, settings().cxxflags)).encode())
-    for path in sorted([*sources.glob("*/*.h"), *sources.glob("*/*.cpp")]):
-        digest.update(f"\0{path.parent.name}/{path.name}\0".encode() + path.read_bytes())
+    for name in sorted([*_files(sources, "*.h"), *_files(sources, "*.cpp")]):
+        digest.update(f"\0{name}\0".encode() + (sources / name).read_bytes())
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}"
 
 
@@ -158,13 +163,13 @@ def _only_builder(folder: Path) -> Iterator[Path]:
 
 def _write_units(sources: Path, scratch: Path) -> list[Path]:
     skipped = () if torch.version.cuda else CUDA_ONLY
-    left = {path for path in sources.glob("*/*.cpp") if not any(map(path.match, skipped))}
+    left = {name for name in _files(sources, "*.cpp") if not any(map(Path(name).match, skipped))}
     units = []
-    for name, pattern in UNITS.items():
-        if files := sorted(path for path in left if path.match(pattern)):
-            left.difference_update(files)
-            units.append(scratch / f"{name}.cpp")
-            units[-1].write_text("".join(f'#include "{f.parent.name}/{f.name}"\n' for f in files))
+    for unit, folders in UNITS.items():
+        if names := sorted(name for name in left if name.startswith(folders)):
+            left.difference_update(names)
+            units.append(scratch / f"{unit}.cpp")
+            units[-1].write_text("".join(f'#include "{name}"\n' for name in names))
     return units
 
 

@@ -34,7 +34,7 @@ def _linger() -> None:
     # A broken GPU has been reported to the program already, and nothing more will arrive from it.
     with contextlib.suppress(RuntimeError):
         wait_until(lambda: _native.unopened() == 0, _patience())
-        wait_until(_native.marks_arrived, deadline - time.monotonic())
+        wait_until(_native.fences_passed, deadline - time.monotonic())
     # A child may end with os._exit(), which skips the handler that does this.
     if parent_process() is not None:
         _native.leave_folder()

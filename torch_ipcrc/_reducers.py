@@ -27,9 +27,9 @@ from ._sharing import PEER_TIMEOUT
 _torch_ipcrc = sys.modules[__name__]
 _stock: dict[str, Callable[..., Any]] = {}
 
-# Places among the arguments of rebuild_cuda_tensor. See csrc/torch/reducer_bindings.cpp.
+# Places among the arguments of rebuild_cuda_tensor. See csrc/torch/python/reducer_bindings.cpp.
 _CLASS, _DTYPE, _DEVICE, _HANDLE, _REQUIRES_GRAD, _LAZY_BITS, _ITEMS = 0, 5, 6, 7, 10, 12, 15
-# The lazy bits, as in csrc/share/ticket.h.
+# The lazy bits, as in csrc/ipc/wire/ticket.h.
 _CONJUGATE, _NEGATIVE = 4, 8
 _QUANTIZED = torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4
 

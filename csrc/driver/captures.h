@@ -6,15 +6,14 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "driver/streams.h"
-#include "driver/thread_ref.h"
+#include "os/mutex.h"
+#include "os/thread_ref.h"
 
 namespace ipcrc {
 
@@ -104,8 +103,8 @@ class Captures {
   Driver& driver_;
   std::atomic<bool> seen_foreign_ = false;
 
-  mutable std::mutex mutex_;
-  std::condition_variable resumed_;
+  mutable Mutex<LockRank::kCaptures> mutex_;
+  Condition resumed_;
   std::vector<Capture> announced_;
   size_t pauses_ = 0;
   size_t announcing_ = 0;

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "driver/cuda_api.h"
+#include "os/mutex.h"
 
 namespace ipcrc {
 namespace {
@@ -291,7 +292,7 @@ class CudaDriver final : public Driver, private Streams {
 
   void write_word(StreamHandle stream, Address word, uint64_t value) override {
     const Scope scope(*this);
-    api_.check(api_.cuStreamWriteValue64(native(stream), word, value, 0), "mark a stream");
+    api_.check(api_.cuStreamWriteValue64(native(stream), word, value, 0), "fence a stream");
   }
 
   void wait_word(StreamHandle stream, Address word, uint64_t value) override {
@@ -372,7 +373,7 @@ class CudaDriver final : public Driver, private Streams {
   // NCCL needs a fabric handle for memory that other nodes reach over NVLink. A GPU may have them
   // and still refuse one, as it does without an IMEX channel. Relaxed: it orders nothing.
   std::atomic<bool> with_fabric_;
-  std::recursive_mutex block_to_free_mutex_;
+  RecursiveMutex<LockRank::kLeaf> block_to_free_mutex_;
   CUdeviceptr block_to_free_ = 0;
   std::once_flag context_once_;
   CUcontext context_ = nullptr;

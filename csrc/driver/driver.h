@@ -2,15 +2,15 @@
 #pragma once
 
 #include <array>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "driver/captures.h"
-#include "driver/descriptor.h"
 #include "driver/streams.h"
+#include "os/descriptor.h"
+#include "os/mutex.h"
 
 namespace ipcrc {
 
@@ -80,7 +80,7 @@ class Driver {
   const Uuid uuid_;
   Captures captures_{*this};
 
-  std::mutex grants_mutex_;
+  LeafMutex grants_mutex_;
   std::vector<Driver*> peers_;
   std::set<Range> granted_;
 };

@@ -5,7 +5,7 @@
 
 #include <stdexcept>
 
-#include "driver/shared_memory.h"
+#include "os/shared_memory.h"
 
 namespace ipcrc {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "driver/units.h"
+#include "os/units.h"
 
 namespace ipcrc {
 

@@ -5,41 +5,44 @@
 #include <map>
 #include <vector>
 
-#include "driver/marks.h"
+#include "driver/stream_fences.h"
 
 namespace ipcrc {
 
 // One point in the order of several streams.
-class Fence {
+class FenceSet {
  public:
-  // Marks each stream. During a capture that is put off: any stream may join it at any moment, and
-  // the mark would become a node of its graph.
-  void add(Marks& marks, const StreamSet& streams) {
+  // StreamFences each stream. During a capture that is put off: any stream may join it at any
+  // moment, and the fence would become a node of its graph.
+  void add(StreamFences& fences, const StreamSet& streams) {
     for (const Stream stream : streams) {
       const Captures::Pause pause = stream.driver->captures().try_pause();
-      note(marks, stream, pause ? marks.mark(stream) : std::nullopt);
+      note(fences, stream, pause ? fences.record(stream) : std::nullopt);
     }
   }
 
-  // Marks a stream that exists now and may not after a capture, unless it is capturing itself.
-  void add_at_once(Marks& marks, Stream stream) { note(marks, stream, marks.mark(stream)); }
+  // StreamFences a stream that exists now and may not after a capture, unless it is capturing
+  // itself.
+  void add_at_once(StreamFences& fences, Stream stream) {
+    note(fences, stream, fences.record(stream));
+  }
 
-  bool passed() const { return marks_.empty() && put_off_.empty(); }
+  bool passed() const { return fences_.empty() && put_off_.empty(); }
 
  private:
   template <class>
   friend class Waitlist;
 
-  void note(const Marks& marks, Stream stream, std::optional<Mark> mark) {
-    if (!mark) {
+  void note(const StreamFences& fences, Stream stream, std::optional<StreamFence> fence) {
+    if (!fence) {
       put_off_.add(stream);
-    } else if (!marks.arrived(*mark)) {
-      marks_.push_back(*mark);
+    } else if (!fences.passed(*fence)) {
+      fences_.push_back(*fence);
     }
   }
-  void retry(Marks& marks) { add(marks, std::exchange(put_off_, {})); }
+  void retry(StreamFences& fences) { add(fences, std::exchange(put_off_, {})); }
 
-  std::vector<Mark> marks_;
+  std::vector<StreamFence> fences_;
   StreamSet put_off_;
 };
 
@@ -47,22 +50,22 @@ class Fence {
 template <class Item>
 class Waitlist {
  public:
-  explicit Waitlist(Marks& marks) : marks_(marks) {}
+  explicit Waitlist(StreamFences& fences) : fences_(fences) {}
 
   // Whether a later take_passed() could give anything, before any capture ends.
-  bool needs_polling() const { return !by_mark_.empty(); }
+  bool needs_polling() const { return !by_fence_.empty(); }
   bool has_put_off() const { return !put_off_.empty(); }
 
-  // Only the program's own threads may call these two. They may mark a stream, and a background
+  // Only the program's own threads may call these two. They may fence a stream, and a background
   // thread could lose a race with a foreign capture that begins on it.
 
-  void add(Item item, Fence fence) {
+  void add(Item item, FenceSet fence) {
     // The capture may have ended, and resume_after_capture() have run, since the fence was made.
-    fence.retry(marks_);
+    fence.retry(fences_);
     file({std::move(item), std::move(fence)});
   }
 
-  // Marks the streams that were put off.
+  // StreamFences the streams that were put off.
   void resume_after_capture() {
     for (Entry& entry : std::exchange(put_off_, {})) {
       add(std::move(entry.item), std::move(entry.fence));
@@ -72,17 +75,18 @@ class Waitlist {
   // Removes each item whose streams have all passed its fence, and hands it to `take`.
   template <class Take>
   void take_passed(Take take) {
-    if (by_mark_.empty()) return;
-    marks_.advance();
-    auto next = by_mark_.begin();
-    while (next != by_mark_.end()) {
-      if (!marks_.arrived(next->first)) {
-        next = by_mark_.lower_bound({next->first.counter + 1, 0});
+    if (by_fence_.empty()) return;
+    fences_.advance();
+    auto next = by_fence_.begin();
+    while (next != by_fence_.end()) {
+      if (!fences_.passed(next->first)) {
+        next = by_fence_.lower_bound({next->first.counter + 1, 0});
         continue;
       }
       Entry entry = std::move(next->second);
-      next = by_mark_.erase(next);
-      std::erase_if(entry.fence.marks_, [this](Mark mark) { return marks_.arrived(mark); });
+      next = by_fence_.erase(next);
+      std::erase_if(entry.fence.fences_,
+                    [this](StreamFence fence) { return fences_.passed(fence); });
       if (entry.fence.passed()) {
         take(std::move(entry.item));
       } else {
@@ -94,22 +98,22 @@ class Waitlist {
  private:
   struct Entry {
     Item item;
-    Fence fence;
+    FenceSet fence;
   };
 
   void file(Entry entry) {
     if (!entry.fence.put_off_.empty()) return put_off_.push_back(std::move(entry));
-    Mark first;
-    if (!entry.fence.marks_.empty()) {
-      first = entry.fence.marks_.back();
-      entry.fence.marks_.pop_back();
+    StreamFence first;
+    if (!entry.fence.fences_.empty()) {
+      first = entry.fence.fences_.back();
+      entry.fence.fences_.pop_back();
     }
-    by_mark_.emplace(first, std::move(entry));
+    by_fence_.emplace(first, std::move(entry));
   }
 
-  Marks& marks_;
-  // Each entry is filed under one of its marks, and moves on to the next when that arrives.
-  std::multimap<Mark, Entry> by_mark_;
+  StreamFences& fences_;
+  // Each entry is filed under one of its fences, and moves on to the next when that arrives.
+  std::multimap<StreamFence, Entry> by_fence_;
   std::vector<Entry> put_off_;
 };
 

@@ -13,7 +13,7 @@
 
 #include <span>
 
-#include "driver/marks.h"
+#include "driver/stream_fences.h"
 #include "heap/journal.h"
 #include "heap/pool.h"
 #include "heap/statistics.h"
@@ -25,7 +25,7 @@ namespace ipcrc {
 struct HeapParts {
   Supply& supply;
   Statistics& statistics;
-  Marks& marks;
+  StreamFences& fences;
   Journal& journal;
 };
 

@@ -18,8 +18,9 @@ StreamPools* find_stream(StreamPools* pools, StreamHandle stream) {
 
 }  // namespace
 
-Heap::Heap(Driver& driver, ExtentPolicy policy, Marks& marks, Journal& journal, Hooks& hooks)
-    : marks_(marks),
+Heap::Heap(Driver& driver, ExtentPolicy policy, StreamFences& fences, Journal& journal,
+           Hooks& hooks)
+    : fences_(fences),
       journal_(journal),
       hooks_(hooks),
       supply_(driver, policy),
@@ -130,7 +131,7 @@ StreamPools& Heap::add_stream(StreamHandle handle, std::atomic<StreamPools*>& bu
   if (StreamPools* pools = find_stream(first, handle)) return *pools;
   // Room first: the statistics keep a pointer to whatever is constructed.
   streams_.reserve(streams_.size() + 1);
-  const HeapParts parts{supply_, statistics_, marks_, journal_};
+  const HeapParts parts{supply_, statistics_, fences_, journal_};
   StreamPools& pools = *streams_.emplace_back(
       std::make_unique<StreamPools>(*this, parts, Stream{&driver(), handle}));
   pools.next = first;

@@ -5,12 +5,13 @@
 #include "heap/out_of_memory.h"
 #include "heap/private_pools.h"
 #include "heap/stream_pools.h"
+#include "os/mutex.h"
 
 namespace ipcrc {
 
 class Heap {
  public:
-  Heap(Driver& driver, ExtentPolicy policy, Marks& marks, Journal& journal, Hooks& hooks);
+  Heap(Driver& driver, ExtentPolicy policy, StreamFences& fences, Journal& journal, Hooks& hooks);
 
   Driver& driver() const { return supply_.driver(); }
   Supply& supply() { return supply_; }
@@ -83,18 +84,18 @@ class Heap {
   void synchronize();
   [[noreturn]] void fail(size_t bytes);
 
-  Marks& marks_;
+  StreamFences& fences_;
   Journal& journal_;
   Hooks& hooks_;
   Supply supply_;
   Statistics statistics_;
   PrivatePools private_pools_;
   // Held while extents are released, so that nobody fails while memory is on its way back.
-  std::mutex releasing_mutex_;
+  Mutex<LockRank::kReleasing> releasing_mutex_;
 
   // Streams are only ever added, so finding one takes no lock.
   std::array<std::atomic<StreamPools*>, 1 << kBucketBits> buckets_{};
-  std::mutex streams_mutex_;
+  Mutex<LockRank::kStreamPools> streams_mutex_;
   std::vector<std::unique_ptr<StreamPools>> streams_;
 };
 

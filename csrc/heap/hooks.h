@@ -4,7 +4,7 @@
 #include <span>
 
 #include "heap/block.h"
-#include "heap/extent.h"
+#include "memory/extent.h"
 
 namespace ipcrc {
 

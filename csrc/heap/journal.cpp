@@ -1,6 +1,6 @@
 #include "heap/journal.h"
 
-#include "driver/report.h"
+#include "os/report.h"
 
 namespace ipcrc {
 

@@ -7,10 +7,10 @@
 #include <atomic>
 #include <deque>
 #include <memory>
-#include <mutex>
 
 #include "driver/driver.h"
 #include "heap/pool_id.h"
+#include "os/mutex.h"
 
 namespace ipcrc {
 
@@ -82,8 +82,8 @@ class Journal {
   std::atomic<Tracer*> tracer_ = nullptr;
   std::atomic<bool> has_tracker_ = false;
   // Recursive, since a tracker may allocate.
-  std::recursive_mutex handing_over_;
-  std::mutex mutex_;
+  RecursiveMutex<LockRank::kTracing> handing_over_;
+  LeafMutex mutex_;
   std::deque<std::pair<Tracer*, TraceEvent>> events_;
 };
 

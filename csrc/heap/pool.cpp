@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "heap/range_map.h"
+#include "memory/range_map.h"
 
 namespace ipcrc {
 namespace {
@@ -21,7 +21,7 @@ size_t free_size(const Block* block) {
 [[gnu::flatten]] Block* Pool::carve(Block* free, size_t size) {
   if (free == nullptr) return nullptr;
   // All that can throw comes before the first change.
-  keep_spare_record();
+  keep_unused_record();
   index_.make_room();
   free_.remove(*free);
   if (free->size > size && !spec_.traits.no_split) free_.insert(split(*free, size));
@@ -76,12 +76,12 @@ Block* Pool::take_from(Block& free, Range range) {
 // Takes `range` out of the free lists, as a block of its own.
 Block& Pool::cut_out(Block& free, Range range) {
   Block* block = &free;
-  keep_spare_record();
+  keep_unused_record();
   free_.remove(free);
   if (range.start > free.address) {
     block = &split(free, range.start - free.address);
     free_.insert(free);
-    keep_spare_record();
+    keep_unused_record();
   }
   if (block->size > range.size) free_.insert(split(*block, range.size));
   return *block;
@@ -156,14 +156,14 @@ Block* Pool::add_extent(Block& hole, std::shared_ptr<Extent> extent) {
   reserved_ += range.size;
   Block* block = &hole;
   if (range.start > hole.address) {
-    keep_spare_record();
+    keep_unused_record();
     block = &split(hole, range.start - hole.address);
   } else {
     holes_.erase(hole.address);
   }
   Block* rest = nullptr;
   if (block->size > range.size) {
-    keep_spare_record();
+    keep_unused_record();
     rest = holes_[range.end()] = &split(*block, range.size);
   }
   make_free(*block);
@@ -212,7 +212,7 @@ void Pool::cancel_departure(Departure departure) {
 
 // Cuts `block` down to `size`, and returns the rest in the same state. Needs a spare record.
 Block& Pool::split(Block& block, size_t size) {
-  Block& rest = *std::exchange(spare_records_, spare_records_->next);
+  Block& rest = *std::exchange(unused_records_, unused_records_->next);
   rest.address = block.address + size;
   rest.size = block.size - size;
   rest.state = block.state;
@@ -229,7 +229,7 @@ void Pool::absorb_next(Block& block) {
   block.size += next.size;
   block.after = next.after;
   if (block.after != nullptr) block.after->before = &block;
-  next.next = std::exchange(spare_records_, &next);
+  next.next = std::exchange(unused_records_, &next);
 }
 
 void Pool::make_free(Block& block) {
@@ -260,9 +260,9 @@ void Pool::make_hole(Block& block) {
   }
 }
 
-[[gnu::noinline]] void Pool::add_spare_record() {
-  spare_records_ = &records_.emplace_back();
-  spare_records_->pool = this;
+[[gnu::noinline]] void Pool::add_unused_record() {
+  unused_records_ = &records_.emplace_back();
+  unused_records_->pool = this;
 }
 
 void Pool::validate() const {

@@ -6,11 +6,11 @@
 #include <map>
 #include <vector>
 
-#include "heap/arena.h"
 #include "heap/block_index.h"
-#include "heap/extent.h"
 #include "heap/free_lists.h"
 #include "heap/pool_id.h"
+#include "memory/arena.h"
+#include "memory/extent.h"
 
 namespace ipcrc {
 
@@ -106,10 +106,10 @@ class Pool {
   void absorb_next(Block& block);
   void make_free(Block& block);
   void make_hole(Block& block);
-  void keep_spare_record() {
-    if (spare_records_ == nullptr) add_spare_record();
+  void keep_unused_record() {
+    if (unused_records_ == nullptr) add_unused_record();
   }
-  void add_spare_record();
+  void add_unused_record();
   Block* add_arena(Driver& driver, size_t size);
 
   StreamPools* const parent_;
@@ -118,7 +118,7 @@ class Pool {
 
   FreeLists free_;
   BlockIndex index_;
-  Block* spare_records_ = nullptr;
+  Block* unused_records_ = nullptr;
   std::deque<Block> records_;
 
   size_t reserved_ = 0;

@@ -5,12 +5,12 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <vector>
 
 #include "driver/driver.h"
 #include "heap/pool_id.h"
+#include "os/mutex.h"
 
 namespace ipcrc {
 
@@ -84,7 +84,7 @@ class PrivatePools {
   Streams* const streams_;
   Captures& captures_;
 
-  mutable std::mutex mutex_;
+  mutable Mutex<LockRank::kPrivatePools> mutex_;
   std::map<PoolId, Entry> pools_;
   std::multiset<PoolId> failed_captures_;
   // Replaced and never changed, so that the filters run with no lock held.

@@ -12,10 +12,10 @@
 #include <array>
 #include <atomic>
 #include <map>
-#include <mutex>
 #include <vector>
 
 #include "heap/pool_id.h"
+#include "os/mutex.h"
 
 namespace ipcrc {
 
@@ -160,7 +160,7 @@ class Statistics {
   bool borrow(size_t cell, Tally::Cell& own);
   void settle(size_t cell, Tally::Cell& own);
 
-  std::mutex mutex_;
+  LeafMutex mutex_;
   std::vector<Tally*> tallies_;
   // The count that last found no room under the peak, unless a later settlement has found some.
   std::array<Tally::Cell*, kCells> last_short_{};

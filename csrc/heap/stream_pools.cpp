@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "heap/range_map.h"
+#include "memory/range_map.h"
 
 namespace ipcrc {
 namespace {
@@ -19,7 +19,7 @@ StreamPools::StreamPools(Heap& heap, HeapParts parts, Stream stream)
       parts_(parts),
       stream_(stream),
       default_pools_{&make_pool({}, SizeClass::kSmall), &make_pool({}, SizeClass::kLarge)},
-      waiting_(parts.marks),
+      waiting_(parts.fences),
       growth_(parts, stream, tally_, default_pools_) {
   parts.statistics.enroll(tally_);
 }
@@ -120,13 +120,13 @@ Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
   return freed;
 }
 
-void StreamPools::drop_slowly(Block& block, std::unique_lock<StreamLock>& lock) {
+void StreamPools::drop_slowly(Block& block, std::unique_lock<Lock>& lock) {
   const StreamSet streams = std::exchange(block.extras->other_streams, {});
   // If marking fails the block waits for ever, which is safe: the device is broken or going away.
   block.awaits_streams = true;
   lock.unlock();
-  Fence fence;
-  fence.add(parts_.marks, streams);
+  FenceSet fence;
+  fence.add(parts_.fences, streams);
   lock.lock();
   waiting_.add(&block, std::move(fence));
   finish_waiting_locked();

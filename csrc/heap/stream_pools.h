@@ -87,11 +87,13 @@ class alignas(64) StreamPools {
   StreamPools* next = nullptr;
 
  private:
+  using Lock = Mutex<LockRank::kStreamPools, StreamLock>;
+
   Pool& pool_for(const PoolSpec& spec, SizeClass size_class);
   Pool& make_pool(const PoolSpec& spec, SizeClass size_class);
   Address hand_out(Block* block, const Request& request);
   void note_foreign_capture(const Block& block);
-  void drop_slowly(Block& block, std::unique_lock<StreamLock>& lock);
+  void drop_slowly(Block& block, std::unique_lock<Lock>& lock);
   void finish_waiting_locked();
   void count_unallocated(const Block& block);
   void count_inactive(Block& block);
@@ -102,7 +104,7 @@ class alignas(64) StreamPools {
   const HeapParts parts_;
   const Stream stream_;
 
-  StreamLock mutex_;
+  Lock mutex_;
   std::map<std::pair<PoolId, SizeClass>, Pool> pools_;
   const std::array<Pool*, 2> default_pools_;
   Waitlist<Block*> waiting_;

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <memory>
 
-#include "heap/extent.h"
+#include "memory/extent.h"
 
 namespace ipcrc {
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "driver/units.h"
+#include "os/units.h"
 
 namespace ipcrc {
 

@@ -8,8 +8,8 @@
 #include <cerrno>
 #include <system_error>
 
-#include "driver/background_thread.h"
-#include "pinned/memory_left.h"
+#include "os/background_thread.h"
+#include "os/memory_left.h"
 
 namespace ipcrc {
 namespace {

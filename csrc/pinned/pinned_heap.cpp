@@ -24,7 +24,7 @@ size_t pinned_extent_size(size_t block_size, size_t reserved, size_t page) {
 PinnedHeap::PinnedHeap(Driver& gpu, size_t idle_limit, PoolsOf pools_of)
     : driver_(*gpu.streams()),
       pools_of_(std::move(pools_of)),
-      waiting_(marks_),
+      waiting_(fences_),
       pools_{Pool(nullptr, {}, SizeClass::kSmall), Pool(nullptr, {}, SizeClass::kLarge)},
       devices_{&gpu},
       watch_(idle_limit),
@@ -199,18 +199,18 @@ void PinnedHeap::free(Address address) {
   // If marking fails the block waits for ever, which is safe: the device is broken or going away.
   block->awaits_streams = true;
   lock.unlock();
-  Fence fence;
+  FenceSet fence;
   StreamSet lasting;
   for (const Stream stream : used->other_streams) {
     // The stock allocator touches the stream now, and the program may destroy it right after.
-    stream.lasts ? lasting.add(stream) : fence.add_at_once(marks_, {stream.driver, stream.handle});
+    stream.lasts ? lasting.add(stream) : fence.add_at_once(fences_, {stream.driver, stream.handle});
   }
-  fence.add(marks_, lasting);
+  fence.add(fences_, lasting);
   {
     std::lock_guard waiting(waiting_mutex_);
     waiting_.add(block, std::move(fence));
   }
-  if (retire_passed()) retirer_.ring_by(Clock::now() + kRetireStep);
+  if (retire_passed()) retirer_.run_by(Clock::now() + kRetireStep);
 }
 
 bool PinnedHeap::retire_passed() {
@@ -269,7 +269,7 @@ void PinnedHeap::follow_graphs() {
   }
   std::lock_guard waiting(waiting_mutex_);
   waiting_.resume_after_capture();
-  if (waiting_.needs_polling()) retirer_.ring_by(Clock::now() + kRetireStep);
+  if (waiting_.needs_polling()) retirer_.run_by(Clock::now() + kRetireStep);
 }
 
 bool PinnedHeap::wait_for_devices(Pauses& pauses, bool in_background) {
@@ -290,7 +290,7 @@ bool PinnedHeap::wait_for_devices(Pauses& pauses, bool in_background) {
 }
 
 void PinnedHeap::note_idle() {
-  if (watch_.note(stats_.idle_bytes(), Clock::now)) trimmer_.ring_by(watch_.due());
+  if (watch_.note(stats_.idle_bytes(), Clock::now)) trimmer_.run_by(watch_.due());
 }
 
 std::optional<Pool::FreeExtent> PinnedHeap::largest_free_extent() {
@@ -378,7 +378,7 @@ void PinnedHeap::reset_accumulated() {
 }
 
 void PinnedHeap::stop_threads() {
-  for (Alarm* thread : {&retirer_, &trimmer_}) thread->stop(Alarm::kPatienceAtExit);
+  for (TimerThread* thread : {&retirer_, &trimmer_}) thread->stop(TimerThread::kPatienceAtExit);
 }
 
 void PinnedHeap::validate() {

@@ -6,10 +6,10 @@
 
 #include <set>
 
-#include "driver/alarm.h"
 #include "driver/waitlist.h"
 #include "heap/pool.h"
 #include "heap/private_pools.h"
+#include "os/timer_thread.h"
 #include "pinned/idle_watch.h"
 #include "pinned/pinned_driver.h"
 #include "pinned/pinned_stats.h"
@@ -110,7 +110,7 @@ class PinnedHeap {
 
   PinnedDriver driver_;
   const PoolsOf pools_of_;
-  Marks marks_;
+  StreamFences fences_;
 
   // Held while extents are released, so that nobody fails while memory is on its way back.
   std::mutex trimming_mutex_;
@@ -133,8 +133,8 @@ class PinnedHeap {
   PinnedStats stats_;
 
   // Last, so that their threads end first. They are two because trimming waits for the devices.
-  Alarm trimmer_;
-  Alarm retirer_;
+  TimerThread trimmer_;
+  TimerThread retirer_;
 };
 
 }  // namespace ipcrc

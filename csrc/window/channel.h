@@ -11,7 +11,7 @@
 //            waiting = 0, bell = 0, fence, bell = 1 if sent > turn + 1 or broken
 #pragma once
 
-#include "driver/words.h"
+#include "driver/mapped_counters.h"
 
 namespace ipcrc {
 

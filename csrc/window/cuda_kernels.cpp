@@ -3,6 +3,7 @@
 #include <map>
 
 #include "driver/cuda_api.h"
+#include "os/mutex.h"
 
 namespace ipcrc {
 namespace {
@@ -93,7 +94,7 @@ class CudaKernels final : public Kernels {
 }  // namespace
 
 Kernels& cuda_kernels(int device_index) {
-  static std::mutex mutex;
+  static LeafMutex mutex;
   static auto* const all = new std::map<int, CudaKernels>;
   std::lock_guard lock(mutex);
   return (*all)[device_index];

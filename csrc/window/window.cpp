@@ -1,6 +1,6 @@
 #include "window/window.h"
 
-#include "driver/report.h"
+#include "os/report.h"
 
 namespace ipcrc {
 namespace {
@@ -11,7 +11,7 @@ constexpr char kOfferKind = 'W';
 
 }  // namespace
 
-Window::Window(Node& node, Board& board, const Spec& spec)
+Window::Window(Node& node, ChannelTable& board, const Spec& spec)
     : node_(node), board_(board), spec_(spec), ranks_(spec.size) {
   const Node::Outgoing outgoing{spec.buffer, &spec.driver};
   if (spec.buffer.size > 0) {
@@ -37,13 +37,13 @@ Window::~Window() {
     Rank& rank = ranks_[i];
     if (rank.to.on_host) rank.to->key.store(0);
     board_.give_back(channels_[i], rank.records);
-    if (rank.lease) Lease::undo(std::move(rank.lease));
+    if (rank.lease) HoldRef::undo(std::move(rank.lease));
   }
   if (kept_pool_ != kDefaultPool) node_.heap(spec_.driver).private_pools().release(kept_pool_);
 }
 
 std::string Window::offer() const {
-  Sealer to(kOfferKind);
+  EnvelopeWriter to(kOfferKind);
   to.add(node_.endpoint().self).add(key_).add(static_cast<uint64_t>(spec_.owning));
   for (const uint32_t channel : channels_) to.add(channel);
   if (message_) message_->write(to);
@@ -52,7 +52,7 @@ std::string Window::offer() const {
 
 void Window::connect(uint32_t index, std::string_view offer, Duration timeout) {
   Rank& rank = ranks_.at(index);
-  Unsealer from(offer, kOfferKind);
+  EnvelopeReader from(offer, kOfferKind);
   rank.peer = from.take<Peer>();
   uint64_t key = from.take<uint64_t>();
   const bool owning = from.take<uint64_t>() != 0;
@@ -87,11 +87,11 @@ void Window::open_buffer(Rank& rank, Message message, bool owning, Duration time
   // No device has this number, so the block is opened for ours.
   message.delivery.device_index = INT32_MIN;
   const Stream stream = node_.platform().current_stream(spec_.driver);
-  if (!rank.records || is_capturing(stream)) message.delivery.marks.clear();
-  std::unique_ptr<Lease> lease =
+  if (!rank.records || is_capturing(stream)) message.delivery.fences.clear();
+  std::unique_ptr<HoldRef> lease =
       std::move(node_.open({&message, 1}, timeout, spec_.driver.index())[0]);
   if (owning) {
-    message.delivery.marks.clear();
+    message.delivery.fences.clear();
     rank.message = message;
     rank.buffer = lease->bytes();
     rank.lease = std::move(lease);
@@ -101,7 +101,7 @@ void Window::open_buffer(Rank& rank, Message message, bool owning, Duration time
   rank.buffer = lease->bytes();
   if (!rank.cover.empty()) rank.buffer.start = rank.cover[0]->to_local(message.storage.start);
   // A drop would wait for the end of a capture, and the block could not be reused in it.
-  Lease::undo(std::move(lease));
+  HoldRef::undo(std::move(lease));
 }
 
 void Window::finish_connecting() {
@@ -205,7 +205,7 @@ Range Window::buffer_of(int64_t index) {
   return buffer;
 }
 
-std::unique_ptr<Lease> Window::lease_of(int64_t index) {
+std::unique_ptr<HoldRef> Window::lease_of(int64_t index) {
   const std::optional<Message>& message = usable(index).message;
   if (!message) return nullptr;
   // It is mapped already, so this asks nobody.
@@ -223,11 +223,11 @@ void Window::unpin() {
   std::unique_lock lock(mutex_);
   const StreamSet streams = used_streams_;
   lock.unlock();
-  std::vector<Mark> marks;
+  std::vector<StreamFence> fences;
   for (const Stream stream : streams) {
-    const std::optional<Mark> mark = node_.marks().mark(stream);
-    if (mark) {
-      marks.push_back(*mark);
+    const std::optional<StreamFence> fence = node_.fences().record(stream);
+    if (fence) {
+      fences.push_back(*fence);
     } else if (stream.lasts) {
       spec_.driver.streams()->keep_in_graph(stream.handle, graph_token_);
     } else if (!is_capturing(node_.platform().current_stream(spec_.driver))) {
@@ -236,15 +236,16 @@ void Window::unpin() {
     }
   }
   lock.lock();
-  std::erase_if(last_uses_, [this](Mark mark) { return node_.marks().arrived(mark); });
-  last_uses_.insert(last_uses_.end(), marks.begin(), marks.end());
+  std::erase_if(last_uses_, [this](StreamFence fence) { return node_.fences().passed(fence); });
+  last_uses_.insert(last_uses_.end(), fences.begin(), fences.end());
   --pins_;
 }
 
 bool Window::is_done() {
   std::lock_guard lock(mutex_);
-  return pins_ == 0 && !in_graphs() &&
-         std::ranges::all_of(last_uses_, [this](Mark mark) { return node_.marks().arrived(mark); });
+  return pins_ == 0 && !in_graphs() && std::ranges::all_of(last_uses_, [this](StreamFence fence) {
+           return node_.fences().passed(fence);
+         });
 }
 
 void Window::watch_ranks(Duration patience) {

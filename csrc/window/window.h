@@ -2,9 +2,10 @@
 // docs/windows.md says how it behaves. It is set up by one thread, and is thread-safe after that.
 #pragma once
 
-#include "share/imports.h"
-#include "share/node.h"
-#include "window/board.h"
+#include "ipc/holder/imports.h"
+#include "ipc/node.h"
+#include "os/mutex.h"
+#include "window/channel_table.h"
 
 namespace ipcrc {
 
@@ -21,7 +22,7 @@ class Window {
     uint32_t size;
   };
 
-  Window(Node& node, Board& board, const Spec& spec);
+  Window(Node& node, ChannelTable& board, const Spec& spec);
   // May run on any thread, once is_done().
   ~Window();
 
@@ -39,11 +40,11 @@ class Window {
   // For the program's own use, which must be between a pin() and an unpin().
   Range buffer_of(int64_t rank);
   // The same as an ordinary lease, or null if that rank's window is not owning.
-  std::unique_ptr<Lease> lease_of(int64_t rank);
+  std::unique_ptr<HoldRef> lease_of(int64_t rank);
 
   Driver& driver() const { return spec_.driver; }
 
-  // A new window has one pin. Only the program's own threads may unpin, since that marks streams.
+  // A new window has one pin. Only the program's own threads may unpin, since that fences streams.
   void pin();
   void unpin();
   bool in_graphs() const { return graph_token_.use_count() > 1; }
@@ -63,8 +64,8 @@ class Window {
     std::string fault;
     // An owning rank's buffer is kept by the first two, and any other's by the third.
     std::optional<Message> message;
-    std::unique_ptr<Lease> lease;
-    Cover cover;
+    std::unique_ptr<HoldRef> lease;
+    ImportList cover;
 
     // These change after the setting up, under the lock.
     bool abandonment_reported = false;
@@ -79,7 +80,7 @@ class Window {
   StreamHandle use_current_stream();
 
   Node& node_;
-  Board& board_;
+  ChannelTable& board_;
   const Spec spec_;
   const uint64_t key_ = Peer::random().name << 1 | 2;
   std::optional<Message> message_;
@@ -89,10 +90,10 @@ class Window {
   PoolId kept_pool_ = kDefaultPool;
   const std::shared_ptr<void> graph_token_ = std::make_shared<char>();
 
-  std::mutex mutex_;
+  Mutex<LockRank::kWindow> mutex_;
   size_t pins_ = 1;
   StreamSet used_streams_;
-  std::vector<Mark> last_uses_;
+  std::vector<StreamFence> last_uses_;
 };
 
 }  // namespace ipcrc

@@ -1,6 +1,6 @@
 #include "window/windows.h"
 
-#include "driver/report.h"
+#include "os/report.h"
 
 namespace ipcrc {
 namespace {
@@ -18,7 +18,7 @@ int64_t Windows::add(const Window::Spec& spec) {
   release_done();
   auto window = std::make_shared<Window>(node_, board_, spec);
   std::lock_guard lock(mutex_);
-  watcher_.ring_by(Clock::now() + kWatchStep);
+  watcher_.run_by(Clock::now() + kWatchStep);
   windows_[++last_number_] = {std::move(window)};
   return last_number_;
 }
@@ -65,7 +65,7 @@ void Windows::release_done() {
 }
 
 void Windows::stop() {
-  watcher_.stop(Alarm::kPatienceAtExit);
+  watcher_.stop(TimerThread::kPatienceAtExit);
 }
 
 Time Windows::watch() {
@@ -75,7 +75,7 @@ Time Windows::watch() {
       if (entry.published) entry.window->watch_ranks(node_.settings().stream_patience());
     }
     lock.unlock();
-    node_.marks().advance();
+    node_.fences().advance();
     release_done();
   } catch (const std::exception& error) {
     // The ranks must still be watched.

@@ -2,7 +2,8 @@
 // Thread-safe.
 #pragma once
 
-#include "driver/alarm.h"
+#include "os/mutex.h"
+#include "os/timer_thread.h"
 #include "window/window.h"
 
 namespace ipcrc {
@@ -36,14 +37,14 @@ class Windows {
   Time watch();
 
   Node& node_;
-  Board board_;
-  std::mutex mutex_;
+  ChannelTable board_;
+  Mutex<LockRank::kWindows> mutex_;
   std::map<int64_t, Entry> windows_;
   int64_t last_number_ = 0;
   // Only the watcher's thread uses it.
   bool fault_reported_ = false;
   // Last, so that its thread ends first.
-  Alarm watcher_;
+  TimerThread watcher_;
 };
 
 }  // namespace ipcrc

@@ -4,10 +4,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "ipc/transport/connection.h"
+#include "ipc/transport/identity.h"
+#include "ipc/transport/survey.h"
 #include "process_fixture.h"
-#include "share/identity.h"
-#include "share/link.h"
-#include "share/survey.h"
 
 using namespace ipcrc;
 using Kind = ShareError::Kind;
@@ -96,7 +96,7 @@ TEST_CASE("notices that found a socket full arrive later, merged") {
   }
   Notices notices;
   for (int i = 0; i < 1000; ++i) {
-    notices.add(Bell{});
+    notices.add(Doorbell{});
     notices.add(Forgot{});
     notices.add(SpentOrphan{{}, {5, 1}});
     notices.add(SpentOrphan{{}, {6, Spend::kAll}});
@@ -106,7 +106,7 @@ TEST_CASE("notices that found a socket full arrive later, merged") {
   }
   notices.send(client);
   CHECK(notices.empty());
-  CHECK(server.receive().value().type() == PacketType::kBell);
+  CHECK(server.receive().value().type() == PacketType::kDoorbell);
   CHECK(server.receive().value().as<Forgot>().count == 1000);
   CHECK(server.receive().value().as<SpentOrphan>().spend.reads == 1000);
   CHECK(server.receive().value().as<SpentOrphan>().spend.reads == Spend::kAll);

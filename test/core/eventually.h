@@ -3,7 +3,7 @@
 
 #include <thread>
 
-#include "driver/units.h"
+#include "os/units.h"
 
 namespace ipcrc {
 

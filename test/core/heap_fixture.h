@@ -10,7 +10,7 @@ namespace ipcrc {
 
 struct HeapFixture : Hooks {
   explicit HeapFixture(size_t total = 64 * kGiB, ExtentPolicy policy = {})
-      : driver(total), heap(driver, policy, marks, journal, *this) {}
+      : driver(total), heap(driver, policy, fences, journal, *this) {}
 
   Stream current_stream(Driver&) override { return {&driver, kMain}; }
   std::string describe_limbo(const Driver&) override { return {}; }
@@ -41,7 +41,7 @@ struct HeapFixture : Hooks {
   }
 
   TestDriver driver;
-  Marks marks;
+  StreamFences fences;
   Journal journal;
   Heap heap;
   std::function<void(Urgency)> on_reclaim = [](Urgency) {};

@@ -1,4 +1,4 @@
-#include "share/interrupt.h"
+#include "os/interrupt.h"
 
 #include <doctest/doctest.h>
 #include <signal.h>

@@ -1,4 +1,4 @@
-#include "share/ledger.h"
+#include "ipc/wire/ledger.h"
 
 #include <doctest/doctest.h>
 #include <sys/stat.h>
@@ -24,8 +24,8 @@ TEST_CASE("an open vetoes a closing, and fails after one") {
 }
 
 TEST_CASE("a full ring sets the dirty bit") {
-  const Descriptor file = Table::create_file();
-  Table holders(file), owners(file);
+  const Descriptor file = HolderTable::create_file();
+  HolderTable holders(file), owners(file);
   holders.release(0);
   CHECK_FALSE(owners.take_dirty());
   for (Slot slot = 0; slot < 100'000; ++slot) holders.release(slot);
@@ -34,8 +34,8 @@ TEST_CASE("a full ring sets the dirty bit") {
 }
 
 TEST_CASE("a queue loses nothing, refuses when full, and keeps only its unread part in memory") {
-  const Descriptor file = Table::create_file();
-  Table holders(file), owners(file);
+  const Descriptor file = HolderTable::create_file();
+  HolderTable holders(file), owners(file);
   uint64_t pushed = 0, taken = 0;
   bool in_order = true;
   for (int round = 0; round < 2; ++round) {
@@ -54,8 +54,8 @@ TEST_CASE("a queue loses nothing, refuses when full, and keeps only its unread p
 }
 
 TEST_CASE("a holder rings once for each time that the owner goes to sleep") {
-  const Descriptor file = Table::create_file();
-  Table holders(file), owners(file);
+  const Descriptor file = HolderTable::create_file();
+  HolderTable holders(file), owners(file);
   CHECK(owners.listen());
   holders.release(1);
   CHECK(holders.take_listener());

@@ -1,9 +1,9 @@
-#include "share/message.h"
+#include "ipc/wire/message.h"
 
 #include <doctest/doctest.h>
 
-#include "share/envelope.h"
-#include "share/ledger.h"
+#include "ipc/wire/envelope.h"
+#include "ipc/wire/ledger.h"
 
 using namespace ipcrc;
 
@@ -39,7 +39,7 @@ TEST_CASE("a message decodes to what was encoded") {
   CHECK(got.delivery.encode() == sent.delivery.encode());
   CHECK(got.storage == sent.storage);
   CHECK(got.delivery.expires == 11);
-  CHECK(got.delivery.marks.at(0).value == 10);
+  CHECK(got.delivery.fences.at(0).value == 10);
 }
 
 TEST_CASE("any flipped bit, cut or addition is refused") {
@@ -66,10 +66,10 @@ TEST_CASE("a message with a right checksum and a wild value is refused") {
     message.block.id.slot = message.delivery.block.slot = kMostSlots;
   }
   SUBCASE("counter") {
-    message.delivery.marks[0].counter = Words::kCount;
+    message.delivery.fences[0].counter = MappedCounters::kCount;
   }
-  SUBCASE("marks") {
-    message.delivery.marks.resize(Delivery::kMostMarks + 1);
+  SUBCASE("fences") {
+    message.delivery.fences.resize(Delivery::kMostFences + 1);
   }
   SUBCASE("storage past its block") {
     message.storage.size = 4096;

@@ -147,7 +147,7 @@ TEST_CASE_FIXTURE(Pinned, "a block waits for every stream that used any part of 
 
 TEST_CASE_FIXTURE(Pinned, "an allocation that has a free block at hand queries no event") {
   heap.stop_threads();
-  for (uint64_t i = 0; i < 2 * Marks::kMostQueuedStores; ++i) stage(512, kMain);
+  for (uint64_t i = 0; i < 2 * StreamFences::kMostQueuedStores; ++i) stage(512, kMain);
   REQUIRE(gpu.live_events() > 0);
   const size_t queries = gpu.event_queries();
   heap.allocate(512);
@@ -157,7 +157,7 @@ TEST_CASE_FIXTURE(Pinned, "an allocation that has a free block at hand queries n
 TEST_CASE_FIXTURE(Pinned, "the thread starts at the first wait, and sleeps when nothing waits") {
   heap.free(heap.allocate(512));
   CHECK_FALSE(sleeps_of_thread());
-  for (uint64_t i = 0; i < 2 * Marks::kMostQueuedStores; ++i) stage(512, kMain);
+  for (uint64_t i = 0; i < 2 * StreamFences::kMostQueuedStores; ++i) stage(512, kMain);
   gpu.run(kMain);
   CHECK(eventually([&] { return active() == 0; }));
   CHECK(eventually([&] {

@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include "os/memory_left.h"
 #include "pinned/idle_watch.h"
-#include "pinned/memory_left.h"
 
 using namespace ipcrc;
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "eventually.h"
-#include "share/node.h"
-#include "share/owner.h"
+#include "ipc/node.h"
+#include "ipc/owner/owner.h"
 #include "test_driver.h"
 
 namespace ipcrc {
@@ -30,7 +30,7 @@ class Process final : private Platform {
     return Message::decode(message.encode_handle(), message.delivery.encode());
   }
 
-  std::unique_ptr<Lease> open(const Message& message, std::optional<int> device_index = {}) {
+  std::unique_ptr<HoldRef> open(const Message& message, std::optional<int> device_index = {}) {
     return std::move(node.open({&message, 1}, kTimeout, device_index).at(0));
   }
 
@@ -59,7 +59,7 @@ class Process final : private Platform {
   void free_caches(Heap&, bool) override {}
 };
 
-inline uint64_t& word_in(const std::unique_ptr<Lease>& lease) {
+inline uint64_t& word_in(const std::unique_ptr<HoldRef>& lease) {
   return word_at(lease->bytes().start);
 }
 

@@ -1,4 +1,4 @@
-#include "share/process_watch.h"
+#include "os/process_watch.h"
 
 #include <doctest/doctest.h>
 #include <signal.h>

@@ -3,8 +3,8 @@
 
 #include <unistd.h>
 
+#include "ipc/holder/imports.h"
 #include "process_fixture.h"
-#include "share/imports.h"
 
 using namespace ipcrc;
 using Kind = ShareError::Kind;

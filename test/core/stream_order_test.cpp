@@ -1,8 +1,8 @@
 // Sharing, while the streams on both sides lag.
 #include <doctest/doctest.h>
 
+#include "ipc/holder/gates.h"
 #include "process_fixture.h"
-#include "share/gates.h"
 
 using namespace ipcrc;
 
@@ -120,7 +120,7 @@ TEST_CASE_FIXTURE(Lagging, "a drop during a foreign capture is published with th
 
 TEST_CASE_FIXTURE(Lagging, "by default a sender that runs is waited for however long it takes") {
   const Message message = send_unwritten();
-  const PeerMark mark = message.delivery.marks.at(0);
+  const PeerFence mark = message.delivery.fences.at(0);
   Gates gates({std::chrono::milliseconds(5), /*only_if_stopped=*/true});
   gates.hold_back({&holder.gpu, kMain}, holder.node.records_of(mark.peer, Process::kTimeout), mark);
   CHECK(stays_held_back(holder));
@@ -231,7 +231,7 @@ TEST_CASE("whoever is sent data that may be incomplete is told so, down the chai
   owner.gpu.launch(kMain);
   const auto first = holder.open(owner.send(owner.make(0)));
   Message forwarded = holder.send(first->bytes().start);
-  forwarded.delivery.marks = {{forwarded.block.id.owner, 0, PeerMark::kLost}};
+  forwarded.delivery.fences = {{forwarded.block.id.owner, 0, PeerFence::kLost}};
   const auto second = third.open(forwarded);
   CHECK(third.node.usage(third.gpu).waits_given_up == 1);
   const auto last = fourth.open(third.send(second->bytes().start));

@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <thread>
 
-#include "driver/words.h"
+#include "driver/mapped_counters.h"
 
 namespace ipcrc {
 namespace {

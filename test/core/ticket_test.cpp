@@ -1,4 +1,4 @@
-#include "share/ticket.h"
+#include "ipc/wire/ticket.h"
 
 #include <doctest/doctest.h>
 

@@ -1,5 +1,5 @@
 // cuBLAS workspaces, under a table that behaves as PyTorch's does.
-#include "heap/workspaces.h"
+#include "cublas/workspaces.h"
 
 #include <random>
 #include <thread>
@@ -18,7 +18,7 @@ constexpr Thread kMe = 1, kOther = 2;
 
 struct Blas : HeapFixture, Workspaces::Client {
   using Key = std::pair<Thread, StreamHandle>;
-  using Table = std::map<Key, Workspaces::View>;
+  using HolderTable = std::map<Key, Workspaces::View>;
 
   explicit Blas(size_t total = 64 * kGiB) : HeapFixture(total) {
     on_reclaim = [this](Urgency urgency) {
@@ -85,7 +85,7 @@ struct Blas : HeapFixture, Workspaces::Client {
 
   Workspaces workspaces{*this};
   std::mutex mutex;
-  Table table;
+  HolderTable table;
   static inline thread_local Key caller;
   uint64_t products = 0;
   std::function<void()> meanwhile;

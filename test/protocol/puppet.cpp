@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 #include "driver/host_driver.h"
-#include "share/node.h"
-#include "share/step.h"
+#include "ipc/node.h"
+#include "os/step.h"
 
 namespace ipcrc {
 namespace {
@@ -112,7 +112,7 @@ class Actor final : private Platform {
   HostDriver host_;
   Node node_{*this, {}};
   Address block_ = 0;
-  std::unique_ptr<Lease> lease_;
+  std::unique_ptr<HoldRef> lease_;
 };
 
 [[noreturn]] void serve_parent(int socket) noexcept {

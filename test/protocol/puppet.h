@@ -6,8 +6,8 @@
 
 #include <optional>
 
-#include "driver/descriptor.h"
-#include "share/message.h"
+#include "ipc/wire/message.h"
+#include "os/descriptor.h"
 
 namespace ipcrc {
 

@@ -3,13 +3,13 @@
 
 #include <cstdlib>
 
-#include "share/envelope.h"
+#include "ipc/wire/envelope.h"
 
 namespace ipcrc {
 
 // With a good checksum, which the fuzzer would never find by itself.
 inline std::string sealed(char kind, std::string_view body) {
-  Sealer sealer(kind);
+  EnvelopeWriter sealer(kind);
   sealer.append(body);
   return sealer.seal();
 }

@@ -1,5 +1,5 @@
 // A message is refused, or is in range and encodes to the same bytes.
-#include "share/message.h"
+#include "ipc/wire/message.h"
 
 #include "fuzzing.h"
 

@@ -2,9 +2,9 @@
 #include <poll.h>
 
 #include "fuzzing.h"
+#include "ipc/transport/connection.h"
+#include "ipc/transport/identity.h"
 #include "process_fixture.h"
-#include "share/identity.h"
-#include "share/link.h"
 
 using namespace ipcrc;
 
@@ -38,7 +38,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   static Client& client = *new Client;
   // The input is a set of changes to a good request, or hardly any would name the block.
   const Fetch good{client.message.block, 0, 1, client.block, {}};
-  std::string body(Unsealer(Packet(good, 1).bytes(), 'P').rest());
+  std::string body(EnvelopeReader(Packet(good, 1).bytes(), 'P').rest());
   body.resize(size);
   for (size_t i = 0; i < size; ++i) body[i] ^= data[i];
   const std::string packet = sealed('P', body);
@@ -46,7 +46,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
 
   allow_refusal([&] {
     Reader entries({data, size});
-    Table& table = client.records->table;
+    HolderTable& table = client.records->table;
     std::ignore = table.ring().push(entries.take<Slot>());
     std::ignore = table.forwards().push(entries.take<Forward>());
     std::ignore = table.spends().push(entries.take<Spend>());
@@ -56,7 +56,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   constexpr uint64_t kLast = UINT64_MAX;
   client.socket.send(Packet(Inquire{client.message.block.id, {}, 0}, kLast));
   Packet answer = client.next_packet();
-  while (answer.type() != PacketType::kStanding || answer.request() != kLast)
+  while (answer.type() != PacketType::kReferences || answer.request() != kLast)
     answer = client.next_packet();
   require(client.owner.allocated() == 2 * kMiB && word_at(client.block) == 7);
   client.owner.node.revoke_older_than({});

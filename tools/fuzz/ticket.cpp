@@ -1,5 +1,5 @@
 // A ticket is refused, or encodes to the same bytes, and has no tensor that leaves its storage.
-#include "share/ticket.h"
+#include "ipc/wire/ticket.h"
 
 #include "fuzzing.h"
 

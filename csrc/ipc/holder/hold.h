@@ -1,0 +1,76 @@
+// One block that is open here, however many storages are on it. There may be millions, so it is
+// small. Not thread-safe: the Holder's lock guards it.
+#pragma once
+
+#include "ipc/holder/imports.h"
+#include "ipc/transport/connection.h"
+
+namespace ipcrc {
+
+class Account;
+
+// Whatever the layer below wants to keep for as long as a block is open.
+using Note = std::unique_ptr<void, void (*)(void*)>;
+
+class Hold {
+ public:
+  // A mark that had not arrived when the block was opened. A lost one has no records.
+  using Awaited = std::pair<std::shared_ptr<const PeerRecords>, PeerFence>;
+
+  Hold(Account& account, const BlockRef& block, Stream stream)
+      : account(account),
+        generation(block.id.generation),
+        owners_range(block.range),
+        slot(static_cast<Slot>(block.id.slot)),
+        first_stream_(stream) {}
+
+  // Here. Its start is 0 until the block is mapped.
+  Range range() const { return {address_, owners_range.size}; }
+  // A process's own block has no cover.
+  void map(std::span<std::shared_ptr<Import>> cover);
+  ImportList cover() const;
+  // Null for a process's own block.
+  Driver* home() const { return lowest_ ? &lowest_->driver() : nullptr; }
+  // Of a block that has a cover.
+  BlockRef block(const Peer& owner) const;
+
+  // The streams that it was opened on, sent on, or recorded on.
+  StreamSet streams() const;
+  bool has_only(Stream stream) const;
+  void add_stream(Stream stream);
+
+  // The devices for which a caller may have cached a storage on it. If none was noted, the one that
+  // it was first opened for.
+  std::vector<Driver*> cached_for() const;
+  void note_cached_for(Driver& driver);
+
+  // Forgets those that have arrived, or that the new one speaks for.
+  void add_awaited(Awaited awaited);
+  std::vector<PeerFence> still_awaited() const;
+
+  Account& account;
+  const uint64_t generation;
+  const Range owners_range;
+  const Slot slot;
+  // The storages on it, and the drops that streams have yet to pass.
+  uint32_t uses = 0;
+  Note note{nullptr, nullptr};
+
+ private:
+  // What most holds don't have.
+  struct Extras {
+    ImportList higher;
+    StreamSet other_streams;
+    std::vector<Awaited> awaited;
+    std::vector<Driver*> cached_for;
+  };
+
+  Extras& extras();
+
+  Address address_ = 0;
+  const Stream first_stream_;
+  std::shared_ptr<Import> lowest_;
+  std::unique_ptr<Extras> extras_;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,143 @@
+#include "ipc/holder/imports.h"
+
+#include <sys/resource.h>
+
+#include "memory/range_map.h"
+
+namespace ipcrc {
+namespace {
+
+// Descriptors that imports keep, in the whole process. Relaxed: it orders nothing.
+std::atomic<size_t> kept_descriptors = 0;
+
+bool take_from_descriptor_budget() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  if (kept_descriptors.fetch_add(1, std::memory_order_relaxed) < limit.rlim_cur / 4) return true;
+  kept_descriptors.fetch_sub(1, std::memory_order_relaxed);
+  return false;
+}
+
+}  // namespace
+
+Import::Import(Driver& driver, const ExtentRecord& record, Range arena,
+               std::shared_ptr<Reservation> mirror, Descriptor file)
+    : driver_(driver), record_(record), arena_(arena), mirror_(std::move(mirror)) {
+  const OwnedHandle handle(driver, driver.import_handle(file));
+  mapping_.emplace(handle, Range{to_local(record.range.start), record.range.size});
+  if (take_from_descriptor_budget()) file_ = std::move(file);
+}
+
+void Import::unmap() {
+  mapping_.reset();
+  if (std::exchange(file_, {})) kept_descriptors.fetch_sub(1, std::memory_order_relaxed);
+}
+
+void Imports::reset_budget_after_fork() noexcept {
+  kept_descriptors.store(0, std::memory_order_relaxed);
+}
+
+bool Imports::covers(std::span<const std::shared_ptr<Import>> cover, const BlockRef& block) {
+  Layout layout;
+  Address reached = block.range.start;
+  for (const auto& import : cover) {
+    if (import->arena_ != block.arena || import->driver_.uuid() != block.device ||
+        !import->range().contains({reached, 1})) {
+      return false;
+    }
+    reached = import->range().end();
+    layout.add(import->id());
+  }
+  return reached >= block.range.end() && layout == block.layout;
+}
+
+ImportList Imports::cached(Range range) {
+  std::lock_guard lock(mutex_);
+  ImportList cover;
+  for_each_overlapping(imports_, range, [&](const auto& import) { cover.push_back(import); });
+  return cover;
+}
+
+std::shared_ptr<Import> Imports::sole_cover(const BlockRef& block) {
+  std::lock_guard lock(mutex_);
+  const auto entry = first_reaching(imports_, block.range.start);
+  return entry != imports_.end() && covers({&entry->second, 1}, block) ? entry->second : nullptr;
+}
+
+std::shared_ptr<Import> Imports::add(Driver& driver, Range arena, const ExtentRecord& record,
+                                     Descriptor file) {
+  if (!arena.contains(record.range)) throw bad_message("drew an extent from outside its arena");
+  std::lock_guard lock(mutex_);
+  const auto same = imports_.find(record.range.start);
+  if (same != imports_.end() && same->second->id() == record.id) return same->second;
+  auto mirror = mirror_of(driver, arena);
+  // The owner has released these, though its word of that may still be on its way.
+  unmap_if(record.range, [](const auto&) { return true; });
+  auto import = std::make_shared<Import>(driver, record, arena, std::move(mirror), std::move(file));
+  return imports_[record.range.start] = std::move(import);
+}
+
+std::shared_ptr<Reservation> Imports::mirror_of(Driver& driver, Range arena) {
+  std::erase_if(mirrors_, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<Reservation> mirror = mirrors_[arena].lock();
+  if (!mirror) {
+    mirrors_[arena] = mirror = Reservation::make(driver, arena.size, driver.granularity());
+  }
+  if (!mirror) {
+    throw ShareError(ShareError::Kind::kOther,
+                     "this process could not reserve " + format_size(arena.size) +
+                         " of addresses for a peer's memory. Raise `ulimit -v`.");
+  }
+  return mirror;
+}
+
+std::vector<Offer> Imports::offer(const ImportList& cover) {
+  std::vector<Offer> offers;
+  for (const auto& import : cover) {
+    offers.push_back(
+        {import->record_, [self = shared_from_this(), import] {
+           std::lock_guard lock(self->mutex_);
+           if (import->file_) return Descriptor::duplicate(import->file_.get());
+           throw ShareError(
+               ShareError::Kind::kPeerGone,
+               "this block's owner has ended, and the process that sent it on had no "
+               "descriptor to spare for it. Raise `ulimit -n` there, or send a clone.");
+         }});
+  }
+  return offers;
+}
+
+template <class Wanted>
+void Imports::unmap_if(Range range, Wanted wanted) {
+  auto entry = first_reaching(imports_, range.start);
+  while (entry != imports_.end() && entry->first < range.end()) {
+    if (wanted(entry->second)) {
+      entry->second->unmap();
+      entry = imports_.erase(entry);
+    } else {
+      ++entry;
+    }
+  }
+}
+
+void Imports::forget(const ExtentRecord& record) {
+  std::lock_guard lock(mutex_);
+  unmap_if(record.range, [&](const auto& import) { return import->id() == record.id; });
+}
+
+void Imports::release_idle(Range range) {
+  std::lock_guard lock(mutex_);
+  // A new cover is made only under the lock, or from another cover.
+  unmap_if(range, [](const auto& import) { return import.use_count() == 1; });
+}
+
+size_t Imports::mapped_bytes(const Driver& driver) {
+  std::lock_guard lock(mutex_);
+  size_t bytes = 0;
+  for (const auto& [address, import] : imports_) {
+    if (&import->driver_ == &driver) bytes += import->range().size;
+  }
+  return bytes;
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,122 @@
+// This process as an owner: its shared blocks, their credits, and when a block leaves limbo.
+// Thread-safe. docs/sharing.md explains the protocol.
+#pragma once
+
+#include <deque>
+#include <map>
+
+#include "ipc/wire/credits.h"
+#include "ipc/wire/packets.h"
+#include "os/mutex.h"
+#include "os/process_watch.h"
+
+namespace ipcrc {
+
+// One block that is shared from here.
+struct SharedBlock {
+  size_t nbytes;
+  const Driver* driver;
+  std::vector<int64_t> pids;
+  uint64_t unopened;
+  bool in_limbo;
+  Duration age;
+};
+
+class Owner {
+ public:
+  explicit Owner(const Peer& self);
+
+  const Descriptor& ledger_file() const { return ledger_file_; }
+
+  // Shares the heap's block around `bytes`, if it is not shared yet, and gives it a credit. Nothing
+  // if they lie in no block of ours.
+  std::optional<BlockRef> issue(Range bytes, CreditId credit, Terms terms);
+  // Throws unless the block lives, and lies where `block` says.
+  void vouch_for(const BlockRef& block);
+  void entered_limbo(Slot slot);
+
+  // Registers a holder until `watch` says that it is gone. Returns its table.
+  Descriptor admit(const Peer& peer, pid_t pid, std::shared_ptr<const ProcessWatch> watch);
+  std::vector<Offer> offer(const BlockRef& block);
+
+  // Retires what the holders have released.
+  void catch_up();
+  // The same, after asking the kernel which of them have exited.
+  void collect();
+  // Whether a holder has hung up, and will be gone in a moment.
+  bool awaits_a_death();
+  // For the service thread. Returns when to call it again, if no bell rings before.
+  Time tick();
+
+  void spend(Spend spend);
+  // Returns how many messages it gave up.
+  size_t revoke_older_than(Duration age);
+
+  References standing(const Inquire& inquiry);
+  uint64_t references(Slot slot);
+  std::vector<SharedBlock> shared_blocks();
+  void count_into(Census& census);
+  size_t limbo_bytes(const Driver& driver);
+  // Messages sent from here that have reads left.
+  size_t unopened();
+
+ private:
+  struct Registration {
+    int64_t pid_to_show() const { return pid ? pid : peer.pid; }
+
+    Peer peer;
+    pid_t pid;
+    std::shared_ptr<const ProcessWatch> watch;
+    HolderTable table;
+  };
+
+  struct Record {
+    const Driver& driver() const;
+
+    // Empty while the slot is free.
+    Range range;
+    uint64_t generation : 63 = 0;
+    uint64_t in_limbo : 1 = false;
+    // Of all the block's credits together.
+    uint64_t reads = 0;
+    Time shared_at;
+  };
+
+  struct Subject {
+    Slot slot;
+    // Who sent the message. The credit of a forwarder that has died stays, adopted.
+    uint64_t sender;
+  };
+
+  // These need the lock.
+  Slot take_slot();
+  bool is_current(const BlockId& block) const;
+  const Record& record_of(const BlockRef& block) const;
+  bool read_tables();
+  bool take_forwards();
+  void apply(Spend spend);
+  void reap_holders(bool only_if_hung_up);
+  void suspect_all();
+  void retire_suspects();
+  void try_to_retire(Slot slot);
+  bool is_marked(Slot slot) const;
+  uint64_t count_references(Slot slot) const;
+  void refresh();
+
+  const Peer self_;
+  const Descriptor ledger_file_;
+  Ledger ledger_;
+
+  Mutex<LockRank::kSharing> mutex_;
+  std::deque<Record> records_;
+  std::vector<Slot> free_slots_;
+  Credits<Subject> credits_;
+  std::vector<std::unique_ptr<Registration>> holders_;
+  // Slots that may have become free to retire. The work follows these, not the size of limbo.
+  std::vector<Slot> suspects_;
+  std::vector<Spend> spends_;
+  std::map<const Driver*, size_t> limbo_bytes_;
+  size_t own_credits_ = 0;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,22 @@
+// What a process's links and its server have in common.
+#pragma once
+
+#include "ipc/transport/rendezvous.h"
+#include "os/event_loop.h"
+#include "os/shared_memory.h"
+
+namespace ipcrc {
+
+struct Endpoint {
+  static constexpr size_t kChannelTableBytes = kMiB;
+
+  explicit Endpoint(std::string folder) : rendezvous(std::move(folder)) {}
+
+  const Peer self = Peer::random();
+  const Rendezvous rendezvous;
+  // Memory that every welcomed peer can write. Windows keep their signals in it.
+  const Descriptor board = create_memory_file("ipcrc-board", kChannelTableBytes);
+  EventLoop service;
+};
+
+}  // namespace ipcrc

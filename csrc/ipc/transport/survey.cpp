@@ -1,0 +1,99 @@
+#include "ipc/transport/survey.h"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <thread>
+
+#include "ipc/transport/identity.h"
+#include "os/interrupt.h"
+
+namespace ipcrc {
+namespace {
+
+// So many are asked at once, which `ulimit -n 1024` allows.
+constexpr size_t kAskedAtOnce = 512;
+
+Packet await_answer(const Socket& socket, const Peer& peer, Time deadline) {
+  while (true) {
+    const bool ended = socket.hung_up();
+    if (std::optional<Packet> answer = socket.receive()) return std::move(*answer);
+    if (ended) throw peer_gone(peer);
+    if (Clock::now() >= deadline) throw peer_silent(peer);
+    pollfd readable{socket.fd(), POLLIN, 0};
+    ::poll(&readable, 1, 10);
+    check_for_interrupt();
+  }
+}
+
+// For a socket into which a Doorbell was sent. A proof that a stopped peer never read would stay in
+// flight after we have ended. Enough of those keep all of this user's programs from passing
+// descriptors, so the request waits for the bell's return.
+void send_with_proof(const Socket& socket, const Peer& peer, Packet request, Time deadline) {
+  await_answer(socket, peer, deadline).as<Doorbell>();
+  request.files.push_back(make_proof(peer));
+  while (socket.send(request) == Socket::Sent::kFull) {
+    if (Clock::now() >= deadline) throw peer_silent(peer);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    check_for_interrupt();
+  }
+}
+
+}  // namespace
+
+std::vector<Surveyed> survey(const Rendezvous& rendezvous, Duration timeout) {
+  std::vector<Surveyed> all;
+  std::vector<std::pair<Surveyed, Socket>> asked;
+  // One deadline serves all, so silent ones don't add up. Whoever fails the step leaves `asked`.
+  const auto with_each = [&](auto step) {
+    const Time deadline = Clock::now() + timeout;
+    for (auto& [one, socket] : std::exchange(asked, {})) {
+      try {
+        step(one, socket, Peer{one.name, 0, one.pid}, deadline);
+        asked.emplace_back(std::move(one), std::move(socket));
+      } catch (const ShareError& error) {
+        if (error.kind() == ShareError::Kind::kPeerGone) continue;
+        one.fault = error.what();
+        all.push_back(std::move(one));
+      }
+    }
+  };
+  const auto take_answers = [&] {
+    with_each([](Surveyed&, const Socket& socket, const Peer& peer, Time deadline) {
+      send_with_proof(socket, peer, Packet(Survey{}), deadline);
+    });
+    with_each([](Surveyed& one, const Socket& socket, const Peer& peer, Time deadline) {
+      one.report = await_answer(socket, peer, deadline).as<Report>();
+      // Older gVisor names the asker.
+      if (one.pid == ::getpid()) one.pid = static_cast<pid_t>(one.report->pid);
+    });
+    for (auto& [one, socket] : std::exchange(asked, {})) all.push_back(std::move(one));
+  };
+
+  rendezvous.sweep();
+  for (const uint64_t name : rendezvous.names()) {
+    try {
+      Socket socket = rendezvous.connect({name, 0, 0});
+      if (!socket) continue;
+      socket.send(Packet(Doorbell{}));
+      asked.emplace_back(Surveyed{name, socket.credentials().pid}, std::move(socket));
+    } catch (const ShareError& error) {
+      all.push_back({.name = name, .fault = error.what()});
+    }
+    if (asked.size() == kAskedAtOnce) take_answers();
+  }
+  take_answers();
+  return all;
+}
+
+uint64_t revoke_in(const Rendezvous& rendezvous, const Peer& peer, Duration older_than,
+                   Duration timeout) {
+  const Socket socket = rendezvous.connect(peer);
+  if (!socket) throw peer_gone(peer);
+  const Time deadline = Clock::now() + timeout;
+  socket.send(Packet(Doorbell{}));
+  send_with_proof(socket, peer, Packet(Revoke{older_than.count()}), deadline);
+  return await_answer(socket, peer, deadline).as<Revoked>().messages;
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,216 @@
+// What peers say to each other. The side that connects asks, and the side that listens answers.
+// None of it is needed to open or drop a block whose extents are mapped already.
+#pragma once
+
+#include <array>
+#include <functional>
+
+#include "ipc/wire/census.h"
+#include "ipc/wire/credits.h"
+#include "ipc/wire/envelope.h"
+#include "ipc/wire/message.h"
+
+namespace ipcrc {
+
+enum class PacketType : uint64_t {
+  kHello,
+  kWelcome,
+  kFetch,
+  kExtents,
+  kInquire,
+  kReferences,
+  kRefusal,
+  kDoorbell,
+  kForget,
+  kForgot,
+  kSpentOrphan,
+  kSurvey,
+  kReport,
+  kRevoke,
+  kRevoked,
+};
+
+// Which descriptors a process has added to the end of a packet, for its peer's ProcessWatch.
+struct WatchFiles {
+  uint32_t has_pidfd = 0;
+  uint32_t has_device = 0;
+};
+
+// Registers a holder. Carries a proof of its user (identity.h).
+struct Hello {
+  static constexpr auto kType = PacketType::kHello;
+  Peer peer;
+  WatchFiles watch_files = {};
+};
+
+// Carries the ledger, the new holder's table, the stream counters and the board.
+struct Welcome {
+  static constexpr auto kType = PacketType::kWelcome;
+  Peer peer;
+  WatchFiles watch_files = {};
+};
+
+inline constexpr size_t kExtentsInAPacket = 32;
+
+// Asks the owner, or a forwarder if the owner is gone, for a block's extents from an address up.
+struct Fetch {
+  static constexpr auto kType = PacketType::kFetch;
+  BlockRef block;
+  CreditId credit;
+  // Whether the asker has a table with the owner.
+  uint64_t registered;
+  Address from;
+  // Those that the asker has mapped. The rest of the array is 0.
+  std::array<ExtentId, kExtentsInAPacket> known;
+};
+
+struct ExtentRecord {
+  ExtentId id;
+  Range range;
+};
+
+// Carries a descriptor for each one that was not known. The rest of the array has the id 0.
+struct Extents {
+  static constexpr auto kType = PacketType::kExtents;
+  std::array<ExtentRecord, kExtentsInAPacket> records;
+};
+
+// An extent that can be handed over. Its descriptor is made only if it is wanted.
+struct Offer {
+  ExtentRecord record;
+  std::function<Descriptor()> file;
+};
+
+struct Inquire {
+  static constexpr auto kType = PacketType::kInquire;
+  BlockId block;
+  Peer sender;
+  CreditId credit;
+};
+
+// All zeros for a block that is retired.
+struct References {
+  static constexpr auto kType = PacketType::kReferences;
+  // Processes that have the block, the owner included, plus the reads left of all its messages.
+  uint64_t references;
+  // The reads left of the one message, plus the holders other than a sender that forwarded it.
+  uint64_t unreleased;
+};
+
+// Answers any request.
+struct Refusal {
+  static constexpr auto kType = PacketType::kRefusal;
+  ShareError::Kind kind;
+  std::array<char, 508> text;
+
+  static Refusal of(const std::exception& error);
+  ShareError error() const;
+};
+
+// Wakes an owner, which then reads the tables.
+struct Doorbell {
+  static constexpr auto kType = PacketType::kDoorbell;
+  uint64_t unused = 0;
+};
+
+// From an owner that has released an extent. The holder unmaps it, and says Forgot.
+struct Forget {
+  static constexpr auto kType = PacketType::kForget;
+  ExtentRecord extent;
+};
+
+struct Forgot {
+  static constexpr auto kType = PacketType::kForgot;
+  // How many Forgets it answers.
+  uint64_t count = 1;
+};
+
+// Tells a forwarder of a spend that the owner, being gone, can't echo.
+struct SpentOrphan {
+  static constexpr auto kType = PacketType::kSpentOrphan;
+  Peer owner;
+  Spend spend;
+};
+
+// This and Revoke come from outside. They need no Hello, and carry the proof themselves. A Doorbell
+// goes first, which the server returns to show that it reads.
+struct Survey {
+  static constexpr auto kType = PacketType::kSurvey;
+  uint64_t unused = 0;
+};
+
+// The rest of each array is 0.
+struct Report {
+  static constexpr auto kType = PacketType::kReport;
+  // In its own PID namespace.
+  int64_t pid;
+  // With a zero after each argument.
+  std::array<char, 4096> command;
+  std::array<Census::Row, 440> rows;
+  uint64_t rows_left_out;
+
+  static Report of(const Census& census);
+};
+
+struct Revoke {
+  static constexpr auto kType = PacketType::kRevoke;
+  int64_t older_than_ns;
+};
+
+struct Revoked {
+  static constexpr auto kType = PacketType::kRevoked;
+  uint64_t messages;
+};
+
+class Packet {
+ public:
+  static constexpr size_t kLargest = 32 * 1024;
+
+  // An answer has the number of its request. Any other packet has 0.
+  template <class Body>
+  explicit Packet(const Body& body, uint64_t request = 0)
+      : bytes_(EnvelopeWriter(kKind).add(Body::kType).add(request).add(body).seal()),
+        type_(Body::kType),
+        request_(request) {
+    static_assert(sizeof(Body) + 32 <= kLargest);
+  }
+
+  // Throws BadMessage unless it is intact.
+  Packet(std::string bytes, std::vector<Descriptor> files);
+
+  PacketType type() const { return type_; }
+  uint64_t request() const { return request_; }
+  const std::string& bytes() const { return bytes_; }
+
+  // Throws the refusal if it is one, and BadMessage if it is of any other type.
+  template <class Body>
+  Body as() const {
+    if (type_ == PacketType::kRefusal) throw body<Refusal>().error();
+    if (type_ != Body::kType) throw bad_message("drew an answer of the wrong type");
+    return body<Body>();
+  }
+
+  // Throws if the descriptor did not arrive.
+  Descriptor take_file(size_t index);
+
+  std::vector<Descriptor> files;
+
+ private:
+  static constexpr char kKind = 'P';
+
+  template <class Body>
+  Body body() const {
+    EnvelopeReader from(bytes_, kKind);
+    from.take<PacketType>();
+    from.take<uint64_t>();
+    const Body body = from.take<Body>();
+    if (!from.done()) throw bad_message("goes on after its end");
+    return body;
+  }
+
+  std::string bytes_;
+  PacketType type_;
+  uint64_t request_;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,116 @@
+// The bytes of a ticket: its storages, with a message for each that has data, and then one tree of
+// values and tensors. A tree is written item by item, each container before what is in it.
+#pragma once
+
+#include <span>
+
+#include "ipc/wire/message.h"
+
+namespace ipcrc {
+
+// How a tensor lies in its storage. The counts are of elements.
+struct Geometry {
+  std::span<const int64_t> sizes;
+  std::span<const int64_t> strides;
+  int64_t offset;
+  size_t element_size;
+
+  // Safe for any values.
+  bool fits_in(size_t nbytes) const;
+};
+
+enum class Tag : uint8_t {
+  kNone,
+  // These have a number.
+  kBool,
+  kInt,
+  kFloat,
+  kAgain,  // the repeatable item that ended after so many others
+  // These have bytes.
+  kHugeInt,  // in hexadecimal
+  kText,
+  kBytes,
+  // These are followed by their items.
+  kList,
+  kTuple,
+  kDict,         // keys and values in turn
+  kOrderedDict,  // the same, and then its `_metadata`
+  kComposite,    // what Python has taken apart, and puts together again
+  kTensor,
+};
+
+// Bytes of this length or more are written once, however often they appear.
+constexpr size_t kLongBytes = 64;
+
+// Whether a later kAgain may stand for the item. `number` is its count of bytes, if it has bytes.
+inline bool is_repeatable(Tag tag, uint64_t number) {
+  return tag >= Tag::kList || (tag >= Tag::kHugeInt && number >= kLongBytes);
+}
+
+struct TensorRecord {
+  enum Flag : uint32_t { kParameter = 1, kRequiresGrad = 2, kConjugate = 4, kNegative = 8 };
+
+  uint32_t storage;
+  uint32_t flags;
+  // The torch layer's number for it.
+  uint32_t dtype;
+};
+
+struct StorageRecord {
+  static constexpr int64_t kMeta = Driver::kHostIndex - 1;
+
+  // The sender's index for it, or kMeta.
+  int64_t device;
+  uint64_t nbytes;
+
+  bool has_data() const { return nbytes > 0 && device != kMeta; }
+};
+
+class TreeWriter : private Writer {
+ public:
+  using Writer::bytes;
+
+  // For a container, the number counts its items.
+  void add(Tag tag, uint64_t number = 0);
+  void add(Tag tag, std::string_view bytes);
+  void add(TensorRecord tensor, const Geometry& geometry);
+};
+
+class TreeReader {
+ public:
+  // Its views are good until the next is read.
+  struct Item {
+    Tag tag;
+    uint64_t number = 0;
+    std::string_view bytes = {};
+    TensorRecord tensor = {};
+    Geometry geometry = {};
+  };
+
+  explicit TreeReader(std::string_view tree) : from_(tree) {}
+  Item next();
+  std::string_view rest() const { return from_.rest(); }
+
+ private:
+  Reader from_;
+  std::vector<int64_t> dimensions_;
+};
+
+struct Ticket {
+  static constexpr size_t kLargest = kGiB;
+  static constexpr size_t kDeepest = 100;
+
+  std::vector<StorageRecord> storages;
+  // For the storages that have data, in their order.
+  std::vector<Message> messages;
+  std::string_view tree;
+
+  // The most that a ticket can come to, with a tree of this size and so many storages.
+  static size_t size_bound(size_t tree_size, size_t storages);
+  // Pads with zeros up to `least_size`.
+  std::string encode(size_t least_size = 0) const;
+  // Throws BadMessage unless every count, index and tensor is in range. The tree stays in `bytes`.
+  static Ticket decode(std::string_view bytes);
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,90 @@
+// Every lock, and the order in which a thread may take them.
+//
+// In the package these are the standard library's types. A checked build (os/check.h) ends the
+// process when a thread takes a lock out of order, whether or not another thread contends.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+
+#include "os/check.h"
+
+namespace ipcrc {
+
+// A thread may wait for a lock only if its rank comes after that of every lock that the thread
+// holds. So locks of one rank are taken one at a time.
+enum class LockRank {
+  // Held while extents go back to the driver.
+  kReleasing,
+  // Held while the journal calls its tracer.
+  kTracing,
+  kHistory,
+  kStockMemory,
+  // Held while a part of the runtime is made.
+  kStarting,
+  kWindows,
+  kWindow,
+  kChannelTable,
+  // PyTorch's own table of workspaces comes just before this.
+  kWorkspaces,
+  kPinnedGraphs,
+  // Owner, Holder and Server.
+  kSharing,
+  // Held while a stream's pools gain a segment without the stream's lock.
+  kGrowing,
+  kStreamPools,
+  // Imports, Connection and Gates.
+  kPeer,
+  kStreamFences,
+  kTimeline,
+  kPrivatePools,
+  kCaptures,
+  // No other lock is taken under one of these.
+  kLeaf,
+};
+
+#ifdef IPCRC_CHECKED
+
+// These keep the calling thread's list of held locks.
+void check_lock_order(const void* mutex, LockRank rank, bool recursive);
+void note_locked(const void* mutex, LockRank rank);
+void note_unlocked(const void* mutex);
+
+template <LockRank kRank, class Base = std::mutex>
+class Mutex {
+ public:
+  void lock() {
+    check_lock_order(this, kRank, std::is_same_v<Base, std::recursive_mutex>);
+    base_.lock();
+    note_locked(this, kRank);
+  }
+  // It never waits, so it can't take part in a deadlock.
+  bool try_lock() {
+    if (!base_.try_lock()) return false;
+    note_locked(this, kRank);
+    return true;
+  }
+  void unlock() {
+    note_unlocked(this);
+    base_.unlock();
+  }
+
+ private:
+  Base base_;
+};
+
+using Condition = std::condition_variable_any;
+
+#else
+
+template <LockRank, class Base = std::mutex>
+using Mutex = Base;
+using Condition = std::condition_variable;
+
+#endif
+
+template <LockRank kRank>
+using RecursiveMutex = Mutex<kRank, std::recursive_mutex>;
+using LeafMutex = Mutex<LockRank::kLeaf>;
+
+}  // namespace ipcrc

@@ -1,0 +1,79 @@
+// Says when a peer's kernels have stopped for good.
+//
+// A closed socket does not: a killed process closes its sockets at once, and its kernels go on
+// writing for a tenth of a second or more, until it has really exited. Nor does the exit, if a
+// child keeps its GPU contexts (os/context_lock.h).
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <optional>
+
+#include "ipc/wire/packets.h"
+#include "os/context_lock.h"
+#include "os/mutex.h"
+
+namespace ipcrc {
+
+// Thread-safe.
+class ProcessWatch {
+ public:
+  // How long after its socket closes a process counts as exited, if nothing better is known. That
+  // is so after an exec, or with neither a pidfd nor an entry in /proc.
+  static constexpr Duration kGrace = std::chrono::seconds(5);
+
+  // What a peer needs in order to watch a process. The pidfd is missing where the kernel has none
+  // (gVisor, Linux before 5.3).
+  struct Handles {
+    static Handles of_this_process();
+    // From `packet`'s descriptors, beginning with number `first`.
+    static Handles take(Packet& packet, size_t first, WatchFiles which);
+    WatchFiles which() const { return {static_cast<bool>(pidfd), static_cast<bool>(device)}; }
+    void move_to(Packet& packet);
+
+    Descriptor pidfd = {};
+    Descriptor device = {};
+  };
+
+  // `pid` is in our namespace, or 0 if it can't be seen from here.
+  ProcessWatch(Handles handles, uint64_t name, pid_t pid, Duration grace = kGrace);
+
+  // Readable once the process has exited, or -1. It may be closed any time after note_hang_up().
+  int pidfd() const;
+
+  void note_hang_up();
+  // Relaxed: the time publishes nothing else.
+  bool hung_up() const { return hung_up_at_.load(std::memory_order_relaxed) != kNever; }
+  bool exited() const;
+  // False too if its entry in /proc can't be read from here.
+  bool is_seen_stopped() const;
+  // Whether its kernels have stopped. After the hang-up, a true answer closes the descriptors.
+  bool gone() const;
+  // Whether gone() last found that a child has kept its contexts, which may last for any time.
+  bool outlived() const;
+  // When to ask gone() again, after the hang-up.
+  Time next_look() const;
+
+ private:
+  // These need the lock.
+  bool find_exit() const;
+  bool contexts_ended() const;
+
+  const pid_t pid_;
+  const Duration grace_;
+  // Tells the process from a later one with its PID.
+  std::optional<uint64_t> started_;
+  std::atomic<Time> hung_up_at_ = kNever;
+
+  mutable LeafMutex mutex_;
+  mutable Descriptor pidfd_;
+  mutable ContextProbe contexts_;
+  mutable bool exited_ = false;
+  mutable bool gone_ = false;
+  mutable bool outlived_ = false;
+  // When the lock was first found to be gone, if it had outlived the process.
+  mutable Time unlocked_at_ = kNever;
+};
+
+}  // namespace ipcrc

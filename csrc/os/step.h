@@ -1,0 +1,17 @@
+// StreamFences each point of the protocol that another process could tell from the one before: an
+// access to shared records, or a socket call. The tests stop or kill a process at each. In the
+// package it compiles to nothing.
+#pragma once
+
+namespace ipcrc {
+
+#ifdef IPCRC_STEPS
+inline void (*on_step)() = [] {};
+inline void step() {
+  on_step();
+}
+#else
+inline void step() {}
+#endif
+
+}  // namespace ipcrc

@@ -1,0 +1,422 @@
+#include "torch/allocator/allocator.h"
+
+#include <c10/util/env.h>
+#include <torch/csrc/cuda/CUDAPluggableAllocator.h>
+
+#include "heap/checkpoint.h"
+#include "os/report.h"
+#include "torch/allocator/blocks.h"
+#include "torch/allocator/history.h"
+#include "torch/allocator/malloc_hook.h"
+#include "torch/allocator/pinned.h"
+#include "torch/allocator/reports.h"
+#include "torch/allocator/stock_memory.h"
+#include "torch/allocator/stock_relay.h"
+#include "torch/allocator/uncached.h"
+#include "torch/allocator/workspaces.h"
+#include "torch/compat/cuda_blas_tables.h"
+#include "torch/compat/versions.h"
+#include "torch/process.h"
+
+namespace ipcrc {
+namespace {
+
+using c10::DeviceIndex;
+
+Companions configured_companions;
+
+struct PoolState : cca::AllocatorState {
+  PoolState(Heap& heap, PoolId pool) : checkpoint(heap, pool) {}
+  const Checkpoint checkpoint;
+};
+
+void free_uncached(void* pointer) noexcept {
+  free_if_uncached(pointer);
+}
+
+// The stock allocator, if the pool has an allocator of its own.
+cca::CUDAAllocator* stock_for(DeviceIndex device, PoolId pool) {
+  Heap* heap = node().find_heap(device);
+  const bool foreign = heap && heap->private_pools().traits(pool).foreign;
+  return foreign ? &StockMemory::get().stock() : nullptr;
+}
+
+cca::CUDAAllocator* stock_if_started() {
+  return StockMemory::get().stock_if_started();
+}
+
+void follow_graphs(Heap& heap) {
+  if (Workspaces* workspaces = workspaces_if_any()) workspaces->follow_graphs(heap);
+}
+
+// The heap, for a caller that is about to account for every live block of `pool`.
+Heap& heap_without_workspaces(DeviceIndex device, PoolId pool) {
+  Heap& heap = cuda_heap(device);
+  if (Workspaces* workspaces = workspaces_if_any()) workspaces->free_into_pool(heap, pool);
+  return heap;
+}
+
+// Leaves PyTorch's tensors to the allocator that we replaced, for the hook to see.
+void stand_aside(const std::string& hook, int devices) {
+  report(hook +
+         " takes over cudaMalloc, so PyTorch's own allocator stays in charge, and sends this "
+         "process's tensors. Remove it from LD_PRELOAD to use ours.");
+  cca::CUDAAllocator& stock = StockMemory::get().replaced();
+  stock.init(devices);
+  cca::allocator.store(&stock);
+  relay_unless_installed();
+}
+
+class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableAllocator {
+ public:
+  CudaAllocator()
+      : CUDAPluggableAllocator(nullptr, nullptr),
+        caching_(c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") != true) {
+    // The settings are parsed at first use, and `backend:` must then name the allocator in charge.
+    cca::CUDAAllocatorConfig::instance();
+    StockMemory::get();
+  }
+
+  std::string name() override { return "ipcrc"; }
+
+  // change_current_allocator() only stores a pointer, so the installing is finished here.
+  void init(int devices) override {
+    install_companions();
+    if (const std::optional<std::string>& hook = cuda_malloc_hook())
+      return stand_aside(*hook, devices);
+    c10::SetAllocator(c10::kCUDA, this);
+    configured_companions.workspaces =
+        configured_companions.workspaces && watch_workspace_lookups();
+    initialized_ = true;
+  }
+
+  // Blocks
+
+  c10::DataPtr allocate(size_t size) override {
+    const DeviceIndex device = allocating_device();
+    if (!isEnabled()) {
+      void* data = allocate_uncached(size);
+      return {data, data, &free_uncached, {c10::kCUDA, device}};
+    }
+    if (configured_companions.workspaces && BlasLookup::is_at(__builtin_return_address(0)) &&
+        size > 0) {
+      return take_workspace(device, size);
+    }
+    return cuda_data(allocate_cuda(device, size, c10::cuda::getCurrentCUDAStream(device)), device);
+  }
+
+  void* raw_alloc(size_t size) override {
+    return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream());
+  }
+  void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
+    return isEnabled() ? allocate_cuda(allocating_device(), size, stream) : allocate_uncached(size);
+  }
+  void raw_delete(void* pointer) override { free_cuda_or_throw(pointer); }
+  c10::DeleterFnPtr raw_deleter() const override {
+    return isEnabled() ? &free_cuda : &free_uncached;
+  }
+
+#if IPCRC_HAS_ALLOCATE_WITH_ADDRESS
+  c10::DataPtr allocateWithAddress(size_t size, void* address) override {
+    const auto stream = c10::cuda::getCurrentCUDAStream();
+    const DeviceIndex device = stream.device_index();
+    if (auto* stock = stock_for(device, cuda_heap(device).private_pools().route(stream).id)) {
+      return cuda_data(stock->allocateWithAddress(size, address).release_context(), device);
+    }
+    return cuda_data(allocate_cuda_at(device, address, size, stream), device);
+  }
+#endif
+
+  void enable(bool caching) override { caching_.store(caching, std::memory_order_relaxed); }
+  bool isEnabled() const override { return caching_.load(std::memory_order_relaxed); }
+
+  void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
+    if (data.get() == nullptr || record_stream_if_ours(data, stream)) return;
+    if (data.get_deleter() == &free_cuda && Heap::of(address_of(data.get())) == nullptr) {
+      StockMemory::get().record_stream(data, stream);
+    }
+  }
+
+  void* getBaseAllocation(void* pointer, size_t* size) override {
+    const std::optional<Range> segment = segment_around(address_of(pointer));
+    if (!segment) return StockMemory::get().stock().getBaseAllocation(pointer, size);
+    if (size != nullptr) *size = segment->size;
+    return pointer_at(segment->start);
+  }
+
+  // The cache and its limit
+
+  void emptyCache(c10::MempoolId_t pool) override {
+    empty_cache(pool);
+    if (auto* stock = stock_if_started()) stock->emptyCache(pool);
+  }
+
+  double getMemoryFraction(DeviceIndex device) override {
+    return cuda_heap(device).supply().fraction();
+  }
+  void setMemoryFraction(double fraction, DeviceIndex device) override {
+    TORCH_CHECK(fraction >= 0 && fraction <= 1, "invalid fraction: ", fraction,
+                ". Give one from 0 to 1.");
+    cuda_heap(device).supply().set_fraction(fraction);
+    if (auto* stock = stock_if_started()) stock->setMemoryFraction(fraction, device);
+  }
+
+  void cacheInfo(DeviceIndex device, size_t* largest) override {
+    Heap& heap = cuda_heap(device);
+    if (*largest == 0) *largest = heap.driver().capacity().free;
+    *largest = std::max(*largest, heap.largest_free(c10::cuda::getCurrentCUDAStream(device)));
+  }
+
+  // Private pools
+
+  void createOrIncrefPool(DeviceIndex device, c10::MempoolId_t pool,
+                          std::shared_ptr<CUDAAllocator> source) override {
+    const bool foreign = source != nullptr && source.get() != this;
+    if (foreign || stock_for(device, pool)) {
+      cca::CUDAAllocator& stock = StockMemory::get().stock();
+      stock.setMemoryFraction(getMemoryFraction(device), device);
+      stock.createOrIncrefPool(device, pool, std::move(source));
+    }
+    cuda_heap(device).private_pools().retain(pool, {.fixed = true, .foreign = foreign});
+  }
+
+  void beginAllocateToPool(DeviceIndex device, c10::MempoolId_t pool,
+                           std::function<bool(cudaStream_t)> filter) override {
+    if (auto* stock = stock_for(device, pool)) stock->beginAllocateToPool(device, pool, filter);
+    begin_route(device, pool, std::move(filter));
+  }
+
+  void endAllocateToPool(DeviceIndex device, c10::MempoolId_t pool) override {
+    TORCH_CHECK(end_route(device, pool),
+                "allocations are not going to this pool. Begin before ending.");
+    if (auto* stock = stock_for(device, pool)) stock->endAllocateToPool(device, pool);
+  }
+
+  void releasePool(DeviceIndex device, c10::MempoolId_t pool) override {
+    if (auto* stock = stock_for(device, pool)) stock->releasePool(device, pool);
+    release_pool(device, pool);
+  }
+
+  int getPoolUseCount(DeviceIndex device, c10::MempoolId_t pool) override {
+    return cuda_heap(device).private_pools().users(pool);
+  }
+
+  void setUseOnOOM(DeviceIndex device, c10::MempoolId_t pool, bool lends) override {
+    if (Heap* heap = node().find_heap(device)) {
+      heap->private_pools().change_traits(pool,
+                                          [lends](PoolTraits& traits) { traits.lends = lends; });
+    }
+  }
+
+  void setNoSplit(DeviceIndex device, c10::MempoolId_t pool) override {
+    if (auto* stock = stock_for(device, pool)) stock->setNoSplit(device, pool);
+    cuda_heap(device).private_pools().change_traits(
+        pool, [](PoolTraits& traits) { traits.no_split = true; });
+  }
+
+  bool checkPoolLiveAllocations(DeviceIndex device, c10::MempoolId_t pool,
+                                const std::unordered_set<void*>& expected) override {
+    Heap& heap = heap_without_workspaces(device, pool);
+    if (auto* stock = stock_for(device, pool)) {
+      return stock->checkPoolLiveAllocations(device, pool, expected);
+    }
+    const std::vector<Address> live = Checkpoint::live_now(heap, pool);
+    return live.size() == expected.size() && std::ranges::all_of(live, [&](Address block) {
+             return expected.contains(pointer_at(block));
+           });
+  }
+
+  std::shared_ptr<cca::AllocatorState> getCheckpointState(DeviceIndex device,
+                                                          c10::MempoolId_t pool) override {
+    Heap& heap = heap_without_workspaces(device, pool);
+    if (auto* stock = stock_for(device, pool)) return stock->getCheckpointState(device, pool);
+    return std::make_shared<PoolState>(heap, pool);
+  }
+
+  cca::CheckpointDelta setCheckpointPoolState(DeviceIndex device,
+                                              std::shared_ptr<cca::AllocatorState> state) override {
+    const auto* ours = dynamic_cast<const PoolState*>(state.get());
+    if (ours == nullptr) {
+      auto delta = StockMemory::get().stock().setCheckpointPoolState(device, std::move(state));
+      for (c10::DataPtr& data : delta.dataptrs_allocd) {
+        data = cuda_data(data.release_context(), device);
+      }
+      return delta;
+    }
+    const Checkpoint::Change change =
+        ours->checkpoint.restore(heap_without_workspaces(device, ours->checkpoint.pool()));
+    cca::CheckpointDelta delta;
+    for (const Address block : change.freed) delta.ptrs_freed.push_back(pointer_at(block));
+    for (const Address block : change.allocated) {
+      delta.dataptrs_allocd.push_back(cuda_data(pointer_at(block), device));
+    }
+    return delta;
+  }
+
+  // Statistics and history
+
+  cca::DeviceStats getDeviceStats(DeviceIndex device) override { return device_stats(device); }
+  cca::SnapshotInfo snapshot(c10::MempoolId_t pool, bool with_traces) override {
+    return snapshot_of(pool, with_traces);
+  }
+  std::vector<cca::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
+    return stream_sizes(device);
+  }
+
+  void resetAccumulatedStats(DeviceIndex device) override {
+    if (Heap* heap = node().find_heap(driver_at(device).index())) {
+      heap->statistics().reset_accumulated();
+    }
+    if (auto* stock = stock_if_started()) stock->resetAccumulatedStats(device);
+  }
+
+  void resetPeakStats(DeviceIndex device) override {
+    if (Heap* heap = node().find_heap(driver_at(device).index())) heap->statistics().reset_peaks();
+    if (auto* stock = stock_if_started()) stock->resetPeakStats(device);
+  }
+
+  void recordHistory(bool enabled, cca::CreateContextFn recorder, size_t most_entries,
+                     cca::RecordContext when, bool clear,
+                     const std::vector<std::string>& skipped) override {
+    History::get().configure(enabled, recorder, most_entries, when, clear, skipped);
+    StockMemory::get().record_history([=](CUDAAllocator& stock) {
+      stock.recordHistory(enabled, recorder, most_entries, when, clear, skipped);
+    });
+  }
+
+  bool isHistoryEnabled() override { return History::get().enabled(); }
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& fields) override {
+    History::get().annotate(c10::cuda::current_device(), fields);
+  }
+  void pushCompileContext(std::string& context) override {
+    History::compile_contexts().push_back(context);
+  }
+  void popCompileContext() override {
+    if (!History::compile_contexts().empty()) History::compile_contexts().pop_back();
+  }
+  void setUserMetadata(const std::string& text) override { History::user_metadata() = text; }
+  std::string getUserMetadata() override { return History::user_metadata(); }
+
+  void attachAllocatorTraceTracker(cca::AllocatorTraceTracker tracker) override {
+    History::get().add_tracker(tracker);
+    StockMemory::get().add_tracker(std::move(tracker));
+  }
+  void attachOutOfMemoryObserver(cca::OutOfMemoryObserver observer) override {
+    add_out_of_memory_observer(std::move(observer));
+  }
+#if IPCRC_HAS_OOM_REJECTION
+  void attachOomRejectionObserver(cca::OomRejectionObserver observer) override {
+    add_out_of_memory_observer(std::move(observer), /*if_over_limit=*/true);
+  }
+#endif
+#if IPCRC_HAS_CONTEXT_FOR_POINTER
+  std::shared_ptr<c10::GatheredContext> getContextForPointer(const void* pointer) override {
+    if (const auto block = Heap::view(address_of(pointer))) return context_of(block->stack);
+    return stock_if_started() ? stock_if_started()->getContextForPointer(pointer) : nullptr;
+  }
+#endif
+#if IPCRC_HAS_MEMORY_ANNOTATIONS
+  bool supportsUserMetadata() override { return true; }
+  void annotateMemory(const void* pointer, const std::string& text) override {
+    const std::optional<BlockView> block = Heap::view(address_of(pointer));
+    if (!block) return StockMemory::get().stock().annotateMemory(pointer, text);
+    History& history = History::get();
+    history.add(cca::TraceEntry::ANNOTATE,
+                device_of(Heap::of(block->range.start)->driver()).index(),
+                {block->range.start, block->requested}, block->stream, block->pool,
+                history.capture_stack(Tracer::Occasion::kAllocate), text);
+  }
+#endif
+
+  // Stock sharing, which our own memory never reaches through PyTorch's Python
+
+  cca::ShareableHandle shareIpcHandle(void* pointer) override {
+    TORCH_CHECK(Heap::of(address_of(pointer)) == nullptr,
+                "torch_ipcrc's memory has no stock IPC handle. Send the tensor with "
+                "torch.multiprocessing, UntypedStorage._share_cuda_() or torch_ipcrc.share().");
+    TORCH_CHECK(stock_if_started(),
+                "this CUDA memory is not from PyTorch's allocator, so it can't be shared. Send a "
+                "clone() of it, made with caching switched on.");
+    return stock_if_started()->shareIpcHandle(pointer);
+  }
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    return StockMemory::get().stock().getIpcDevPtr(std::move(handle));
+  }
+
+  // Several devices
+
+  void enablePeerAccess(DeviceIndex device, DeviceIndex home) override {
+    CUDAPluggableAllocator::enablePeerAccess(device, home);
+    node().enable_peer_access(driver_at(home), driver_at(device));
+  }
+
+  cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
+                          cudaStream_t stream, bool peer_access) override {
+    // Without peer access, only the peer form can copy mapped memory between devices.
+    if (to_device != from_device && !peer_access) {
+      return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
+    }
+    return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream);
+  }
+
+ private:
+  // Relaxed: it orders nothing.
+  std::atomic<bool> caching_;
+};
+
+}  // namespace
+
+void configure_cuda(Companions companions) {
+  configured_companions = companions;
+}
+
+void install_companions() {
+  if (configured_companions.pinned) install_pinned();
+}
+
+const std::shared_ptr<cca::CUDAAllocator>& cuda_allocator() {
+  static const auto* const allocator = new std::shared_ptr<cca::CUDAAllocator>(new CudaAllocator);
+  return *allocator;
+}
+
+bool is_installed() {
+  return cca::get() == cuda_allocator().get() && !cuda_malloc_hook();
+}
+
+bool can_install() {
+  return !cca::get()->initialized();
+}
+
+void begin_route(DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter) {
+  Heap& heap = cuda_heap(device);
+  if (heap.private_pools().end_failed_captures()) {
+    node().capture_ended();
+    follow_graphs(heap);
+  }
+  const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
+  heap.private_pools().begin_route(
+      pool,
+      [filter = std::move(filter)](StreamHandle stream) {
+        return filter(static_cast<cudaStream_t>(stream));
+      },
+      current.stream(), is_pytorchs_own(current));
+  StockMemory::get().follow_captures(heap);
+}
+
+bool end_route(DeviceIndex device, PoolId pool) {
+  Heap& heap = cuda_heap(device);
+  const bool ended = heap.private_pools().end_route(pool);
+  StockMemory::get().follow_captures(heap);
+  node().capture_ended();
+  follow_graphs(heap);
+  return ended;
+}
+
+void release_pool(DeviceIndex device, PoolId pool) {
+  Heap* heap = node().find_heap(device);
+  if (heap == nullptr) return;
+  heap->private_pools().release(pool);
+  follow_graphs(*heap);
+}
+
+}  // namespace ipcrc

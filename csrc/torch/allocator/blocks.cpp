@@ -1,0 +1,178 @@
+#include "torch/allocator/blocks.h"
+
+#include <c10/core/impl/GPUTrace.h>
+
+#include "driver/cuda_driver.h"
+#include "os/mutex.h"
+#include "torch/allocator/history.h"
+#include "torch/allocator/stock_memory.h"
+#include "torch/allocator/uncached.h"
+#include "torch/compat/versions.h"
+#include "torch/process.h"
+
+namespace ipcrc {
+namespace {
+
+struct Observers {
+  LeafMutex mutex;
+  std::vector<cca::OutOfMemoryObserver> always, if_over_limit;
+};
+
+Observers& observers() {
+  static Observers* const all = new Observers;
+  return *all;
+}
+
+bool anyone_watches() {
+  return c10::impl::GPUTrace::get_trace() != nullptr || c10::memoryProfilingEnabled();
+}
+
+// `change` is the block's size, and negative for a free.
+void tell_watchers(Heap& heap, void* block, int64_t change) {
+  if (const c10::impl::PyInterpreter* python = c10::impl::GPUTrace::get_trace()) {
+    if (change > 0) (*python)->trace_gpu_memory_allocation(c10::kCUDA, address_of(block));
+    if (change < 0) (*python)->trace_gpu_memory_deallocation(c10::kCUDA, address_of(block));
+  }
+  if (!c10::memoryProfilingEnabled()) return;
+  Statistics& statistics = heap.statistics();
+  c10::reportMemoryUsageToProfiler(block, change, statistics.current(Gauge::kAllocatedBytes),
+                                   statistics.current(Gauge::kReservedBytes),
+                                   device_of(heap.driver()));
+}
+
+void* announced(Heap& heap, Address block) {
+  if (anyone_watches()) {
+    tell_watchers(heap, pointer_at(block), static_cast<int64_t>(Heap::view(block)->range.size));
+  }
+  return pointer_at(block);
+}
+
+[[noreturn]] void raise_out_of_memory(Heap& heap, size_t size, cudaStream_t stream,
+                                      const OutOfMemory& error) {
+  const c10::Device device = device_of(heap.driver());
+  History& history = History::get();
+  history.add(cca::TraceEntry::OOM, device.index(), {error.capacity.free, size}, stream,
+              heap.private_pools().route(stream).id,
+              history.capture_stack(Tracer::Occasion::kAllocate));
+  c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(size), error.allocated, error.reserved,
+                                   device);
+
+  // Copies, since an observer runs Python, and may allocate.
+  std::unique_lock lock(observers().mutex);
+  const auto always = observers().always, if_over_limit = observers().if_over_limit;
+  lock.unlock();
+  const Supply& supply = heap.supply();
+  for (const auto& observer : always) {
+    observer(device.index(), size, supply.limit(), error.capacity.free);
+  }
+#if IPCRC_HAS_OOM_REJECTION
+  if (cca::CUDAAllocatorConfig::throw_on_cudamalloc_oom() && !supply.allows(size)) {
+    for (const auto& observer : if_over_limit) {
+      observer(device.index(), size, error.reserved, supply.total());
+    }
+  }
+#endif
+  C10_THROW_ERROR(OutOfMemoryError, error.what());
+}
+
+Heap& make_cuda_heap(c10::DeviceIndex device) {
+  static Mutex<LockRank::kReleasing> mutex;
+  std::lock_guard lock(mutex);
+  if (Heap* heap = node().find_heap(device)) return *heap;
+  Heap& heap = node().heap(driver_at(device));
+  heap.supply().set_fraction(cca::CUDAAllocatorConfig::per_process_memory_fraction());
+  return heap;
+}
+
+}  // namespace
+
+c10::DeviceIndex allocating_device() {
+  // Asking is a large part of an allocation, and many processes see only one GPU.
+  c10::DeviceIndex device = 0;
+  static const bool several = c10::cuda::device_count() != 1;
+  if (several) C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
+  // cudaMalloc would make the device's context current, and programs count on that for their own
+  // driver calls. Without one, asking for the device also takes microseconds, under a global lock.
+  thread_local bool first = true;
+  if (std::exchange(first, false) && !thread_has_cuda_context()) {
+    C10_CUDA_CHECK(c10::cuda::SetDevice(device, /*force=*/true));
+  }
+  return device;
+}
+
+Heap& cuda_heap(c10::DeviceIndex device) {
+  Heap* heap = node().find_heap(device);
+  return heap ? *heap : make_cuda_heap(device);
+}
+
+void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream,
+                    Placement placement) {
+  if (size == 0) return nullptr;
+  Heap& heap = cuda_heap(device);
+  try {
+    const Address block = heap.allocate(size, stream, placement);
+    return block != 0 ? announced(heap, block) : StockMemory::get().allocate(heap, size, stream);
+  } catch (const OutOfMemory& error) {
+    if (void* borrowed = StockMemory::get().borrow(heap, size, stream)) return borrowed;
+    raise_out_of_memory(heap, size, stream, error);
+  }
+}
+
+void* allocate_cuda_at(c10::DeviceIndex device, void* address, size_t size, cudaStream_t stream) {
+  if (size == 0) return nullptr;
+  Heap& heap = cuda_heap(device);
+  // Nothing would order it after another stream's use, or keep it from a graph's replay.
+  const Arena* arena = Arena::containing(address_of(address));
+  TORCH_CHECK(Heap::of(address_of(address)) && arena->pool().parent().stream().handle == stream &&
+                  arena->pool().id() == heap.private_pools().route(stream).id,
+              address,
+              " is not in the pool that this stream allocates from now. Use the stream and "
+              "the pool that it was allocated in.");
+  return announced(heap,
+                   heap.allocate_at({address_of(address), round_up(size, kBlockAlignment)}, size));
+}
+
+void free_cuda_or_throw(void* pointer) {
+  const Address address = address_of(pointer);
+  // Found first, since the arena may go once the block is free.
+  Heap* watched = anyone_watches() ? Heap::of(address) : nullptr;
+  if (const size_t size = Heap::free(address)) {
+    if (watched != nullptr) tell_watchers(*watched, pointer, -static_cast<int64_t>(size));
+    return;
+  }
+  if (pointer == nullptr || free_if_uncached(pointer)) return;
+  cca::CUDAAllocator* stock = StockMemory::get().stock_if_started();
+  TORCH_CHECK(stock != nullptr && Heap::of(address) == nullptr, "invalid device pointer: ", pointer,
+              " is not the start of a live block. Free each allocation once.");
+  stock->raw_delete(pointer);
+}
+
+void free_cuda(void* pointer) noexcept {
+  try {
+    free_cuda_or_throw(pointer);
+  } catch (...) {
+    // The block is a forked child's inheritance, or the device is broken or going away. It is never
+    // reused, which is safe.
+  }
+}
+
+bool record_stream_if_ours(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
+  const Address address = address_of(data.get());
+  const Stream used{&driver_at(stream.device_index()), stream.stream()};
+  if (data.get_deleter() == &free_cuda && Heap::of(address) != nullptr) {
+    Heap::record_stream(address, used);
+    return true;
+  }
+  // By address, so that it reaches a block that has been wrapped anew, as DLPack does.
+  if (!node().can_send({address, 1})) return false;
+  // The stock allocator ignores this for a received tensor, so the stream need not last.
+  node().record_stream(address, {used.driver, used.handle, is_pytorchs_own(stream)});
+  return true;
+}
+
+void add_out_of_memory_observer(cca::OutOfMemoryObserver observer, bool if_over_limit) {
+  std::lock_guard lock(observers().mutex);
+  (if_over_limit ? observers().if_over_limit : observers().always).push_back(std::move(observer));
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,126 @@
+#include "torch/allocator/history.h"
+
+#include <algorithm>
+
+#include "torch/process.h"
+
+namespace ipcrc {
+
+History& History::get() {
+  static History* const history = new History;
+  return *history;
+}
+
+std::vector<std::string>& History::compile_contexts() {
+  thread_local std::vector<std::string> contexts;
+  return contexts;
+}
+
+std::string& History::user_metadata() {
+  thread_local std::string metadata;
+  return metadata;
+}
+
+void History::configure(bool enabled, cca::CreateContextFn recorder, size_t most_entries,
+                        cca::RecordContext when, bool clear,
+                        const std::vector<std::string>& skipped) {
+  TORCH_CHECK(when == cca::RecordContext::NEVER || recorder, "recording stacks needs a recorder");
+  std::vector<cca::TraceEntry::Action> actions;
+  for (const std::string& name : skipped) {
+    actions.push_back(c10::CachingDeviceAllocator::parseTraceEntryAction(name));
+  }
+  node().journal().flush();
+  std::lock_guard lock(mutex_);
+  skipped_ = std::move(actions);
+  most_entries_ = std::max<size_t>(most_entries, 1);
+  if (recorder != nullptr) recorder_ = recorder;
+  when_ = enabled ? when : cca::RecordContext::NEVER;
+  enabled_ = enabled;
+  if (clear || !enabled) {
+    entries_.clear();
+    annotations_.clear();
+  }
+  attach_if_needed();
+}
+
+void History::add_tracker(cca::AllocatorTraceTracker tracker) {
+  std::lock_guard lock(mutex_);
+  trackers_.push_back(std::move(tracker));
+  node().journal().note_tracker();
+  attach_if_needed();
+}
+
+void History::attach_if_needed() {
+  node().journal().attach(enabled() || !trackers_.empty() ? this : nullptr);
+}
+
+Stack History::capture_stack(Occasion occasion) {
+  const auto needed =
+      occasion == Occasion::kAllocate ? cca::RecordContext::STATE : cca::RecordContext::ALL;
+  return when_.load() >= needed ? recorder_.load()() : nullptr;
+}
+
+std::shared_ptr<void> History::capture_moment() {
+  return std::make_shared<Moment>();
+}
+
+void History::trace(const TraceEvent& event) {
+  using Entry = cca::TraceEntry;
+  // In the order of TraceEvent::Action.
+  static constexpr Entry::Action kActions[] = {
+      Entry::ALLOC,        Entry::FREE_REQUESTED, Entry::FREE_COMPLETED, Entry::SEGMENT_ALLOC,
+      Entry::SEGMENT_FREE, Entry::SEGMENT_MAP,    Entry::SEGMENT_UNMAP};
+  const c10::Device device = device_of(*event.stream.driver);
+  if (!device.is_cuda()) return;
+  add(kActions[static_cast<size_t>(event.action)], device.index(), event.range, event.stream.handle,
+      event.pool, event.stack, *static_cast<const Moment*>(event.moment.get()));
+}
+
+void History::add(cca::TraceEntry::Action action, c10::DeviceIndex device, Range range,
+                  void* stream, PoolId pool, const Stack& stack, const std::string& metadata) {
+  node().journal().flush();
+  add(action, device, range, stream, pool, stack, Moment{.metadata = metadata});
+}
+
+void History::add(cca::TraceEntry::Action action, c10::DeviceIndex device, Range range,
+                  void* stream, PoolId pool, const Stack& stack, const Moment& moment) {
+  cca::TraceEntry entry(action, device, range.start, range.size, stream, pool, moment.time,
+                        when_.load() >= cca::RecordContext::ALLOC ? context_of(stack) : nullptr,
+                        moment.compile_context, moment.metadata);
+  std::lock_guard lock(mutex_);
+  for (const auto& tracker : trackers_) tracker(entry);
+  if (!enabled() || std::ranges::count(skipped_, action) > 0) return;
+  auto& entries = entries_[device];
+  entries.push_back(std::move(entry));
+  while (entries.size() > most_entries_) entries.pop_front();
+}
+
+void History::annotate(c10::DeviceIndex device,
+                       const std::vector<std::pair<std::string, std::string>>& fields) {
+  if (!enabled()) return;
+  std::lock_guard lock(mutex_);
+  auto& annotation = annotations_.emplace_back(device, c10::getApproximateTime());
+  for (const auto& [name, value] : fields) annotation.recordUserMetadata(name, value);
+  while (annotations_.size() > most_entries_) annotations_.pop_front();
+}
+
+void History::merge_into(cca::SnapshotInfo& snapshot) {
+  std::lock_guard lock(mutex_);
+  const auto to_nanoseconds = clock_.makeConverter();
+  const auto in_microseconds = [&](auto entry) {
+    entry.time_.t_ = to_nanoseconds(entry.time_.approx_t_) / 1000;
+    return entry;
+  };
+  snapshot.device_traces.resize(c10::cuda::device_count());
+  for (const auto& [device, entries] : entries_) {
+    auto& trace = snapshot.device_traces.at(device);
+    const auto theirs = std::ssize(trace);
+    std::ranges::transform(entries, std::back_inserter(trace), in_microseconds);
+    std::inplace_merge(trace.begin(), trace.begin() + theirs, trace.end(),
+                       [](const auto& a, const auto& b) { return a.time_.t_ < b.time_.t_; });
+  }
+  std::ranges::transform(annotations_, std::back_inserter(snapshot.external_annotations),
+                         in_microseconds);
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,126 @@
+#include "torch/allocator/stock_memory.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "torch/allocator/workspaces.h"
+#include "torch/compat/versions.h"
+#include "torch/process.h"
+
+namespace ipcrc {
+namespace {
+
+// Stands for all of our captures in the stock allocator. PyTorch counts its own ids up from 1.
+constexpr PoolId kCaptureStandIn{0, ~0ull};
+
+bool has_free_block(const cca::SegmentInfo& segment, size_t size) {
+  return segment.is_large == (size_class_of(size) == SizeClass::kLarge) &&
+         std::ranges::any_of(segment.blocks, [size](const auto& block) {
+           return !block.active && block.size >= size;
+         });
+}
+
+}  // namespace
+
+StockMemory& StockMemory::get() {
+  static StockMemory* const foreign = new StockMemory;
+  return *foreign;
+}
+
+cca::CUDAAllocator& StockMemory::stock() {
+  if (stock_if_started()) return stock_;
+  std::lock_guard lock(mutex_);
+  if (stock_if_started()) return stock_;
+  TORCH_CHECK(stock_.name() == "native",
+              "a MemPool with its own allocator, or a tensor from a process without torch_ipcrc, "
+              "needs PyTorch's native allocator behind ours. Remove `backend:` from "
+              "PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF.");
+  stock_.init(c10::cuda::device_count());
+  if (history_setting_) history_setting_(stock_);
+  for (auto& tracker : std::exchange(trackers_, {})) {
+    stock_.attachAllocatorTraceTracker(std::move(tracker));
+  }
+  started_.store(true, std::memory_order_release);
+  return stock_;
+}
+
+void StockMemory::record_history(std::function<void(cca::CUDAAllocator&)> setting) {
+  std::lock_guard lock(mutex_);
+  history_setting_ = std::move(setting);
+  if (stock_if_started()) history_setting_(stock_);
+}
+
+void StockMemory::add_tracker(cca::AllocatorTraceTracker tracker) {
+  std::lock_guard lock(mutex_);
+  if (stock_if_started()) return stock_.attachAllocatorTraceTracker(std::move(tracker));
+  trackers_.push_back(std::move(tracker));
+}
+
+void* StockMemory::allocate(Heap& heap, size_t size, cudaStream_t stream) {
+  try {
+    return stock_.raw_alloc_with_stream(size, stream);
+  } catch (const c10::OutOfMemoryError&) {
+    // Not empty_cache(): this thread may be about to use its workspace for the current stream.
+    give_up_idle_workspaces(heap, /*urgent=*/true);
+    node().empty_cache();
+    return stock_.raw_alloc_with_stream(size, stream);
+  }
+}
+
+void* StockMemory::borrow(Heap& heap, size_t size, cudaStream_t stream) {
+  const c10::DeviceIndex device = device_of(heap.driver()).index();
+  if (heap.private_pools().route(stream).id != kDefaultPool) return nullptr;
+  for (const PoolSpec& pool : heap.private_pools().lenders()) {
+    if (!pool.traits.foreign) continue;
+    const auto fits = [&](const cca::SegmentInfo& segment) {
+      return segment.stream == stream && has_free_block(segment, round_up(size, kBlockAlignment));
+    };
+    // Only what it has already: it must not grow.
+    if (std::ranges::none_of(stock_.snapshot(pool.id, false).segments, fits)) continue;
+    stock_.beginAllocateToPool(device, pool.id, [self = std::this_thread::get_id()](cudaStream_t) {
+      return std::this_thread::get_id() == self;
+    });
+    const auto end = c10::make_scope_exit([&] {
+      stock_.endAllocateToPool(device, pool.id);
+      stock_.releasePool(device, pool.id);
+    });
+    return stock_.raw_alloc_with_stream(size, stream);
+  }
+  return nullptr;
+}
+
+void StockMemory::record_stream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
+  if (!stock_if_started()) return;
+  // It ignores whatever does not have its own deleter.
+  c10::DataPtr as_its_own(data.get(), data.get(), stock_.raw_deleter(), data.device());
+  const auto disown = c10::make_scope_exit([&] { as_its_own.release_context(); });
+  stock_.recordStream(as_its_own, stream);
+}
+
+void StockMemory::make_room(Heap& heap, bool urgent) {
+  if (!stock_if_started()) return;
+  follow_captures(heap);
+  if (urgent) stock_.emptyCache();
+  heap.supply().set_foreign(
+      stock_.getDeviceStats(device_of(heap.driver()).index()).reserved_bytes[0].current);
+}
+
+void StockMemory::follow_captures(Heap& heap) {
+  if (!stock_if_started()) return;
+  const c10::DeviceIndex device = device_of(heap.driver()).index();
+  std::lock_guard lock(mutex_);
+  const bool capturing = heap.driver().captures().under_way();
+  if (capturing && capturing_.insert(device).second) {
+    // It is never released: the stock allocator refuses to use a pool again that has had no users.
+    stock_.beginAllocateToPool(device, kCaptureStandIn, [](cudaStream_t) { return false; });
+#if IPCRC_HAS_CAPTURE_MARKS
+    stock_.markCaptureBegin(device);
+#endif
+  } else if (!capturing && capturing_.erase(device) > 0) {
+#if IPCRC_HAS_CAPTURE_MARKS
+    stock_.markCaptureEnd(device);
+#endif
+    stock_.endAllocateToPool(device, kCaptureStandIn);
+  }
+}
+
+}  // namespace ipcrc

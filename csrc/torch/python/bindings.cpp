@@ -1,0 +1,202 @@
+#include "torch/python/bindings.h"
+
+#include <pthread.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/device_lazy_init.h>
+
+#include "ipc/owner/owner.h"
+#include "ipc/wire/envelope.h"
+#include "os/context_lock.h"
+#include "os/interrupt.h"
+#include "torch/process.h"
+#include "torch/python/storages.h"
+
+namespace ipcrc {
+namespace {
+
+void translate_error(std::exception_ptr thrown) {
+  const auto raise = [](const char* module, const char* name, const std::exception& error) {
+    py::set_error(py::module_::import(module).attr(name), error.what());
+  };
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const ShareError& error) {
+    // In the order of ShareError::Kind.
+    static constexpr const char* kNames[] = {"IpcError", "StaleMessageError", "PeerGoneError",
+                                             "BadMessageError", "PeerTimeoutError"};
+    raise("torch_ipcrc._errors", kNames[static_cast<size_t>(error.kind())], error);
+  } catch (python_error& error) {
+    error.restore();
+  } catch (const OutOfMemory& error) {
+    raise("torch", "OutOfMemoryError", error);
+  }
+}
+
+void run_signal_handlers() {
+  if (!Py_IsInitialized()) return;
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+void bind_messages(py::module_& module) {
+  module.def("is_ours", [](const py::bytes& part) { return EnvelopeReader::recognizes(part); });
+
+  module.def("open", [](const py::bytes& handle, const py::bytes& delivery, double timeout,
+                        int device_index) {
+    const Message message = Message::decode(handle, delivery);
+    auto lease = std::move(open_messages({&message, 1}, timeout, device_index)[0]);
+    lease->note_cached();
+    return shared_storage_for(std::move(lease));
+  });
+
+  module.def(
+      "open_again",
+      [](const std::string& delivery, double timeout) {
+        node().open_again(Delivery::decode(delivery), from_seconds(timeout));
+      },
+      WithoutGil());
+
+  module.def(
+      "revoke",
+      [](const std::string& delivery, double timeout) {
+        node().revoke(Delivery::decode(delivery), from_seconds(timeout));
+      },
+      WithoutGil());
+
+  module.def(
+      "is_released",
+      [](const std::string& delivery, double timeout) {
+        return node().is_released(Delivery::decode(delivery), from_seconds(timeout));
+      },
+      WithoutGil());
+
+  module.def(
+      "revoke_older_than", [](double age) { return node().revoke_older_than(from_seconds(age)); },
+      WithoutGil());
+  module.def("unopened", [] { return node_if_made() ? node().unopened() : 0; }, WithoutGil());
+  module.def(
+      "fences_passed", [] { return !node_if_made() || node().fences_passed(); }, WithoutGil());
+  module.def(
+      "leave_folder",
+      [] {
+        if (!node_if_made()) return;
+        node().deliver_notices();
+        node().leave_folder();
+      },
+      WithoutGil());
+}
+
+void bind_memory(py::module_& module) {
+  module.def("new_storage", &new_storage, WithoutGil());
+  module.def("is_shareable", &is_shareable);
+  module.def("is_recycled", [](const c10::Storage& storage) {
+    return Heap::is_recycled(bytes_of(storage).start);
+  });
+  module.def("collect", [] {
+    release_done_windows();
+    const GilRelease release;
+    node().collect();
+  });
+  module.def("empty_cache", [] {
+    release_done_windows();
+    const GilRelease release;
+    empty_cache();
+  });
+}
+
+void bind_reports(py::module_& module) {
+  module.def(
+      "ref_count",
+      [](const c10::Storage& storage, double timeout) {
+        return node().references(bytes_of(storage).start, from_seconds(timeout));
+      },
+      WithoutGil());
+
+  module.def(
+      "shared_blocks",
+      [] {
+        std::vector<std::tuple<size_t, int, std::vector<int64_t>, uint64_t, bool, double>> rows;
+        for (SharedBlock& block : node().shared_blocks()) {
+          rows.emplace_back(block.nbytes, block.driver->index(), std::move(block.pids),
+                            block.unopened, block.in_limbo, to_seconds(block.age));
+        }
+        return rows;
+      },
+      WithoutGil());
+
+  module.def(
+      "stats",
+      [](int device_index) {
+        Driver& driver = driver_at(device_index);
+        node().collect();
+        Heap* heap = node().find_heap(device_index);
+        const Readings readings = heap ? heap->statistics().read() : Readings();
+        const Node::Usage usage = node().usage(driver);
+        return std::map<std::string, int64_t>{
+            {"allocated_bytes", readings(Gauge::kAllocatedBytes).current},
+            {"peak_allocated_bytes", readings(Gauge::kAllocatedBytes).peak},
+            {"reserved_bytes", readings(Gauge::kReservedBytes).current},
+            {"peak_reserved_bytes", readings(Gauge::kReservedBytes).peak},
+            {"limbo_bytes", usage.limbo_bytes},
+            {"imported_bytes", usage.imported_bytes},
+            {"waits_given_up", usage.waits_given_up},
+        };
+      },
+      WithoutGil());
+}
+
+}  // namespace
+
+void start_cuda_for(std::span<const Message> messages) {
+  const auto on_gpu = [](const Message& message) { return message.block.device != Uuid{}; };
+  if (const auto first = std::ranges::find_if(messages, on_gpu); first != messages.end()) {
+    // First, since PyTorch's error would not say which GPU is missing.
+    node().home_of(first->block);
+    torch::utils::device_lazy_init(at::kCUDA);
+  }
+}
+
+std::vector<std::unique_ptr<HoldRef>> open_messages(std::span<const Message> messages,
+                                                    double timeout,
+                                                    std::optional<int> device_index) {
+  start_cuda_for(messages);
+  const GilRelease release;
+  return node().open(messages, from_seconds(timeout), device_index);
+}
+
+}  // namespace ipcrc
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  using namespace ipcrc;
+  py::register_local_exception_translator(&translate_error);
+  set_interrupt_check(&run_signal_handlers);
+  // From the import on: a worker may be forked long before anything is shared.
+  ::pthread_atfork(nullptr, nullptr, &leave_contexts_after_fork);
+  if (torch::utils::is_device_in_bad_fork(at::kCUDA)) leave_contexts_after_fork();
+  // Runs after all of Python's exit handlers, and before the CUDA driver's.
+  Py_AtExit([] {
+    stop_windows();
+    if (Node* node = node_if_made()) node->stop_serving();
+  });
+
+  module.def("configure",
+             [](std::vector<uid_t> allowed_uids, std::optional<double> message_ttl,
+                std::optional<double> stream_timeout, bool fixed_segments, std::string folder) {
+               configure({std::move(allowed_uids),
+                          from_optional_seconds(message_ttl).value_or(Terms::kForever),
+                          from_optional_seconds(stream_timeout),
+                          {.fixed = fixed_segments},
+                          std::move(folder)});
+             });
+  bind_messages(module);
+  bind_reducers(module);
+  bind_share(module);
+  bind_receive(module);
+  bind_survey(module);
+  bind_windows(module);
+  bind_memory(module);
+  bind_reports(module);
+#ifdef IPCRC_WITH_CUDA
+  bind_cuda(module);
+#endif
+}
