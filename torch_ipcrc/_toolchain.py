@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 14)
+OLDEST_TORCH = (2, 11)
 GET_A_COMPILER = (
     "Install g++ 11 or later (`apt install g++`, `dnf install gcc-c++`), "
     "or set CXX to a C++20 compiler."
@@ -26,11 +26,11 @@ def check_supported() -> None:
             "torch_ipcrc does not support ROCm. Install a CUDA or CPU build of torch."
         )
     release = tuple(int(number) for number in re.findall(r"\d+", torch.__version__)[:2])
-    if not OLDEST_TORCH <= release <= NEWEST_TORCH:
-        oldest, newest = (".".join(map(str, version)) for version in (OLDEST_TORCH, NEWEST_TORCH))
+    if release < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
         raise ImportError(
-            f"torch_ipcrc supports torch {oldest} to {newest}, and this is {torch.__version__}. "
-            f"Run `pip install 'torch=={newest}.*'`."
+            f"torch_ipcrc needs torch {oldest} or later, and this is {torch.__version__}. "
+            "Run `pip install --upgrade torch`."
         )
 
 
