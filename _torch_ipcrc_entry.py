@@ -10,10 +10,19 @@ from typing import Any
 
 # Whether the package was imported only to open a message. It then installs nothing.
 met_a_handle = False
+# Whether TORCH_IPCRC_ENABLE, and not the program, began the first import of the package.
+switched_on = False
 
 _ON = ("1", "true", "t", "on", "yes", "y", "enable", "enabled")
 _OFF = ("0", "false", "f", "off", "no", "n", "disable", "disabled")
 FLAG_FORM = "1, true, on or yes, or else 0, false, off or no"
+
+
+def say(text: str) -> None:
+    """Not a warning, which a filter could hide, or turn into a failure of ``import torch``."""
+    if sys.stderr is not None:
+        # In one write, since several processes may share the terminal.
+        print(f"torch_ipcrc: {text}\n", end="", file=sys.stderr, flush=True)
 
 
 def unquoted(text: str) -> str:
@@ -60,6 +69,6 @@ def _watch_for_handles() -> None:
         if len(items) != 8 or not (isinstance(items[1], bytes) and items[1].startswith(b"\x7fipc")):
             return stock(*items)
         met_a_handle = True
-        return importlib.import_module("torch_ipcrc._stock_calls").open_first(*items)
+        return importlib.import_module("torch_ipcrc._sharing._stock_calls").open_first(*items)
 
     UntypedStorage._new_shared_cuda = staticmethod(_new_shared_cuda)  # type: ignore[method-assign]

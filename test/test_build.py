@@ -10,7 +10,8 @@ import pytest
 import torch
 from peers import eventually, python_command, python_environment, run_python
 
-from torch_ipcrc import _build, _toolchain
+from torch_ipcrc import _build
+from torch_ipcrc._build import _toolchain
 
 TINY_MODULE = """
 #include <Python.h>
@@ -139,11 +140,7 @@ def test_a_compile_that_fails_shows_why_and_keeps_nothing(project):
         ),
         (
             lambda patch: patch.setattr(torch, "__version__", "2.10.0"),
-            "pip install 'torch==2.14.*'",
-        ),
-        (
-            lambda patch: patch.setattr(torch, "__version__", "2.15.0a0"),
-            "supports torch 2.11 to 2.14",
+            "needs torch 2.11 or later",
         ),
         (lambda patch: patch.setattr(torch.version, "hip", "7.0"), "CUDA or CPU build"),
         (lambda patch: patch.setattr(sys, "platform", "darwin"), "Run it on Linux"),

@@ -71,7 +71,7 @@ def test_sharing_works_through_the_folder_and_leaves_no_file(device, folder, tmp
         forwarded = holder.get("bytes(ipcrc.share(t))")
         assert third.get(f"holds(ipcrc.receive({forwarded}), 7)")
 
-        listing = "from torch_ipcrc import _ps; print(sum('for line' + ' in' in str(r['command']) for r in _ps.processes()))"
+        listing = "from torch_ipcrc._cli import _ps; print(sum('for line' + ' in' in str(r['command']) for r in _ps.processes()))"
         assert int(run_python(listing, TORCH_IPCRC_DIR=folder).stdout) == 3
         assert (
             "set TORCH_IPCRC_DIR on both sides"

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.cuda
 PREAMBLE = """
 import ctypes, threading, pytest
 from torch.cuda import memory
-from torch_ipcrc._toolchain import loaded_library
+from torch_ipcrc._build._toolchain import loaded_library
 
 def trace():
     return memory._snapshot()["device_traces"][0]

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.cuda
 POOLS = """
 import ctypes, gc, pytest
 from ctypes import CFUNCTYPE, c_int, c_size_t, c_void_p
-from torch_ipcrc import _toolchain
+from torch_ipcrc._build import _toolchain
 
 cudart, calls = ctypes.CDLL(None if standin.ACTIVE else _toolchain.cuda_runtime_library()), []
 

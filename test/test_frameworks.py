@@ -31,7 +31,7 @@ def test_the_tuple_travels_without_its_function(device, spawn):
 
 @pytest.mark.no_standin("kernels")
 def test_the_stand_ins_give_what_pytorchs_own_code_would(device):
-    stock = ipcrc._reducers._stock
+    stock = ipcrc._sharing._reducers._stock
     tensor = torch.nn.Parameter(filled(7, device).float()[3:].view(-1, 1).t())
     ipcrc.share(tensor).revoke()
     ours = arguments_of(tensor)
@@ -51,7 +51,9 @@ def test_the_stand_ins_give_what_pytorchs_own_code_would(device):
 
 
 def test_the_arguments_keep_their_names(device):
-    names = list(inspect.signature(ipcrc._reducers._stock["rebuild_cuda_tensor"]).parameters)
+    names = list(
+        inspect.signature(ipcrc._sharing._reducers._stock["rebuild_cuda_tensor"]).parameters
+    )
     by_name = dict(zip(names, arguments_of(filled(7, device)), strict=True))
     assert holds(reductions.rebuild_cuda_tensor(**by_name), 7)
 

@@ -12,7 +12,7 @@ import torch
 from peers import MIB, eventually, filled, holds
 
 import torch_ipcrc as ipcrc
-from torch_ipcrc import _host_memory
+from torch_ipcrc._sharing import _host_memory
 
 PREAMBLE = """
 def fork(action):

@@ -7,7 +7,8 @@ import torch_ipcrc as ipcrc
 
 PREAMBLE = """
 import pickle, threading
-from torch_ipcrc import _native, _ps
+from torch_ipcrc import _native
+from torch_ipcrc._cli import _ps
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def seconds_until_interrupted(call):

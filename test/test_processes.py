@@ -171,7 +171,7 @@ def put_and_abandon(queue):
     queue.put(filled(7, "cpu"))
     eventually(lambda: ipcrc.holders())
     queue.cancel_join_thread()
-    ipcrc._exit.settings = lambda: ipcrc._settings.Settings(linger=1000)
+    ipcrc._sharing._exit.settings = lambda: ipcrc._settings.Settings(linger=1000)
 
 
 def test_a_join_does_not_wait_for_a_queue_that_the_child_has_abandoned():

@@ -10,7 +10,7 @@ from expecttest import assert_expected_inline
 from peers import MIB, python_command, python_environment, run_command
 
 import torch_ipcrc as ipcrc
-from torch_ipcrc import _ps
+from torch_ipcrc._cli import _ps
 
 
 def command_line(*arguments):

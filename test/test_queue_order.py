@@ -12,7 +12,7 @@ import pytest
 import torch
 from peers import PATIENCE_S, context, filled, held, holds, run_python
 
-from torch_ipcrc import _queues
+from torch_ipcrc._compat import _queues
 
 pytestmark = pytest.mark.cuda
 NOT_YET = queue.Empty, PoolTimeout, FutureTimeout

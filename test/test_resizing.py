@@ -37,7 +37,10 @@ def test_a_later_message_does_not_get_the_resized_storage(device, spawn, monkeyp
     )
     tensor = filled(7, device)
     kept = ipcrc.receive(ipcrc.share(tensor))
-    for rebuild in reductions.rebuild_cuda_tensor, ipcrc._reducers._stock["rebuild_cuda_tensor"]:
+    for rebuild in (
+        reductions.rebuild_cuda_tensor,
+        ipcrc._sharing._reducers._stock["rebuild_cuda_tensor"],
+    ):
         first = rebuild(*reductions.reduce_tensor(tensor)[1])
         first.untyped_storage().resize_(0)
         first.untyped_storage().resize_(4 * MIB)

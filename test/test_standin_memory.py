@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from peers import run_python
 
-from torch_ipcrc import _toolchain
+from torch_ipcrc._build import _toolchain
 
 pytestmark = pytest.mark.standin
 

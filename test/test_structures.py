@@ -13,7 +13,7 @@ from test_tensor_kinds import KINDS, describe
 from torch import nn
 
 import torch_ipcrc as ipcrc
-from torch_ipcrc import _structure
+from torch_ipcrc._sharing import _structure
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(prototype|beta|experimental|deprecated|invariant)"

@@ -28,7 +28,7 @@ WASTE = "reserved / allocated"
 
 
 def compile_timer(folder: str) -> str:
-    from torch_ipcrc import _toolchain
+    from torch_ipcrc._build import _toolchain
 
     torch_folder, library = Path(torch.__file__).parent, f"{folder}/allocation_speed.so"
     includes = [torch_folder / "include", *_toolchain.cuda_include_folders()]

@@ -10,15 +10,16 @@ import sys as _sys
 if _sys.argv[:2] in (["-m", "doctor"], ["-m", "--help"], ["-m", "-h"]) and (
     _sys.orig_argv[-len(_sys.argv)].removeprefix("-m") == __name__
 ):
-    from ._command_line import main as _main
+    from ._cli import main as _main
 
     _main()
 
-from . import _exit, _install, _ops, _queues, _stock_calls, cublas, pinned
+from . import _install, _ops, cublas, pinned
+from ._compat import _queues
 from ._errors import BadMessageError, IpcError, PeerGoneError, PeerTimeoutError, StaleMessageError
 from ._install import allocator, install, is_installed
 from ._memory import SharedBlock, collect, empty, empty_cache, holders, ref_count, stats
-from ._sharing import Ticket, drain, receive, revoke_unopened, share
+from ._sharing import Ticket, _exit, _stock_calls, drain, receive, revoke_unopened, share
 from ._window import Window
 from .kv import KVTensor
 

@@ -1,4 +1,4 @@
-from ._command_line import main
+from ._cli import main
 
 if __name__ == "__main__":
     main()

@@ -10,7 +10,7 @@ import torch
 
 from . import _native
 from ._sharing import PEER_TIMEOUT
-from ._structure import HOST_INDEX, device_at
+from ._sharing._structure import HOST_INDEX, device_at
 from ._window import sweep_registrations
 
 Device = torch.device | str | int | None

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch._library.effects import EffectType
 
-from . import _inductor, _memory, _sharing, _sharing_kernels, cublas
-from ._window import _barriers, _buffers
+from . import _memory, _sharing, cublas
+from ._compat import _barriers, _inductor
+from ._sharing import _kernels
+from ._window import _buffers
 
 _library = torch.library.Library("ipcrc", "DEF")
 
@@ -28,19 +30,19 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
 def register() -> None:
     _define(
         "share(Tensor tensor, int readers=1, float? ttl=None) -> Tensor",
-        _sharing_kernels.share,
-        _sharing_kernels.fake_share,
+        _kernels.share,
+        _kernels.fake_share,
     )
     _define(
         "receive(Tensor ticket, SymInt[] size, ScalarType dtype, Device device, "
         f"SymInt[]? stride=None, float timeout={_sharing.PEER_TIMEOUT}) -> Tensor",
-        _sharing_kernels.receive,
-        _sharing_kernels.fake_receive,
+        _kernels.receive,
+        _kernels.fake_receive,
     )
     _define(
         "ref_count(Tensor tensor) -> Tensor",
-        _sharing_kernels.ref_count,
-        _sharing_kernels.fake_ref_count,
+        _kernels.ref_count,
+        _kernels.fake_ref_count,
     )
     _define("collect() -> ()", _memory.collect, _inductor.prepare)
     _define("clear_cublas_workspaces() -> ()", cublas.clear, _inductor.prepare)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from torch_ipcrc import _build, _toolchain
+from torch_ipcrc import _build
+from torch_ipcrc._build import _toolchain
 
 SOURCES = Path(__file__).resolve().parent
 FLAGS = ["-std=c++20", "-Og", "-Wall", "-Wextra", "-Werror", "-fPIC", "-shared", "-pthread"]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .. import _toolchain
+from .._build import _toolchain
 from .._sharing import wait_until
 from . import _interruptible
 from ._interruptible import Watch

@@ -69,7 +69,7 @@ inline py::object checked_object(PyObject* object) {
 }
 
 inline py::object structure_function(const char* name) {
-  return py::module_::import("torch_ipcrc._structure").attr(name);
+  return py::module_::import("torch_ipcrc._sharing._structure").attr(name);
 }
 
 inline std::optional<Duration> from_optional_seconds(std::optional<double> seconds) {

@@ -40,7 +40,7 @@ void move_to_host_heap(const c10::Storage& storage) {
 
 void make_shareable(const std::vector<c10::Storage>& storages) {
   if (storages.empty()) return;
-  py::module_::import("torch_ipcrc._host_memory").attr("make_shareable")(storages);
+  py::module_::import("torch_ipcrc._sharing._host_memory").attr("make_shareable")(storages);
 }
 
 void bind_storages(py::module_& module) {

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from . import _native
+from .. import _native
 
 if TYPE_CHECKING:
-    from ._native import StreamOrder
+    from .._native import StreamOrder
 
 _HAS_CUDA = torch.version.cuda is not None
 

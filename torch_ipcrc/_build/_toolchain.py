@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-OLDEST_TORCH = (2, 11)
+from .._compat import _versions
+
 GET_A_COMPILER = (
     "Install g++ 11 or later (`apt install g++`, `dnf install gcc-c++`), "
     "or set CXX to a C++20 compiler."
@@ -25,9 +26,8 @@ def check_supported() -> None:
         raise ImportError(
             "torch_ipcrc does not support ROCm. Install a CUDA or CPU build of torch."
         )
-    release = tuple(int(number) for number in re.findall(r"\d+", torch.__version__)[:2])
-    if release < OLDEST_TORCH:
-        oldest = ".".join(map(str, OLDEST_TORCH))
+    if _versions.release() < _versions.OLDEST:
+        oldest = _versions.spell(_versions.OLDEST)
         raise ImportError(
             f"torch_ipcrc needs torch {oldest} or later, and this is {torch.__version__}. "
             "Run `pip install --upgrade torch`."
@@ -124,7 +124,7 @@ def loaded_library(name: str) -> str | None:
 
 
 def cuda_runtime_library() -> str:
-    """The very libcudart that torch has loaded."""
+    """The libcudart that torch has loaded. Linking another would put two runtimes in a process."""
     loaded = loaded_library(r"libcudart[-\w]*")
     if loaded is None:
         raise ImportError(

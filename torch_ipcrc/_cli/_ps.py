@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from . import _native
-from ._errors import IpcError
-from ._settings import settings
-from ._structure import HOST_INDEX
+from .. import _native
+from .._errors import IpcError
+from .._settings import settings
+from .._sharing._structure import HOST_INDEX
 
 # Seconds for all processes together. One that is stopped never answers.
 _PATIENCE = 3.0

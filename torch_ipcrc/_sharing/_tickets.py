@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import _native
-from ._errors import PeerTimeoutError
+from .. import _native
+from .._errors import PeerTimeoutError
 
 # Seconds that a call waits for a peer's answer, unless it takes a timeout of its own.
 PEER_TIMEOUT = 30.0

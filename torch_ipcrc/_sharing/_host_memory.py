@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import UntypedStorage
 
-from . import _native
+from .. import _native
 
 _stock_is_shared = UntypedStorage.is_shared
 # The start of the name of each file of PyTorch's shared memory.

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import _inductor
+from . import _inductor
 
 
 def prepare(*_: Any, **__: Any) -> None:

@@ -14,11 +14,12 @@ import torch
 from torch import UntypedStorage
 from torch.multiprocessing import reductions
 
-from . import _native, _reducers
-from ._errors import BadMessageError, IpcError
+from .. import _native
+from .._errors import BadMessageError, IpcError
+from . import _reducers
 from ._host_memory import move_lock, warn_if_inherited
-from ._sharing import PEER_TIMEOUT
 from ._structure import HOST_INDEX, shareable_copy, why_unshareable
+from ._tickets import PEER_TIMEOUT
 
 _stock_share = UntypedStorage._share_cuda_
 _stock_open = UntypedStorage._new_shared_cuda

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _inductor, _memory, _native, _sharing
+from .. import _memory, _native
+from .._compat import _inductor
+from . import _tickets
 from ._structure import device_at
 
 # A ticket that is a tensor always has this size, so that a graph's shapes don't depend on it.
@@ -15,9 +17,9 @@ TICKET_BYTES = 1024
 def share(tensor: Tensor, readers: int = 1, ttl: float | None = None) -> Tensor:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("ipcrc::share takes a dense tensor. Use torch_ipcrc.share() for others.")
-    data = _sharing.send(tensor.detach(), readers, ttl, least_size=TICKET_BYTES)
+    data = _tickets.send(tensor.detach(), readers, ttl, least_size=TICKET_BYTES)
     if len(data) > TICKET_BYTES:
-        _sharing.Ticket(data).revoke()
+        _tickets.Ticket(data).revoke()
         raise ValueError(
             f"a tensor of {tensor.dim()} dimensions does not fit in the ticket of ipcrc::share. "
             "Flatten it, or use torch_ipcrc.share()."
@@ -36,7 +38,7 @@ def receive(
     dtype: torch.dtype,
     device: torch.device,
     stride: Sequence[int] | None = None,
-    timeout: float = _sharing.PEER_TIMEOUT,
+    timeout: float = _tickets.PEER_TIMEOUT,
 ) -> Tensor:
     if ticket.dtype != torch.uint8 or ticket.dim() != 1:
         raise TypeError("ipcrc::receive takes the ticket's bytes as a 1-D uint8 tensor.")
@@ -53,7 +55,7 @@ def receive(
         result = torch.empty(0, dtype=dtype, device=tensor.device)
         return result.set_(storage, 0, size, wanted.stride())
 
-    return _sharing.receive_as(data, timeout, as_promised)  # type: ignore[no-any-return]
+    return _tickets.receive_as(data, timeout, as_promised)  # type: ignore[no-any-return]
 
 
 def _check_promise(data: bytes, wanted: Tensor, device: torch.device) -> None:
@@ -92,7 +94,7 @@ def fake_receive(
     dtype: torch.dtype,
     device: torch.device,
     stride: Sequence[int] | None = None,
-    timeout: float = _sharing.PEER_TIMEOUT,
+    timeout: float = _tickets.PEER_TIMEOUT,
 ) -> Tensor:
     tensor = _like(size, dtype, device, stride)
     _inductor.prepare(tensor)

@@ -8,9 +8,9 @@ import torch
 import torch.multiprocessing
 from torch import nn
 
-from ._install import is_installed
-from ._memory import empty_cache, holders, stats
-from ._sharing import receive, share, wait_until
+from .._install import is_installed
+from .._memory import empty_cache, holders, stats
+from .._sharing import receive, share, wait_until
 
 _WIDTH, _LAYERS = 2048, 8
 _PATIENCE_S = 120

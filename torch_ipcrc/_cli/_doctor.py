@@ -14,7 +14,8 @@ import torch
 
 from _torch_ipcrc_entry import is_enabled
 
-from . import _build, _settings, _toolchain
+from .. import _build, _settings
+from .._build import _toolchain
 
 # Everything works; it works, with a loss that is named; it does not work.
 OK, NOTE, FIX = "ok", "note", "FIX"

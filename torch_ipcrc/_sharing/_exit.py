@@ -6,10 +6,10 @@ from multiprocessing import parent_process, util
 
 from torch.utils.data import get_worker_info
 
-from . import _native
-from ._queues import Feeders
-from ._settings import settings
-from ._sharing import wait_until
+from .. import _native
+from .._compat._queues import Feeders
+from .._settings import settings
+from ._tickets import wait_until
 
 # After a multiprocessing queue has joined its feeder thread (-5), which may still be sending.
 _EXIT_PRIORITY = -50

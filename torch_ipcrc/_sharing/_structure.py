@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from . import _native
-from ._errors import IpcError
+from .. import _native
+from .._errors import IpcError
 
 HOST_INDEX = -1
 

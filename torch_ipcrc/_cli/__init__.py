@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     add("demo", "_demo.run", "hand a model's weights to two processes, and kill one")
-    add("build", "_build.run", "compile now, so that later imports need no compiler")
+    add("build", "_compile_now.run", "compile now, so that later imports need no compiler")
     add("doctor", "_doctor.run", "check this machine, and say what to fix")
     ps = add("ps", "_ps.run_ps", "list the processes that share, and who keeps what alive")
     ps.add_argument("--json", dest="as_json", action="store_true", help="print the same as JSON")

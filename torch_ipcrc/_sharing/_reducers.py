@@ -19,9 +19,9 @@ import torch
 from torch import TypedStorage
 from torch.multiprocessing import reductions
 
-from . import _native
-from ._errors import BadMessageError, IpcError
-from ._sharing import PEER_TIMEOUT
+from .. import _native
+from .._errors import BadMessageError, IpcError
+from ._tickets import PEER_TIMEOUT
 
 # The code of the two stand-ins runs with PyTorch's globals, where this is the one name of ours.
 _torch_ipcrc = sys.modules[__name__]
