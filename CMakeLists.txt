@@ -43,7 +43,8 @@ target_precompile_headers(core_tests PRIVATE <doctest/doctest.h> <thread> test/c
 set_source_files_properties(test/core/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 # A program of its own, since it forks, and so may have no other thread.
-add_executable(protocol_tests test/protocol/puppet.cpp test/protocol/steps_test.cpp)
+add_executable(protocol_tests test/protocol/puppet.cpp test/protocol/steps_test.cpp
+               test/protocol/checks_test.cpp)
 target_link_libraries(protocol_tests PRIVATE test_driver)
 
 # These need clang, and IPCRC_SANITIZE to include fuzzer-no-link: see tools/fuzz/run.

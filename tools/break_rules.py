@@ -36,7 +36,7 @@ FAULTS = {
     ),
     "open: spend before marking": Fault(
         "node.cpp",
-        {"  Driver* home = nullptr;": "holder.spend(messages, deadline); Driver* home{};"},
+        {"  Driver* home = nullptr;": "holder_.spend(messages, deadline); Driver* home{};"},
     ),
     "retire: ignore a veto": Fault(
         "wire/ledger.h",

@@ -6,7 +6,7 @@
 #include <iostream>
 #include <map>
 
-#include "heap/heap.h"
+#include "runtime/allocate.h"
 #include "test_driver.h"
 
 namespace {
@@ -19,9 +19,9 @@ struct Step {
   uintptr_t stream;
 };
 
-class Replay final : Hooks {
+class Replay final : Platform {
  public:
-  explicit Replay(ExtentPolicy policy) : heap_(driver_, policy, fences_, journal_, *this) {}
+  explicit Replay(ExtentPolicy policy) : runtime_(*this, {.policy = policy}) {}
 
   // A trace does not say how far the GPU had got. So each stream runs only every `lag` allocations.
   void run(const std::vector<Step>& steps, size_t lag) {
@@ -33,7 +33,7 @@ class Replay final : Hooks {
         continue;
       }
       const StreamHandle stream = stream_number(step.stream);
-      blocks.push_back(heap_.allocate(step.number, stream));
+      blocks.push_back(allocate(runtime_, heap_, step.number, stream));
       if (busy.insert(stream).second) driver_.launch(stream);
       if (blocks.size() % lag != 0) continue;
       for (StreamHandle one : std::exchange(busy, {})) driver_.run(one);
@@ -43,16 +43,12 @@ class Replay final : Hooks {
   Readings readings() { return heap_.statistics().read(); }
 
  private:
-  Stream current_stream(Driver& driver) override { return {&driver, nullptr}; }
-  void reclaim(Heap&, Urgency) override {}
-  void entered_limbo(Slot) override {}
-  void extents_released(std::span<const ExtentId>) override {}
-  std::string describe_limbo(const Driver&) override { return {}; }
+  Driver* find_driver(const Uuid&) override { return &driver_; }
+  Driver& driver_at(int) override { return driver_; }
 
   TestDriver driver_{1024 * kGiB};
-  StreamFences fences_;
-  Journal journal_;
-  Heap heap_;
+  Runtime runtime_;
+  Heap& heap_ = runtime_.heap(driver_);
 };
 
 ExtentPolicy policy_from(int count, char** arguments) {

@@ -42,7 +42,7 @@ std::optional<Workspaces::View> Workspaces::reuse(const Miss& miss, PoolId graph
   if (graph != kDefaultPool) return std::nullopt;
   std::vector<Workspace*> busy = spares_by_age(miss.heap);
   std::erase_if(busy, [&](const Workspace* one) { return !suits(*one); });
-  const Captures::Pause pause = miss.heap.driver().captures().try_pause();
+  const Captures::Pause pause = miss.heap.captures().try_pause();
   size_t fenced = 0;
   // The oldest has usually passed, and then one question to the driver is all that this takes.
   for (Workspace* one : busy) {
@@ -208,7 +208,7 @@ void Workspaces::follow_graphs(Heap& heap, const Choice& in_use) {
     if (one.heap != &heap || !one.in_graph() || in_use(one)) return false;
     // A foreign capture is known to be over only once its graph has gone.
     return one.graph == kForeignGraphs ? pools.users(one.graph) == 0
-                                       : !heap.driver().captures().under_way(one.graph);
+                                       : !heap.captures().under_way(one.graph);
   };
   change_entries([&](Workspace& one) { one.in_table = !captured(one); });
   {
@@ -229,7 +229,7 @@ void Workspaces::free_into_pool(Heap& heap, PoolId graph) {
 }
 
 void Workspaces::make_room(Heap& heap, Thread thread, StreamHandle stream, bool urgent) {
-  Captures& captures = heap.driver().captures();
+  Captures& captures = heap.captures();
   if (captures.under_way()) return;
   if (!urgent) {
     std::lock_guard lock(mutex_);
@@ -252,7 +252,8 @@ void Workspaces::make_room(Heap& heap, Thread thread, StreamHandle stream, bool 
   const List passed =
       extract([&](const Workspace& one) { return one.heap == &heap && one.passed; });
   free_all(passed);
-  if (!passed.empty()) heap.release_extents_of_no_stream();
+  while (!passed.empty() && heap.release_extent_of_no_stream() != 0) {
+  }
 }
 
 void Workspaces::empty_cache(Heap& heap, Thread thread) {

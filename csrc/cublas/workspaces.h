@@ -9,6 +9,8 @@
 // last stream at once and any other when that one has passed.
 #pragma once
 
+#include <pthread.h>
+
 #include <list>
 
 #include "heap/heap.h"
@@ -21,6 +23,9 @@ class Workspaces {
   // Neither is ever 0, and no entry's number is used twice.
   using Entry = uint64_t;
   using Thread = uint64_t;
+
+  // What Python's threading.get_ident() gives.
+  static Thread calling_thread() { return ::pthread_self(); }
 
   // PyTorch's side. It is called with no lock of ours held.
   class Client {

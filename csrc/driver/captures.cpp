@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "driver/driver.h"
-
 namespace ipcrc {
 
 Captures::Pause::~Pause() {
@@ -31,7 +29,8 @@ void Captures::announce(PoolId pool, StreamHandle origin, bool origin_lasts) {
   ++announcing_;
   resumed_.wait(lock, [this] { return pauses_ == 0; });
   --announcing_;
-  // The stream is not capturing, so these have failed. One would take the new capture for its own.
+  // The stream is not capturing, so its earlier captures have failed. Left in the record, one of
+  // them would be taken for the new capture.
   forget_if([origin](const Capture& capture) { return capture.origin == origin; });
   announced_.push_back({pool, origin, origin_lasts});
   count_.fetch_add(1, std::memory_order_relaxed);
@@ -48,7 +47,7 @@ void Captures::catch_up_locked() {
 
 bool Captures::is_over(Capture& capture) {
   Streams& streams = *driver_.streams();
-  const bool is_current = capture.origin == streams.current();
+  const bool is_current = capture.origin == streams.current().handle;
   const auto never_began = [&] {
     return capture.thread.has_ended() || Clock::now() - capture.announced > kLongestStart;
   };

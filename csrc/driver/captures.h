@@ -1,4 +1,4 @@
-// The one record of the graph captures on a device. Thread-safe.
+// The record of a process's graph captures. The runtime has the only one. Thread-safe.
 //
 // PyTorch announces a capture just before it begins. From then on only the stream is believed: the
 // program may route its allocations elsewhere meanwhile, and a capture that fails ends unannounced.
@@ -11,17 +11,16 @@
 #include <utility>
 #include <vector>
 
-#include "driver/streams.h"
+#include "driver/devices.h"
 #include "os/mutex.h"
 #include "os/thread_ref.h"
 
 namespace ipcrc {
 
-class Driver;
-
 // Names the private pool of a graph or a MemPool. It has the form of PyTorch's MempoolId_t.
 using PoolId = std::pair<unsigned long long, unsigned long long>;
 
+// One device's part of the record.
 class Captures {
  public:
   // A capture follows its announcement within microseconds. If no stream has shown it after this
@@ -44,7 +43,8 @@ class Captures {
     Captures* captures_ = nullptr;
   };
 
-  explicit Captures(Driver& driver) : driver_(driver) {}
+  // `count` is of the announced captures on all devices.
+  Captures(Driver& driver, std::atomic<size_t>& count) : driver_(driver), count_(count) {}
 
   // The calling thread is about to capture `origin` into `pool`. Waits for the pauses to end.
   // `origin_lasts` is false for a stream that the program may destroy.
@@ -57,8 +57,6 @@ class Captures {
   // These ask no stream.
   bool under_way() const;
   bool under_way(PoolId pool) const;
-  // Relaxed: a thread that takes part in a capture has been told of it through some lock.
-  static bool on_any_device() { return count_.load(std::memory_order_relaxed) != 0; }
 
   // The pool of the announced capture that has this id.
   std::optional<PoolId> pool_of(Streams::CaptureId id);
@@ -98,9 +96,8 @@ class Captures {
   void follow_graph_locked(StreamHandle stream, Streams::CaptureId id, bool foreign);
   bool is_alive_locked(Streams::CaptureId id) const;
 
-  static inline std::atomic<size_t> count_ = 0;
-
   Driver& driver_;
+  std::atomic<size_t>& count_;
   std::atomic<bool> seen_foreign_ = false;
 
   mutable Mutex<LockRank::kCaptures> mutex_;
@@ -111,6 +108,22 @@ class Captures {
   std::map<Streams::CaptureId, Graph> graphs_;
   // Those that a graph refused, which therefore counts as alive for good.
   std::vector<std::shared_ptr<void>> refused_tokens_;
+};
+
+class CaptureRecord {
+ public:
+  Captures& of(Driver& driver) {
+    return devices_.find_or(driver.index(),
+                            [&] { return std::make_unique<Captures>(driver, count_); });
+  }
+
+  // Whether any device has an announced capture. Relaxed: a thread that takes part in a capture has
+  // been told of it through some lock.
+  bool any_under_way() const { return count_.load(std::memory_order_relaxed) != 0; }
+
+ private:
+  std::atomic<size_t> count_ = 0;
+  PerDevice<Captures, LockRank::kLeaf> devices_;
 };
 
 }  // namespace ipcrc

@@ -11,7 +11,8 @@
 namespace ipcrc {
 namespace {
 
-StreamHandle (*current_stream_of)(int index) = nullptr;
+// Relaxed: it points to code.
+std::atomic<Streams::Current (*)(int index)> current_stream_of = nullptr;
 
 class CudaDriver final : public Driver, private Streams {
  public:
@@ -200,7 +201,7 @@ class CudaDriver final : public Driver, private Streams {
     return can != 0;
   }
 
-  StreamHandle current() override { return current_stream_of(index()); }
+  Current current() override { return current_stream_of.load(std::memory_order_relaxed)(index()); }
 
   State state(StreamHandle stream) override {
     const Scope scope(*this);
@@ -360,7 +361,8 @@ class CudaDriver final : public Driver, private Streams {
     prepare_to_synchronize();
     if (block_to_free_ == 0) return synchronize();
     // CUDA says only that a free may wait. Every driver's does, and this shows one that doesn't.
-    const Event witness = state(current()) == State::kBusy ? record_event(current()) : nullptr;
+    const StreamHandle own = current().handle;
+    const Event witness = state(own) == State::kBusy ? record_event(own) : nullptr;
     api_.check(api_.cuMemFree(std::exchange(block_to_free_, 0)), "wait for the GPU");
     prepare_to_synchronize();
     if (witness == nullptr || finish_event(witness)) return;
@@ -414,8 +416,8 @@ Driver& cuda_driver(int index) {
   return *drivers[index];
 }
 
-void set_current_stream_source(StreamHandle (*of_device)(int index)) {
-  current_stream_of = of_device;
+void set_current_stream_source(Streams::Current (*of_device)(int index)) {
+  current_stream_of.store(of_device, std::memory_order_relaxed);
 }
 
 bool thread_has_cuda_context() {

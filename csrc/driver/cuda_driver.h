@@ -14,7 +14,7 @@ Driver* find_cuda_driver(const Uuid& uuid);
 
 bool thread_has_cuda_context();
 
-// CUDA itself has no current stream. Call this once, before any driver is used.
-void set_current_stream_source(StreamHandle (*of_device)(int index));
+// CUDA itself has no current stream. Call this before any driver is used.
+void set_current_stream_source(Streams::Current (*of_device)(int index));
 
 }  // namespace ipcrc

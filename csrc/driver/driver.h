@@ -7,7 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "driver/captures.h"
 #include "driver/streams.h"
 #include "os/descriptor.h"
 #include "os/mutex.h"
@@ -25,11 +24,6 @@ class Driver {
   using Handle = uint64_t;
   static constexpr int kHostIndex = -1;
 
-  struct Capacity {
-    size_t free;
-    size_t total;
-  };
-
   Driver(int index, const Uuid& uuid) : index_(index), uuid_(uuid) {}
   Driver(const Driver&) = delete;
   Driver& operator=(const Driver&) = delete;
@@ -41,7 +35,6 @@ class Driver {
 
   // Null where all work is done by the time that its call returns.
   virtual Streams* streams() = 0;
-  Captures& captures() { return captures_; }
 
   virtual Capacity capacity() = 0;
   // Every extent's size and address are multiples of this.
@@ -78,7 +71,6 @@ class Driver {
  private:
   const int index_;
   const Uuid uuid_;
-  Captures captures_{*this};
 
   LeafMutex grants_mutex_;
   std::vector<Driver*> peers_;
@@ -90,11 +82,20 @@ struct Stream {
   StreamHandle handle = nullptr;
   // False if the program may destroy it. It may then be touched only while it is current.
   bool lasts = true;
+  // True if the program keeps it only until it has dropped the block that it was recorded on.
+  bool ends_at_drop = false;
 
   bool operator==(const Stream& other) const {
     return driver == other.driver && handle == other.handle;
   }
 };
+
+// The calling thread's, as the program has set it.
+inline Stream current_stream(Driver& driver) {
+  Streams* streams = driver.streams();
+  const Streams::Current current = streams ? streams->current() : Streams::Current();
+  return {&driver, current.handle, current.lasts};
+}
 
 inline bool is_capturing(Stream stream) {
   Streams* streams = stream.driver->streams();

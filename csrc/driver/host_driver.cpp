@@ -22,7 +22,7 @@ Descriptor* file_of(Driver::Handle handle) {
 
 }  // namespace
 
-Driver::Capacity HostDriver::capacity() {
+Capacity HostDriver::capacity() {
   struct sysinfo info;
   checked(::sysinfo(&info), "read the size of memory");
   return {(info.freeram + info.freeswap) * info.mem_unit,

@@ -1,4 +1,4 @@
-// An array of 64-bit words that streams, host threads and other processes all can see.
+// An array of 64-bit counters that streams, host threads and other processes all can see.
 #pragma once
 
 #include <atomic>
@@ -27,7 +27,7 @@ class MappedCounters {
   Word& operator[](uint32_t index) const { return memory_.as<Word>()[index]; }
   const Descriptor& file() const { return file_; }
 
-  // The address of a word as `streams` knows it.
+  // The address of a counter as `streams` knows it.
   Address address_for(Streams& streams, uint32_t index) {
     std::lock_guard lock(mutex_);
     for (const auto& [attached, start] : attachments_) {

@@ -1,7 +1,8 @@
-// StreamFences say how far a stream has got, by a load from memory and with no driver call.
+// A fence is a point in a stream's order. Whether the stream has passed it is a load from memory,
+// with no driver call, and other processes can make that load too.
 //
-// A busy stream has a counter that only rises. A fence queues a store of the counter's next value,
-// and has arrived once the counter shows it. Other processes map the counters too.
+// A busy stream has a *timeline*: a counter that only rises. Recording a fence queues a store of
+// the counter's next value, and the fence is passed once the counter shows that value.
 //
 // A CUDA stream takes 1,021 commands behind a running kernel, and then blocks its caller. Events
 // don't count towards that, so later fences are events, which advance() polls. But a peer's stream
@@ -14,12 +15,13 @@
 #include <map>
 #include <optional>
 
+#include "driver/captures.h"
 #include "driver/mapped_counters.h"
 #include "os/mutex.h"
 
 namespace ipcrc {
 
-// The default fence has always arrived.
+// The default fence is always passed.
 struct StreamFence {
   uint32_t counter = 0;
   uint64_t value = 0;
@@ -38,7 +40,9 @@ class StreamFences {
   static constexpr size_t kMostOverflowStores = 768;
   static constexpr Duration kBurstGap = std::chrono::microseconds(500);
 
-  StreamFences() : counters_("ipcrc-fences") {}
+  explicit StreamFences(CaptureRecord& captures) : captures_(captures), counters_("ipcrc-fences") {}
+
+  CaptureRecord& captures() const { return captures_; }
 
   // A fence behind all that is queued on `stream`, or nothing during a capture that it would
   // disturb. A stream that may have been destroyed by now gets a fence behind the whole device.
@@ -58,7 +62,7 @@ class StreamFences {
   void advance();
   // Queues the store for every burst now. Call this before making a stream wait for a peer.
   void end_bursts();
-  // Whether every fence made so far has arrived.
+  // Whether every fence recorded so far is passed.
   bool all_passed();
 
   const Descriptor& file() const { return counters_.file(); }
@@ -71,7 +75,7 @@ class StreamFences {
 
   static constexpr uint64_t kEveryStream = UINT64_MAX;
 
-  // What a counter follows.
+  // What a timeline follows.
   struct Key {
     Streams* streams = nullptr;
     // An id, or kEveryStream.
@@ -101,13 +105,14 @@ class StreamFences {
   std::pair<Timeline&, std::unique_lock<Mutex<LockRank::kTimeline>>> lock_timeline(Key key);
   Timeline& timeline_for(Key key);
 
-  // These need the counter's lock.
-  size_t queued_stores(Timeline& counter);
-  void queue_store(Timeline& counter, StreamHandle stream, uint64_t value);
-  StreamFence add_event(Timeline& counter, Streams::Event event);
-  void store_newest(Timeline& counter, size_t most_stores);
-  void poll_events(Timeline& counter);
+  // These need the timeline's lock.
+  size_t queued_stores(Timeline& timeline);
+  void queue_store(Timeline& timeline, StreamHandle stream, uint64_t value);
+  StreamFence add_event(Timeline& timeline, Streams::Event event);
+  void store_newest(Timeline& timeline, size_t most_stores);
+  void poll_events(Timeline& timeline);
 
+  CaptureRecord& captures_;
   MappedCounters counters_;
   Mutex<LockRank::kStreamFences> mutex_;
   std::deque<Timeline> timelines_;

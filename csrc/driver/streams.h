@@ -19,10 +19,16 @@ class Streams {
   // A capture that has failed and is not ended yet. It will make no graph.
   static constexpr CaptureId kBrokenCapture = UINT64_MAX;
 
+  struct Current {
+    StreamHandle handle = nullptr;
+    // False if the program may destroy it.
+    bool lasts = true;
+  };
+
   virtual ~Streams() = default;
 
   // The calling thread's, as the program has set it.
-  virtual StreamHandle current() = 0;
+  virtual Current current() = 0;
   // This breaks a capture that another thread begins on the stream at the same moment.
   virtual State state(StreamHandle stream) = 0;
   // Cheap, and safe at any moment.

@@ -12,19 +12,19 @@ namespace ipcrc {
 // One point in the order of several streams.
 class FenceSet {
  public:
-  // StreamFences each stream. During a capture that is put off: any stream may join it at any
-  // moment, and the fence would become a node of its graph.
+  // Records a fence on each stream. During a capture that is put off: any stream may join the
+  // capture at any moment, and the fence would become a node of its graph.
   void add(StreamFences& fences, const StreamSet& streams) {
     for (const Stream stream : streams) {
-      const Captures::Pause pause = stream.driver->captures().try_pause();
+      if (stream.ends_at_drop) {
+        // It exists now and may not after the capture, so this can't be put off.
+        const Stream for_now{stream.driver, stream.handle};
+        note(fences, for_now, fences.record(for_now));
+        continue;
+      }
+      const Captures::Pause pause = fences.captures().of(*stream.driver).try_pause();
       note(fences, stream, pause ? fences.record(stream) : std::nullopt);
     }
-  }
-
-  // StreamFences a stream that exists now and may not after a capture, unless it is capturing
-  // itself.
-  void add_at_once(StreamFences& fences, Stream stream) {
-    note(fences, stream, fences.record(stream));
   }
 
   bool passed() const { return fences_.empty() && put_off_.empty(); }
@@ -65,7 +65,7 @@ class Waitlist {
     file({std::move(item), std::move(fence)});
   }
 
-  // StreamFences the streams that were put off.
+  // Fences the streams that were put off.
   void resume_after_capture() {
     for (Entry& entry : std::exchange(put_off_, {})) {
       add(std::move(entry.item), std::move(entry.fence));
@@ -112,7 +112,7 @@ class Waitlist {
   }
 
   StreamFences& fences_;
-  // Each entry is filed under one of its fences, and moves on to the next when that arrives.
+  // Each entry is filed under one of its fences, and moves on to the next when that is passed.
   std::multimap<StreamFence, Entry> by_fence_;
   std::vector<Entry> put_off_;
 };

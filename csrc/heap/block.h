@@ -28,12 +28,12 @@ class Pool;
 
 struct Block {
   enum class State : uint8_t {
-    kHole,     // no extent is mapped here
-    kFree,     // in the free lists
-    kLive,     // the program has it
-    kDropped,  // the program has freed it; it is in limbo, or other streams may still use it
-    kSpare,    // a cache keeps it for later: it counts as free, and nobody else can have it
-    kLeaving,  // its extent has moved or is being released, and is still mapped here
+    kHole,       // no extent is mapped here
+    kFree,       // in the free lists
+    kLive,       // the program has it
+    kDropped,    // the program has freed it; it is in limbo, is kept, or waits for other streams
+    kSpare,      // a cache keeps it for later: it counts as free, and nobody else can have it
+    kInTransit,  // an extent is being mapped here, or has left the pool and is still mapped here
   };
 
   // What most blocks don't have.
@@ -60,6 +60,8 @@ struct Block {
   bool allocated() const { return state == State::kLive || slot != kNoSlot; }
   bool active() const { return state == State::kLive || state == State::kDropped; }
   bool in_use() const { return active() || state == State::kSpare; }
+  // For a dropped block: whether nothing needs it any more.
+  bool is_done() const { return slot == kNoSlot && !awaits_streams && !kept; }
   bool usable() const { return in_use() || state == State::kFree; }
 
   Address address = 0;
@@ -71,7 +73,7 @@ struct Block {
   Block* before = nullptr;
   Block* after = nullptr;
 
-  // The one list that the block is in: a free list, an index bucket or the spare records.
+  // The one list that the block is in: a free list, an index bucket or the unused records.
   Block* next = nullptr;
   // The list's head, or the `next` of the block before it.
   Block** link = nullptr;
@@ -80,6 +82,8 @@ struct Block {
   Slot slot = kNoSlot;
   State state = State::kHole;
   bool awaits_streams = false;
+  // See Heap::set_kept().
+  bool kept = false;
 };
 
 }  // namespace ipcrc

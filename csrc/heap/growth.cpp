@@ -9,12 +9,6 @@ size_t size_of(const Pool::FreeExtent& free) {
   return free.extent->range().size;
 }
 
-// The stock allocator's sizes. Programs that register a MemPool's segments are tuned to them.
-size_t fixed_segment_size(size_t size) {
-  if (size_class_of(size) == SizeClass::kSmall) return 2 * kMiB;
-  return size < 10 * kMiB ? 20 * kMiB : size;
-}
-
 }  // namespace
 
 Growth::Growth(HeapParts parts, Stream stream, Tally& tally, std::span<Pool* const> ordinary)
@@ -27,7 +21,6 @@ Growth::Growth(HeapParts parts, Stream stream, Tally& tally, std::span<Pool* con
 bool Growth::grow(Pool& pool, size_t size, bool may_move, const Stack& stack) {
   Supply& supply = parts_.supply;
   if (size > supply.limit()) return false;
-  if (pool.traits().fixed) return grow_by_one_extent(pool, size, stack);
 
   std::vector<Pool::FreeExtent> free;
   // A graph's pool would never give an extent back, and a small one would pin it with a few blocks.
@@ -105,7 +98,9 @@ bool Growth::carry_out(Pool& pool, const Plan& plan, size_t size, const Stack& s
   const Address end = plan.hole->range().end();
   Address next = plan.hole->address;
   for (const Pool::FreeExtent& free : plan.moves) {
-    next = arriving.emplace_back(free.extent->mapped_again_at(next))->range().end();
+    const Range range{next, size_of(free)};
+    arriving.push_back(std::make_shared<Extent>(range, free.extent->backing()));
+    next = range.end();
   }
   const size_t generous = parts_.supply.generous_size(pool.reserved(), load_of(pool));
   for (const Address enough = next + plan.fresh; next < enough;) {
@@ -126,23 +121,35 @@ bool Growth::carry_out(Pool& pool, const Plan& plan, size_t size, const Stack& s
   return true;
 }
 
-bool Growth::grow_by_one_extent(Pool& pool, size_t size, const Stack& stack) {
+bool Growth::grow_by_one_extent(Pool& pool, size_t size, const Stack& stack, StreamMutex& lock) {
   Supply& supply = parts_.supply;
   const bool fixed = pool.traits().fixed;
   // A hole on either side keeps a fixed segment from merging with its neighbours.
-  const size_t gap = fixed ? supply.granularity() : 0;
+  const size_t gap = fixed ? std::max(supply.granularity(), kHugePage) : 0;
   // What is left over must hold whole blocks, or it would be of no use to more such requests.
   const size_t generous =
-      fixed ? fixed_segment_size(size)
+      fixed ? supply.segment_size(pool.reserved(), size)
             : std::max(size, supply.generous_size(pool.reserved(), load_of(pool)) / size * size);
-  for (const size_t wanted : {generous, size}) {
+  for (const size_t wanted : {generous, std::max(size, kHugePage)}) {
     const size_t extent_size = round_up(wanted, supply.granularity());
     if (!supply.allows(extent_size)) continue;
     Block* hole = pool.find_hole(supply.driver(), extent_size + 2 * gap);
-    const auto extent = hole ? supply.make_exactly({hole->address + gap, extent_size}) : nullptr;
+    if (hole == nullptr) continue;
+    const Range range{fixed ? round_up(hole->address + 1, gap) : hole->address, extent_size};
+    Block& block = pool.start_arrival(*hole, range);
+    std::shared_ptr<Extent> extent;
+    std::exception_ptr failure;
+    lock.unlock();
+    try {
+      extent = supply.make_exactly(range);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    lock.lock();
+    pool.finish_arrival(block, extent);
+    if (failure) std::rethrow_exception(failure);
     if (!extent) continue;
-    pool.add_extent(*hole, extent);
-    count_arrival(pool, extent->range(), stack);
+    count_arrival(pool, range, stack);
     return true;
   }
   return false;
@@ -171,7 +178,7 @@ void Growth::put_back(Pool::Departure departure) {
   if (departure.moved) return vacated_.push_back(std::move(departure));
   Pool& pool = *departure.block->pool;
   const Range range = departure.extent->range();
-  pool.cancel_departure(std::move(departure));
+  pool.finish_arrival(*departure.block, std::move(departure.extent));
   count_arrival(pool, range, nullptr);
 }
 

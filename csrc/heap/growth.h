@@ -17,6 +17,7 @@
 #include "heap/journal.h"
 #include "heap/pool.h"
 #include "heap/statistics.h"
+#include "heap/stream_lock.h"
 #include "heap/supply.h"
 
 namespace ipcrc {
@@ -25,6 +26,7 @@ namespace ipcrc {
 struct HeapParts {
   Supply& supply;
   Statistics& statistics;
+  Captures& captures;
   StreamFences& fences;
   Journal& journal;
 };
@@ -34,10 +36,12 @@ class Growth {
   // `ordinary` are the stream's default pools, the only ones whose extents move.
   Growth(HeapParts parts, Stream stream, Tally& tally, std::span<Pool* const> ordinary);
 
-  // Gives `pool` a free block of `size`, or returns false and changes nothing.
+  // Gives `pool`, which is not fixed, a free block of `size`. Otherwise it returns false and
+  // changes nothing.
   bool grow(Pool& pool, size_t size, bool may_move, const Stack& stack);
-  // The same, with a block that lies in one extent.
-  bool grow_by_one_extent(Pool& pool, size_t size, const Stack& stack);
+  // The same for any pool, with a block that lies in one extent. It releases `lock` while that is
+  // made, since pinning one can take a second.
+  bool grow_by_one_extent(Pool& pool, size_t size, const Stack& stack, StreamMutex& lock);
 
   // These take an extent out of its pool, or put it back, and keep the counts and the journal.
   Pool::Departure take_out(const Pool::FreeExtent& free, const Stack& stack);

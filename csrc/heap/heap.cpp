@@ -7,8 +7,8 @@ namespace ipcrc {
 namespace {
 
 Pool* pool_around(Address address) {
-  const Arena* arena = Arena::containing(address);
-  return arena && arena->pool().has_parent() ? &arena->pool() : nullptr;
+  const PoolArena* arena = PoolArena::containing(address);
+  return arena ? &arena->pool : nullptr;
 }
 
 StreamPools* find_stream(StreamPools* pools, StreamHandle stream) {
@@ -18,89 +18,74 @@ StreamPools* find_stream(StreamPools* pools, StreamHandle stream) {
 
 }  // namespace
 
-Heap::Heap(Driver& driver, ExtentPolicy policy, StreamFences& fences, Journal& journal,
-           Hooks& hooks)
-    : fences_(fences),
+Heap::Heap(Driver& driver, MemorySource& source, ExtentPolicy policy, StreamFences& fences,
+           Journal& journal, SharingHooks* sharing)
+    : captures_(fences.captures().of(driver)),
+      fences_(fences),
       journal_(journal),
-      hooks_(hooks),
-      supply_(driver, policy),
-      private_pools_(driver) {
+      sharing_(sharing),
+      supply_(driver, source, policy),
+      private_pools_(driver, captures_) {
   if (Streams* streams = driver.streams()) streams->prepare_to_synchronize();
 }
 
-Address Heap::allocate(size_t bytes, StreamHandle stream, Placement placement) {
-  if (bytes > FreeLists::kLargestSize) fail(bytes);
-  StreamPools& pools = pools_of(stream);
+Address Heap::allocate_cached(size_t bytes, StreamHandle stream) {
+  if (bytes > FreeLists::kLargestSize) return 0;
   // Asking the stream about a foreign capture would add a tenth to the time of a small block. So
   // until one has been seen, such a block comes from the stream's cache, as on the stock allocator.
   const bool may_be_routed = size_class_of(bytes) == SizeClass::kLarge ||
-                             private_pools_.routing() || driver().captures().has_seen_foreign();
-  Request request{bytes, may_be_routed ? private_pools_.route(stream) : PoolSpec{},
-                  journal_.capture_stack(Tracer::Occasion::kAllocate), placement};
-  if (placement == Placement::kInGraph) {
-    const PoolId graph = private_pools_.graph_of(stream);
-    request.pool = {graph, private_pools_.traits(graph)};
-  }
+                             private_pools_.routing() || captures_.has_seen_foreign();
+  const Request request{bytes, stream, may_be_routed ? private_pools_.route(stream) : PoolSpec{},
+                        journal_.capture_stack(Tracer::Occasion::kAllocate)};
   if (request.pool.traits.foreign) return 0;
-  Address address = placement == Placement::kRegistrable
-                        ? pools.allocate_slowly(request, StreamPools::Effort::kSearch)
-                        : pools.allocate(request);
-  if (address == 0) {
-    if (!may_be_routed && placement != Placement::kInGraph)
-      request.pool = private_pools_.route(stream);
-    if (request.pool.traits.foreign) return 0;
-    address = allocate_slowly(pools, request);
-  }
+  const Address address = pools_of(stream).allocate(request);
   journal_.flush();
   return address;
 }
 
-Address Heap::allocate_slowly(StreamPools& pools, const Request& request) {
-  hooks_.reclaim(*this, Hooks::Urgency::kBeforeGrowing);
-  if (const Address address = allocate_growing(pools, request)) return address;
-  if (const Address address = borrow(pools, request, private_pools_.lenders())) return address;
-
-  statistics_.count(&Readings::retries);
-  hooks_.reclaim(*this, Hooks::Urgency::kBeforeFailing);
-  release_free_extents();
-  if (const Address address = allocate_growing(pools, request)) return address;
-  // The stock allocator gives a foreign graph's temporaries to later tensors of its stream, so a
-  // program that fits there counts on that.
-  if (const Address address = borrow(pools, request, {{kForeignGraphs, {}}})) return address;
-  fail(request.bytes);
+Request Heap::request_for(size_t bytes, StreamHandle stream, Placement placement) {
+  PoolSpec pool;
+  if (placement == Placement::kInGraph) {
+    pool.id = private_pools_.graph_of(stream);
+    pool.traits = private_pools_.traits(pool.id);
+  } else {
+    pool = private_pools_.route(stream);
+  }
+  return {bytes, stream, pool, journal_.capture_stack(Tracer::Occasion::kAllocate), placement};
 }
 
-Address Heap::allocate_growing(StreamPools& pools, const Request& request) {
+Address Heap::search(const Request& request, bool polls) {
+  using Effort = StreamPools::Effort;
+  return allocate_slowly(request, polls ? Effort::kSearch : Effort::kSearchOnly);
+}
+
+Address Heap::grow(const Request& request) {
   using Effort = StreamPools::Effort;
   private_pools_.end_failed_captures();
-  // A graph may have captured a use of what has been freed since.
-  const bool stay = driver().captures().under_way() || journal_.has_tracker() ||
-                    pools.stream().handle == kNoStream;
+  // No extent may move: a graph may have captured a use of a block that has been freed since, a
+  // tracker may have registered the extent, and blocks of no stream have no order to rely on.
+  const bool stay = captures_.under_way() || journal_.has_tracker() || request.stream == kNoStream;
   // The end of a foreign capture is not announced.
-  if (!stay) pools.resume_after_capture();
-  return pools.allocate_slowly(request, stay ? Effort::kGrow : Effort::kMoveOrGrow);
+  if (!stay) pools_of(request.stream).resume_after_capture();
+  return allocate_slowly(request, stay ? Effort::kGrow : Effort::kMoveOrGrow);
 }
 
-Address Heap::borrow(StreamPools& pools, const Request& request,
-                     const std::vector<PoolSpec>& lenders) {
-  if (request.pool.id != kDefaultPool) return 0;
-  for (const PoolSpec& lender : lenders) {
-    const Request borrowed{request.bytes, lender, request.stack, request.placement};
-    if (const Address address = pools.allocate_slowly(borrowed, StreamPools::Effort::kSearch)) {
-      return address;
-    }
-  }
-  return 0;
+Address Heap::allocate_slowly(const Request& request, StreamPools::Effort effort) {
+  if (request.bytes > FreeLists::kLargestSize) return 0;
+  const Address address = pools_of(request.stream).allocate_slowly(request, effort);
+  journal_.flush();
+  return address;
 }
 
 Captures::Pause Heap::pause_captures() {
   private_pools_.end_failed_captures();
-  return driver().captures().try_pause();
+  return captures_.try_pause();
 }
 
 Address Heap::allocate_at(Range range, size_t requested) {
   Pool* pool = pool_around(range.start);
-  const Request request{requested, {}, journal_.capture_stack(Tracer::Occasion::kAllocate)};
+  const Request request{
+      requested, nullptr, {}, journal_.capture_stack(Tracer::Occasion::kAllocate)};
   const bool possible = pool && &pool->parent().heap() == this && range.size > 0 &&
                         (range.start | range.size) % kBlockAlignment == 0;
   const Address address = possible ? pool->parent().allocate_at(*pool, range, request) : 0;
@@ -109,12 +94,6 @@ Address Heap::allocate_at(Range range, size_t requested) {
   throw std::runtime_error("the " + format_size(range.size) +
                            " at this address are not free memory of this device's heap. Give the "
                            "address of a block that was freed, with no empty_cache() since.");
-}
-
-void Heap::fail(size_t bytes) {
-  statistics_.count(&Readings::failures);
-  journal_.flush();
-  throw OutOfMemory(*this, bytes, hooks_.describe_limbo(driver()));
 }
 
 StreamPools& Heap::pools_of(StreamHandle stream) {
@@ -131,7 +110,7 @@ StreamPools& Heap::add_stream(StreamHandle handle, std::atomic<StreamPools*>& bu
   if (StreamPools* pools = find_stream(first, handle)) return *pools;
   // Room first: the statistics keep a pointer to whatever is constructed.
   streams_.reserve(streams_.size() + 1);
-  const HeapParts parts{supply_, statistics_, fences_, journal_};
+  const HeapParts parts{supply_, statistics_, captures_, fences_, journal_};
   StreamPools& pools = *streams_.emplace_back(
       std::make_unique<StreamPools>(*this, parts, Stream{&driver(), handle}));
   pools.next = first;
@@ -151,15 +130,15 @@ Heap* Heap::of(Address address) {
   return pool ? &pool->parent().heap() : nullptr;
 }
 
-size_t Heap::free(Address address) {
+Freed Heap::free(Address address) {
   Pool* pool = pool_around(address);
-  if (pool == nullptr) return 0;
+  if (pool == nullptr) return {};
   Heap& heap = pool->parent().heap();
   const Freed freed =
       pool->parent().free(*pool, address, heap.journal_.capture_stack(Tracer::Occasion::kFree));
   heap.journal_.flush();
-  if (freed.slot != kNoSlot) heap.hooks_.entered_limbo(freed.slot);
-  return freed.size;
+  if (freed.slot != kNoSlot) heap.sharing_->entered_limbo(freed.slot);
+  return freed;
 }
 
 void Heap::make_spare(Address address) {
@@ -170,8 +149,19 @@ void Heap::reuse_spare(Address address) {
   if (Pool* pool = pool_around(address)) pool->parent().reuse_spare(*pool, address);
 }
 
-void Heap::record_stream(Address address, Stream stream) {
-  if (Pool* pool = pool_around(address)) pool->parent().record_stream(*pool, address, stream);
+void Heap::set_kept(Address address, bool kept) {
+  Pool& pool = *pool_around(address);
+  pool.parent().set_kept(pool, address, kept);
+}
+
+bool Heap::reuse_kept(Address address) {
+  Pool& pool = *pool_around(address);
+  return pool.parent().reuse_kept(pool, address);
+}
+
+bool Heap::record_stream(Address address, Stream stream) {
+  Pool* pool = pool_around(address);
+  return pool && pool->parent().record_stream(*pool, address, stream);
 }
 
 std::optional<BlockView> Heap::view(Address address) {
@@ -181,7 +171,8 @@ std::optional<BlockView> Heap::view(Address address) {
 
 bool Heap::has_block(Range bytes) {
   Pool* pool = pool_around(bytes.start);
-  return pool && pool->parent().has_block(*pool, bytes);
+  return pool && pool->parent().heap().supply_.source().is_shareable() &&
+         pool->parent().has_block(*pool, bytes);
 }
 
 bool Heap::is_recycled(Address address) {
@@ -246,7 +237,7 @@ void Heap::synchronize() {
 void Heap::release_free_extents(PoolId only) {
   const Stack stack = journal_.capture_stack(Tracer::Occasion::kFree);
   const std::vector<ExtentId> exported = release_unless_capturing(only, stack);
-  if (!exported.empty()) hooks_.extents_released(exported);
+  if (!exported.empty()) sharing_->extents_released(exported);
 }
 
 std::vector<ExtentId> Heap::release_unless_capturing(PoolId only, const Stack& stack) {
@@ -287,12 +278,14 @@ std::vector<ExtentId> Heap::release_unless_capturing(PoolId only, const Stack& s
   return exported;
 }
 
-void Heap::release_extents_of_no_stream() {
+size_t Heap::release_extent_of_no_stream() {
   StreamPools& pools = pools_of(kNoStream);
-  std::vector<Pool::Departure> departures;
-  pools.start_departures([](PoolId) { return true; }, nullptr, departures);
+  std::optional<Pool::Departure> departure = pools.start_largest_departure();
+  if (!departure) return 0;
+  const size_t size = departure->extent->range().size;
   journal_.flush();
-  for (auto& departure : departures) pools.finish_departure(std::move(departure));
+  pools.finish_departure(std::move(*departure));
+  return size;
 }
 
 size_t Heap::largest_free(StreamHandle stream) {

@@ -1,9 +1,11 @@
-// The stream-ordered heap of one device. Thread-safe; docs/architecture.md has the lock order.
+// A stream-ordered heap on one kind of memory. Thread-safe.
+//
+// It places, grows and releases when it is told to. What to try, and in which order, when memory is
+// short is the runtime's to decide: see runtime/allocate.h.
 #pragma once
 
-#include "heap/hooks.h"
-#include "heap/out_of_memory.h"
 #include "heap/private_pools.h"
+#include "heap/sharing_hooks.h"
 #include "heap/stream_pools.h"
 #include "os/mutex.h"
 
@@ -11,32 +13,50 @@ namespace ipcrc {
 
 class Heap {
  public:
-  Heap(Driver& driver, ExtentPolicy policy, StreamFences& fences, Journal& journal, Hooks& hooks);
+  // `sharing` may be null if `source` is not shareable.
+  Heap(Driver& driver, MemorySource& source, ExtentPolicy policy, StreamFences& fences,
+       Journal& journal, SharingHooks* sharing);
 
   Driver& driver() const { return supply_.driver(); }
+  Captures& captures() const { return captures_; }
   Supply& supply() { return supply_; }
   Statistics& statistics() { return statistics_; }
   PrivatePools& private_pools() { return private_pools_; }
 
-  // `bytes` is not 0. Throws OutOfMemory once nothing more can be reclaimed. Returns 0 if the
-  // request is routed to a pool whose memory is not ours.
-  Address allocate(size_t bytes, StreamHandle stream, Placement placement = Placement::kAnywhere);
+  // These three return 0 if they fail. No request is for 0 bytes.
+
+  // The fast path: a free block of the pool that the stream is routed to, in constant time.
+  Address allocate_cached(size_t bytes, StreamHandle stream);
+  // Any free block that fits. It `polls` first for those that other streams are done with.
+  Address search(const Request& request, bool polls = true);
+  // The same, or else a block on extents that it moves or makes.
+  Address grow(const Request& request);
+
+  // Routes a request, for search() and grow(). Its pool may be one whose memory is not ours.
+  Request request_for(size_t bytes, StreamHandle stream,
+                      Placement placement = Placement::kAnywhere);
   // Throws unless `range` is free memory of this heap. It stays in the pool that it lies in.
   Address allocate_at(Range range, size_t requested);
 
-  // These find the heap from the address, and do nothing with one that no heap has.
+  // These find the heap from the address. Unless they are for a cache or a keeper, which knows its
+  // blocks, they do nothing with an address that no heap has.
 
   static Heap* of(Address address);
-  // Returns the block's size, or 0 if no live or spare block starts there.
-  static size_t free(Address address);
+  // The result's size is 0 if no live or spare block starts there.
+  static Freed free(Address address);
   // Between these a live block counts as free, and only its cache can have it or free it. They call
   // no tracer, so any lock may be held.
   static void make_spare(Address address);
   static void reuse_spare(Address address);
+  // While a block is kept, freeing it does not let anybody else have it.
+  static void set_kept(Address address, bool kept);
+  // Makes a kept block live again. False unless it is freed, and other streams are done with it.
+  static bool reuse_kept(Address address);
   // The block around `address` is not reused until `stream` has passed the point of its free.
-  static void record_stream(Address address, Stream stream);
+  // Returns false if there is no such block, and `stream` is not the pool's own.
+  static bool record_stream(Address address, Stream stream);
   static std::optional<BlockView> view(Address address);
-  // Whether `bytes` lie in one block that is live or in limbo.
+  // Whether `bytes` lie in one block that is live or in limbo, and that peers could map.
   static bool has_block(Range bytes);
   // Whether it is in a pool whose blocks are taken back by force, live or not.
   static bool is_recycled(Address address);
@@ -60,8 +80,9 @@ class Heap {
   // Waits for the device, and gives every wholly free extent back to it: those of `only`, if it is
   // a private pool. Does nothing during a capture of PyTorch's, as the stock allocator does.
   void release_free_extents(PoolId only = kDefaultPool);
-  // Gives back the wholly free extents of kNoStream, which takes no wait.
-  void release_extents_of_no_stream();
+  // Gives back the largest wholly free extent of kNoStream, without waiting for any stream. Returns
+  // its size, or 0 if there is none.
+  size_t release_extent_of_no_stream();
 
   // The largest block that `stream` could have without the heap growing.
   size_t largest_free(StreamHandle stream);
@@ -73,20 +94,18 @@ class Heap {
   StreamPools& pools_of(StreamHandle stream);
   StreamPools& add_stream(StreamHandle stream, std::atomic<StreamPools*>& bucket);
   std::vector<StreamPools*> all_streams();
-  Address allocate_slowly(StreamPools& pools, const Request& request);
-  Address allocate_growing(StreamPools& pools, const Request& request);
-  Address borrow(StreamPools& pools, const Request& request, const std::vector<PoolSpec>& lenders);
+  Address allocate_slowly(const Request& request, StreamPools::Effort effort);
   bool awaits_streams(PoolId id);
   Captures::Pause pause_captures();
   // Returns those of the extents that a peer may have mapped.
   std::vector<ExtentId> release_unless_capturing(PoolId only, const Stack& stack);
   // Needs a pause.
   void synchronize();
-  [[noreturn]] void fail(size_t bytes);
 
+  Captures& captures_;
   StreamFences& fences_;
   Journal& journal_;
-  Hooks& hooks_;
+  SharingHooks* const sharing_;
   Supply supply_;
   Statistics statistics_;
   PrivatePools private_pools_;

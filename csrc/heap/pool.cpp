@@ -88,8 +88,8 @@ Block& Pool::cut_out(Block& free, Range range) {
 }
 
 Block* Pool::block_around(Address address) const {
-  const Arena* arena = Arena::containing(address);
-  if (arena == nullptr || &arena->pool() != this) return nullptr;
+  const PoolArena* arena = PoolArena::containing(address);
+  if (arena == nullptr || &arena->pool != this) return nullptr;
   Block* block = arena->first;
   while (block->range().end() <= address) block = block->after;
   return block;
@@ -137,9 +137,10 @@ Block* Pool::add_arena(Driver& driver, size_t size) {
   size_t wanted = std::max(4 * size, size_class_ == SizeClass::kSmall ? kGiB : 16 * kGiB);
   if (!arenas_.empty()) wanted = std::max(wanted, 4 * arenas_.back()->range().size);
   wanted = std::min(wanted, std::max(size, 1024 * kGiB));
-  auto arena = Arena::make(driver, wanted, *this);
-  if (!arena) arena = Arena::make(driver, size, *this);
-  if (!arena) return nullptr;
+  auto reservation = Arena::reserve(driver, wanted);
+  if (!reservation) reservation = Arena::reserve(driver, size);
+  if (!reservation) return nullptr;
+  auto arena = std::make_unique<PoolArena>(std::move(reservation), *this);
 
   Block& hole = records_.emplace_back();
   hole.address = arena->range().start;
@@ -151,9 +152,13 @@ Block* Pool::add_arena(Driver& driver, size_t size) {
 }
 
 Block* Pool::add_extent(Block& hole, std::shared_ptr<Extent> extent) {
-  const Range range = extent->range();
-  extents_.emplace(range.start, std::move(extent));
-  reserved_ += range.size;
+  Block& block = start_arrival(hole, extent->range());
+  Block* rest = is(block.after, Block::State::kHole) ? block.after : nullptr;
+  finish_arrival(block, std::move(extent));
+  return rest;
+}
+
+Block& Pool::start_arrival(Block& hole, Range range) {
   Block* block = &hole;
   if (range.start > hole.address) {
     keep_unused_record();
@@ -161,13 +166,25 @@ Block* Pool::add_extent(Block& hole, std::shared_ptr<Extent> extent) {
   } else {
     holes_.erase(hole.address);
   }
-  Block* rest = nullptr;
   if (block->size > range.size) {
     keep_unused_record();
-    rest = holes_[range.end()] = &split(*block, range.size);
+    holes_[range.end()] = &split(*block, range.size);
   }
-  make_free(*block);
-  return rest;
+  block->state = Block::State::kInTransit;
+  return *block;
+}
+
+void Pool::finish_arrival(Block& block, std::shared_ptr<Extent> extent) {
+  if (!extent) return make_hole(block);
+  reserved_ += block.size;
+  extents_.emplace(block.address, std::move(extent));
+  make_free(block);
+}
+
+bool Pool::empty() const {
+  return std::ranges::all_of(arenas_, [](const auto& arena) {
+    return is(arena->first, Block::State::kHole) && arena->first->after == nullptr;
+  });
 }
 
 int Pool::neighbours(Range range) const {
@@ -194,7 +211,7 @@ Pool::Departure Pool::start_departure(const FreeExtent& free) {
   Block* around = free.block;
   while (!around->range().contains(range)) around = around->after;
   Block& block = cut_out(*around, range);
-  block.state = Block::State::kLeaving;
+  block.state = Block::State::kInTransit;
   reserved_ -= range.size;
   return {&block, std::move(extents_.extract(range.start).mapped())};
 }
@@ -204,13 +221,7 @@ void Pool::finish_departure(Departure departure) {
   departure.block->pool->make_hole(*departure.block);
 }
 
-void Pool::cancel_departure(Departure departure) {
-  reserved_ += departure.block->size;
-  extents_.emplace(departure.block->address, std::move(departure.extent));
-  make_free(*departure.block);
-}
-
-// Cuts `block` down to `size`, and returns the rest in the same state. Needs a spare record.
+// Cuts `block` down to `size`, and returns the rest in the same state. Needs an unused record.
 Block& Pool::split(Block& block, size_t size) {
   Block& rest = *std::exchange(unused_records_, unused_records_->next);
   rest.address = block.address + size;
@@ -276,6 +287,8 @@ void Pool::validate() const {
     require((block.before ? block.before->range().end() : arena.start) == block.address &&
                 (block.after ? block.after->address : arena.end()) == block.range().end(),
             "blocks tile their arena");
+    require(block.state != Block::State::kDropped || !block.is_done(),
+            "a dropped block waits for something");
     require(block.in_use() == (find(block.address) == &block), "the index has the blocks in use");
 
     size_t covered = 0;

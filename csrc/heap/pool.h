@@ -16,6 +16,20 @@ namespace ipcrc {
 
 class StreamPools;
 
+// Every arena is some pool's.
+struct PoolArena : Arena {
+  PoolArena(std::unique_ptr<Reservation> reservation, Pool& pool)
+      : Arena(std::move(reservation)), pool(pool) {}
+
+  static const PoolArena* containing(Address address) {
+    return static_cast<const PoolArena*>(Arena::containing(address));
+  }
+
+  Pool& pool;
+  // The block at the arena's start. Merging keeps the lower record, so this never changes.
+  Block* first = nullptr;
+};
+
 class Pool {
  public:
   // Where mapping `shortfall` more bytes at the start of `hole` gives a large enough free block.
@@ -38,19 +52,20 @@ class Pool {
     bool moved = false;
   };
 
-  // Pinned memory has no `parent`.
-  Pool(StreamPools* parent, const PoolSpec& spec, SizeClass size_class)
+  Pool(StreamPools& parent, const PoolSpec& spec, SizeClass size_class)
       : parent_(parent), spec_(spec), size_class_(size_class) {}
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
-  bool has_parent() const { return parent_ != nullptr; }
-  StreamPools& parent() const { return *parent_; }
+  StreamPools& parent() const { return parent_; }
   PoolId id() const { return spec_.id; }
   // As they were when the pool was first used.
   const PoolTraits& traits() const { return spec_.traits; }
   SizeClass size_class() const { return size_class_; }
   size_t reserved() const { return reserved_; }
+  // Whether it has nothing but holes.
+  bool empty() const;
+  size_t records() const { return records_.size(); }
   // The size of the free block that take_thoroughly() would carve from, or 0.
   size_t fit_for(size_t size) const;
   size_t largest_free() const { return free_.largest(); }
@@ -74,6 +89,11 @@ class Pool {
   Block* find_hole(Driver& driver, size_t size);
   // `extent` is mapped in `hole`. Returns what is left of the hole after it, if anything.
   Block* add_extent(Block& hole, std::shared_ptr<Extent> extent);
+  // The same in two steps, so that the extent can be mapped without the lock. `range` lies in
+  // `hole`.
+  Block& start_arrival(Block& hole, Range range);
+  // With no extent, the addresses are a hole again.
+  void finish_arrival(Block& block, std::shared_ptr<Extent> extent);
 
   // How many extents touch the two ends of `range`.
   int neighbours(Range range) const;
@@ -83,8 +103,6 @@ class Pool {
   Departure start_departure(const FreeExtent& free);
   // Unmaps the extent, and makes its addresses a hole.
   static void finish_departure(Departure departure);
-  // The departure's extent stays after all.
-  void cancel_departure(Departure departure);
 
   // Calls `visit` with every block, holes included, arena by arena in the order of addresses.
   template <class Visit>
@@ -112,7 +130,7 @@ class Pool {
   void add_unused_record();
   Block* add_arena(Driver& driver, size_t size);
 
-  StreamPools* const parent_;
+  StreamPools& parent_;
   const PoolSpec spec_;
   const SizeClass size_class_;
 
@@ -124,7 +142,7 @@ class Pool {
   size_t reserved_ = 0;
   std::map<Address, Block*> holes_;
   // Declared before the extents, which must be unmapped first.
-  std::vector<std::unique_ptr<Arena>> arenas_;
+  std::vector<std::unique_ptr<PoolArena>> arenas_;
   std::map<Address, std::shared_ptr<Extent>> extents_;
 };
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "driver/driver.h"
+#include "driver/captures.h"
 
 namespace ipcrc {
 

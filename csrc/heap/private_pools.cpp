@@ -85,7 +85,7 @@ bool PrivatePools::end_failed_captures() {
   captures_.catch_up();
   if (!routing() || streams_ == nullptr) return false;
   // A capture on a stream that does not last may have been given up for failed too early.
-  if (streams_->is_capturing(streams_->current())) return false;
+  if (streams_->is_capturing(streams_->current().handle)) return false;
   const auto failed = [this](const Route& route) {
     // A thread that is running may have ended its capture, and be about to end the route.
     return route.for_capture && route.thread.is_caller_or_ended() && !captures_.under_way(route.id);

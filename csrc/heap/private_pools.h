@@ -19,8 +19,8 @@ class PrivatePools {
   // Says whether the calling thread's allocation on a stream belongs in the pool.
   using Filter = std::function<bool(StreamHandle)>;
 
-  explicit PrivatePools(Driver& driver)
-      : streams_(driver.streams()), captures_(driver.captures()) {}
+  PrivatePools(Driver& driver, Captures& captures)
+      : streams_(driver.streams()), captures_(captures) {}
 
   Captures& captures() const { return captures_; }
 
@@ -50,7 +50,7 @@ class PrivatePools {
   bool routing() const { return routing_.load(std::memory_order_relaxed); }
   // Where the calling thread's allocation on `stream` belongs.
   PoolSpec route(StreamHandle stream) {
-    return routing() || capture_of(stream) != Streams::kNoCapture ? match(stream) : PoolSpec{};
+    return routing() || is_capturing(stream) ? match(stream) : PoolSpec{};
   }
   // The pool of the graph that `stream` is being captured into, whatever else it is routed to.
   PoolId graph_of(StreamHandle stream);
@@ -70,6 +70,9 @@ class PrivatePools {
   };
   using Routes = std::vector<Route>;
 
+  bool is_capturing(StreamHandle stream) const {
+    return streams_ && stream != kNoStream && streams_->is_capturing(stream);
+  }
   Streams::CaptureId capture_of(StreamHandle stream) const {
     return streams_ && stream != kNoStream ? streams_->capture_of(stream) : Streams::kNoCapture;
   }

@@ -35,14 +35,14 @@ void Statistics::settle(size_t cell, Tally::Cell& own) {
   ++kept_.sums;
   const Reading now = total(cell);
   kept_.cells[cell].peak = now.peak;
-  int64_t spare = now.peak - now.current;
-  for (const Tally* tally : tallies_) spare -= std::max<int64_t>(tally->cells_[cell].slack(), 0);
-  last_short_[cell] = spare <= 0 ? &own : nullptr;
-  for (size_t turn = 0; spare < 0 && turn < tallies_.size(); ++turn) {
+  int64_t room = now.peak - now.current;
+  for (const Tally* tally : tallies_) room -= std::max<int64_t>(tally->cells_[cell].slack(), 0);
+  last_short_[cell] = room <= 0 ? &own : nullptr;
+  for (size_t turn = 0; room < 0 && turn < tallies_.size(); ++turn) {
     const auto slack = [cell](const Tally* tally) { return tally->cells_[cell].slack(); };
-    spare += (*std::ranges::max_element(tallies_, {}, slack))->cells_[cell].give_up(-spare);
+    room += (*std::ranges::max_element(tallies_, {}, slack))->cells_[cell].give_up(-room);
   }
-  own.set_slack(std::max<int64_t>(spare, 0) / std::ssize(tallies_));
+  own.set_slack(std::max<int64_t>(room, 0) / std::ssize(tallies_));
 }
 
 Reading Statistics::total(size_t cell) const {

@@ -9,6 +9,8 @@
 #include <chrono>
 #include <thread>
 
+#include "os/mutex.h"
+
 namespace ipcrc {
 
 class StreamLock {
@@ -36,5 +38,7 @@ class StreamLock {
 
   std::atomic<bool> locked_ = false;
 };
+
+using StreamMutex = Mutex<LockRank::kStreamPools, StreamLock>;
 
 }  // namespace ipcrc

@@ -7,6 +7,11 @@
 namespace ipcrc {
 namespace {
 
+// For StreamPools::check().
+constexpr size_t kWeightOfABlock = 1;
+constexpr size_t kWeightOfAnExtent = 1024;
+constexpr size_t kWeightOfARecord = 64;
+
 Block::Extras& extras_of(Block& block) {
   if (!block.extras) block.extras = std::make_unique<Block::Extras>();
   return *block.extras;
@@ -32,7 +37,7 @@ Pool& StreamPools::pool_for(const PoolSpec& spec, SizeClass size_class) {
 Pool& StreamPools::make_pool(const PoolSpec& spec, SizeClass size_class) {
   PoolSpec own = spec;
   own.traits.fixed |= parts_.supply.policy().fixed;
-  return pools_.try_emplace({spec.id, size_class}, this, own, size_class).first->second;
+  return pools_.try_emplace({spec.id, size_class}, *this, own, size_class).first->second;
 }
 
 Address StreamPools::allocate(const Request& request) {
@@ -47,16 +52,20 @@ Address StreamPools::allocate_slowly(const Request& request, Effort effort) {
   const size_t size =
       round_up(request.bytes, registrable ? kRegistrableAlignment : kBlockAlignment);
   std::lock_guard lock(mutex_);
-  finish_waiting_locked();
+  if (effort != Effort::kSearchOnly) finish_waiting_locked();
   Pool& pool = pool_for(request.pool, size_class_of(size));
   const auto take = [&] {
     return registrable ? pool.take_registrable(size) : pool.take_thoroughly(size);
   };
-  Block* block = take();
-  if (block == nullptr && effort != Effort::kSearch &&
-      (registrable ? growth_.grow_by_one_extent(pool, size, request.stack)
-                   : growth_.grow(pool, size, effort == Effort::kMoveOrGrow, request.stack))) {
-    block = take();
+  const bool too_large =
+      request.largest_split != SIZE_MAX && pool.fit_for(size) > request.largest_split;
+  Block* block = too_large ? nullptr : take();
+  if (block == nullptr && effort >= Effort::kGrow) {
+    const bool grown = registrable || pool.traits().fixed
+                           ? growth_.grow_by_one_extent(pool, size, request.stack, mutex_)
+                           : growth_.grow(pool, size, effort == Effort::kMoveOrGrow, request.stack);
+    check(pool, kWeightOfAnExtent);
+    if (grown) block = take();
   }
   return hand_out(block, request);
 }
@@ -84,7 +93,21 @@ Address StreamPools::hand_out(Block* block, const Request& request) {
     if (request.stack) extras_of(*block).stack = request.stack;
     record(TraceEvent::Action::kAllocate, *block);
   }
+  check(*block->pool, kWeightOfABlock);
   return block->address;
+}
+
+// Validating takes time in proportion to the pool, so a checked build does it as often as adds a
+// constant factor: after every extent of a small pool, and more rarely for a large one.
+void StreamPools::check(const Pool& pool, size_t weight) {
+  if constexpr (!kChecked) return;
+  if ((unchecked_ += weight) < kWeightOfARecord * pool.records()) return;
+  unchecked_ = 0;
+  try {
+    pool.validate();
+  } catch (const std::logic_error& error) {
+    fail_check(error.what());
+  }
 }
 
 void StreamPools::note_foreign_capture(const Block& block) {
@@ -92,7 +115,7 @@ void StreamPools::note_foreign_capture(const Block& block) {
   for_each_overlapping(block.pool->extents(), block.range(), [&](const auto& extent) {
     if (std::ranges::count(extent->foreign_captures, capture) > 0) return;
     std::erase_if(extent->foreign_captures,
-                  [this](auto earlier) { return !stream_.driver->captures().is_alive(earlier); });
+                  [this](auto earlier) { return !parts_.captures.is_alive(earlier); });
     extent->foreign_captures.push_back(capture);
   });
 }
@@ -101,7 +124,7 @@ Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
   std::unique_lock lock(mutex_);
   Block* block = pool.find(address);
   if (block == nullptr || block->state == Block::State::kDropped) return {};
-  const Freed freed{block->size, block->slot};
+  Freed freed{block->size, block->slot, block->kept};
   if (block->state == Block::State::kSpare) {
     pool.put_back(*block);
     return freed;
@@ -114,15 +137,17 @@ Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
   if (freed.slot == kNoSlot) count_unallocated(*block);
   if (block->extras && !block->extras->other_streams.empty()) {
     drop_slowly(*block, lock);
-  } else if (freed.slot == kNoSlot) {
+    freed.awaits_streams = waiting_.needs_polling();
+  } else if (block->is_done()) {
     recycle(*block);
   }
   return freed;
 }
 
-void StreamPools::drop_slowly(Block& block, std::unique_lock<Lock>& lock) {
+void StreamPools::drop_slowly(Block& block, std::unique_lock<StreamMutex>& lock) {
   const StreamSet streams = std::exchange(block.extras->other_streams, {});
-  // If marking fails the block waits for ever, which is safe: the device is broken or going away.
+  // If recording a fence fails the block waits for ever, which is safe: the device is broken or
+  // going away.
   block.awaits_streams = true;
   lock.unlock();
   FenceSet fence;
@@ -137,7 +162,7 @@ void StreamPools::end_limbo(Pool& pool, Address address) {
   Block& block = *pool.find(address);
   block.slot = kNoSlot;
   count_unallocated(block);
-  if (!block.awaits_streams) recycle(block);
+  if (block.is_done()) recycle(block);
 }
 
 void StreamPools::make_spare(Pool& pool, Address address) {
@@ -153,7 +178,24 @@ void StreamPools::reuse_spare(Pool& pool, Address address) {
   std::lock_guard lock(mutex_);
   Block& block = *pool.find(address);
   block.state = Block::State::kLive;
-  hand_out(&block, {block.requested, {}, nullptr});
+  hand_out(&block, {block.requested, stream_.handle, {}, nullptr});
+}
+
+void StreamPools::set_kept(Pool& pool, Address address, bool kept) {
+  std::lock_guard lock(mutex_);
+  Block& block = *pool.find(address);
+  block.kept = kept;
+  if (block.state == Block::State::kDropped && block.is_done()) recycle(block);
+}
+
+bool StreamPools::reuse_kept(Pool& pool, Address address) {
+  std::lock_guard lock(mutex_);
+  Block& block = *pool.find(address);
+  if (block.state != Block::State::kDropped || block.awaits_streams) return false;
+  count_inactive(block);
+  block.state = Block::State::kLive;
+  hand_out(&block, {block.requested, stream_.handle, {}, nullptr});
+  return true;
 }
 
 bool StreamPools::finish_waiting() {
@@ -165,7 +207,7 @@ bool StreamPools::finish_waiting() {
 void StreamPools::finish_waiting_locked() {
   waiting_.take_passed([this](Block* block) {
     block->awaits_streams = false;
-    if (block->slot == kNoSlot) recycle(*block);
+    if (block->is_done()) recycle(*block);
   });
 }
 
@@ -200,13 +242,13 @@ void StreamPools::record(TraceEvent::Action action, const Block& block) {
       {action, {block.address, block.requested}, stream_, block.pool->id(), std::move(stack)});
 }
 
-void StreamPools::record_stream(Pool& pool, Address address, Stream stream) {
-  if (stream == stream_) return;
+bool StreamPools::record_stream(Pool& pool, Address address, Stream stream) {
+  if (stream == stream_) return true;
   std::lock_guard lock(mutex_);
   Block* block = pool.find_around(address);
-  if (block != nullptr && block->state == Block::State::kLive) {
-    extras_of(*block).other_streams.add(stream);
-  }
+  if (block == nullptr || block->state != Block::State::kLive) return false;
+  extras_of(*block).other_streams.add(stream);
+  return true;
 }
 
 std::optional<BlockView> StreamPools::view(Pool& pool, Address address) {
@@ -258,18 +300,29 @@ void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted, co
   }
   std::erase_if(free, [this](const Pool::FreeExtent& one) {
     return std::ranges::any_of(one.extent->foreign_captures, [this](Streams::CaptureId capture) {
-      return stream_.driver->captures().is_alive(capture);
+      return parts_.captures.is_alive(capture);
     });
   });
   departures.reserve(departures.size() + free.size());
   for (const Pool::FreeExtent& extent : free) departures.push_back(growth_.take_out(extent, stack));
 }
 
+std::optional<Pool::Departure> StreamPools::start_largest_departure() {
+  std::lock_guard lock(mutex_);
+  std::vector<Pool::FreeExtent> free;
+  for (auto& [key, pool] : pools_) pool.list_free_extents(free);
+  if (free.empty()) return std::nullopt;
+  const auto size = [](const Pool::FreeExtent& one) { return one.extent->range().size; };
+  return growth_.take_out(std::ranges::max(free, {}, size), nullptr);
+}
+
 void StreamPools::finish_departure(Pool::Departure departure) {
   // The driver's part is slow, and needs no lock.
   departure.extent.reset();
   std::lock_guard lock(mutex_);
+  const Pool& pool = *departure.block->pool;
   Pool::finish_departure(std::move(departure));
+  check(pool, kWeightOfAnExtent);
 }
 
 void StreamPools::cancel_departure(Pool::Departure departure) {
@@ -281,7 +334,7 @@ void StreamPools::erase_empty_pools(const std::function<bool(PoolId)>& wanted) {
   std::lock_guard lock(mutex_);
   std::erase_if(pools_, [&](const auto& entry) {
     const Pool& pool = entry.second;
-    return pool.id() != kDefaultPool && pool.reserved() == 0 && wanted(pool.id());
+    return pool.id() != kDefaultPool && pool.empty() && wanted(pool.id());
   });
 }
 

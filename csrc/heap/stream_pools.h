@@ -8,7 +8,6 @@
 
 #include "driver/waitlist.h"
 #include "heap/growth.h"
-#include "heap/stream_lock.h"
 
 namespace ipcrc {
 
@@ -28,27 +27,39 @@ struct BlockView {
 
 struct Request {
   size_t bytes;
+  StreamHandle stream;
   PoolSpec pool;
   Stack stack;
   Placement placement = Placement::kAnywhere;
+  // A larger free block than this is not split for it. Only a search looks at this.
+  size_t largest_split = SIZE_MAX;
 };
 
-// The size is 0 for no block.
+// What became of a block that was freed. It fits in two registers.
 struct Freed {
+  // 0 for no block.
   size_t size = 0;
   Slot slot = kNoSlot;
+  bool kept = false;
+  // Whether it, or an earlier block of its stream, waits for another stream.
+  bool awaits_streams = false;
 };
 
 class alignas(64) StreamPools {
  public:
-  enum class Effort { kSearch, kGrow, kMoveOrGrow };
+  enum class Effort {
+    kSearchOnly,  // among the blocks that are free now, with no driver call
+    kSearch,      // after freeing those that other streams are done with
+    kGrow,
+    kMoveOrGrow,
+  };
 
   StreamPools(Heap& heap, HeapParts parts, Stream stream);
 
   Heap& heap() const { return heap_; }
   Stream stream() const { return stream_; }
 
-  // These return 0 if they fail. The first makes no driver call, and places anywhere.
+  // These return 0 if they fail. The first places anywhere, in constant time.
   Address allocate(const Request& request);
   Address allocate_slowly(const Request& request, Effort effort);
   // `range` lies in `pool`.
@@ -59,9 +70,11 @@ class alignas(64) StreamPools {
   void end_limbo(Pool& pool, Address address);
   void make_spare(Pool& pool, Address address);
   void reuse_spare(Pool& pool, Address address);
+  void set_kept(Pool& pool, Address address, bool kept);
+  bool reuse_kept(Pool& pool, Address address);
 
   // These accept any address inside a block.
-  void record_stream(Pool& pool, Address address, Stream stream);
+  bool record_stream(Pool& pool, Address address, Stream stream);
   std::optional<BlockView> view(Pool& pool, Address address);
   bool has_block(Pool& pool, Range bytes);
   void set_slot(Pool& pool, Address address, Slot slot);
@@ -75,6 +88,8 @@ class alignas(64) StreamPools {
 
   void start_departures(const std::function<bool(PoolId)>& wanted, const Stack& stack,
                         std::vector<Pool::Departure>& departures);
+  // Nothing if no extent is wholly free.
+  std::optional<Pool::Departure> start_largest_departure();
   void finish_departure(Pool::Departure departure);
   void cancel_departure(Pool::Departure departure);
   // Gives up the addresses of empty private pools.
@@ -87,29 +102,30 @@ class alignas(64) StreamPools {
   StreamPools* next = nullptr;
 
  private:
-  using Lock = Mutex<LockRank::kStreamPools, StreamLock>;
-
   Pool& pool_for(const PoolSpec& spec, SizeClass size_class);
   Pool& make_pool(const PoolSpec& spec, SizeClass size_class);
   Address hand_out(Block* block, const Request& request);
   void note_foreign_capture(const Block& block);
-  void drop_slowly(Block& block, std::unique_lock<Lock>& lock);
+  void drop_slowly(Block& block, std::unique_lock<StreamMutex>& lock);
   void finish_waiting_locked();
   void count_unallocated(const Block& block);
   void count_inactive(Block& block);
   void recycle(Block& block);
   void record(TraceEvent::Action action, const Block& block);
+  void check(const Pool& pool, size_t weight);
 
   Heap& heap_;
   const HeapParts parts_;
   const Stream stream_;
 
-  Lock mutex_;
+  StreamMutex mutex_;
   std::map<std::pair<PoolId, SizeClass>, Pool> pools_;
   const std::array<Pool*, 2> default_pools_;
   Waitlist<Block*> waiting_;
   Tally tally_;
   Growth growth_;
+  // For check(): how much has changed since a pool was last validated.
+  size_t unchecked_ = 0;
 };
 
 }  // namespace ipcrc

@@ -2,13 +2,29 @@
 
 #include <algorithm>
 
+#include "heap/pool_id.h"
+
 namespace ipcrc {
 
-Supply::Supply(Driver& driver, ExtentPolicy policy)
+Supply::Supply(Driver& driver, MemorySource& source, ExtentPolicy policy)
     : driver_(driver),
+      source_(source),
       policy_(policy),
-      granularity_(driver.granularity()),
-      total_(driver.capacity().total) {}
+      granularity_(source.granularity()),
+      total_(source.capacity().total) {}
+
+size_t Supply::segment_size(size_t pool_size, size_t size) const {
+  if (!policy_.packed) {
+    // Programs that register a MemPool's segments are tuned to the stock allocator's sizes.
+    if (size_class_of(size) == SizeClass::kSmall) return 2 * kMiB;
+    return size < 10 * kMiB ? 20 * kMiB : size;
+  }
+  // The number of segments grows as a logarithm, for less than a hundredth that is made early.
+  const size_t least = std::clamp(pool_size / 128, kHugePage, 64 * kMiB);
+  const size_t packed = round_up(round_up(least, size), granularity_);
+  const size_t whole_pages = round_up(packed, kHugePage);
+  return whole_pages - packed <= packed / 128 ? whole_pages : packed;
+}
 
 size_t Supply::generous_size(size_t pool_size, size_t load) const {
   const size_t usual = std::min(pool_size / policy_.pool_divisor, policy_.largest);
@@ -36,21 +52,19 @@ std::shared_ptr<Extent> Supply::make_exactly(Range range) {
   struct Counted {
     std::atomic<size_t>& reserved;
     size_t size;
-    std::optional<OwnedHandle> handle = std::nullopt;
+    std::unique_ptr<Backing> backing = nullptr;
 
     ~Counted() {
-      handle.reset();
+      backing.reset();
       reserved.fetch_sub(size, std::memory_order_relaxed);
     }
   };
   const std::shared_ptr<Counted> counted(new Counted{reserved_, range.size});
   reserved_.fetch_add(range.size, std::memory_order_relaxed);
   if (!allows(0)) return {};
-  const std::optional<Driver::Handle> handle = driver_.create(range.size);
-  if (!handle) return {};
-  const std::shared_ptr<const OwnedHandle> owned(counted,
-                                                 &counted->handle.emplace(driver_, *handle));
-  return std::make_shared<Extent>(owned, range);
+  counted->backing = source_.create(range.size);
+  if (!counted->backing) return {};
+  return std::make_shared<Extent>(range, std::shared_ptr<Backing>(counted, counted->backing.get()));
 }
 
 }  // namespace ipcrc

@@ -1,9 +1,10 @@
-// Makes a device's extents: how large they are, and whether the limit allows them.
+// Makes a heap's extents: how large they are, and whether the limit allows them.
 #pragma once
 
 #include <atomic>
 #include <memory>
 
+#include "driver/driver.h"
 #include "memory/extent.h"
 
 namespace ipcrc {
@@ -32,22 +33,34 @@ struct ExtentPolicy {
   size_t most_vacated = 8192;
   // Every pool is as a MemPool is: each of its extents is a segment of its own, and never moves.
   bool fixed = false;
+  // Such a segment is a whole number of the blocks that it is made for. Otherwise it has the stock
+  // allocator's size.
+  bool packed = false;
+  // Whether the memory fraction applies. If not, only the memory's source refuses.
+  bool limited = true;
 
   // Untouched host memory costs nothing, but each extent keeps a descriptor open.
   static ExtentPolicy for_host() { return {.pool_divisor = 8, .largest = 64 * kGiB}; }
+  // A copy can't span two pinned extents.
+  static ExtentPolicy for_pinned() { return {.fixed = true, .packed = true, .limited = false}; }
 };
 
 class Supply {
  public:
-  Supply(Driver& driver, ExtentPolicy policy);
+  // `driver` has the addresses, and `source` the memory.
+  Supply(Driver& driver, MemorySource& source, ExtentPolicy policy);
 
   Driver& driver() const { return driver_; }
+  MemorySource& source() const { return source_; }
   const ExtentPolicy& policy() const { return policy_; }
   size_t granularity() const { return granularity_; }
   size_t total() const { return total_; }
 
   // The most that may be reserved. Relaxed: none of these numbers publishes anything.
-  size_t limit() const { return static_cast<size_t>(fraction() * static_cast<double>(total_)); }
+  size_t limit() const {
+    return policy_.limited ? static_cast<size_t>(fraction() * static_cast<double>(total_))
+                           : SIZE_MAX;
+  }
   double fraction() const { return fraction_.load(std::memory_order_relaxed); }
   void set_fraction(double fraction) { fraction_.store(fraction, std::memory_order_relaxed); }
   // What another allocator of this process has, which counts against the limit too.
@@ -61,11 +74,13 @@ class Supply {
   // The same, and if that is many extents, whether the device has it. Otherwise a request that must
   // fail would first take all the free memory, from under other processes.
   bool may_have(size_t bytes) const {
-    return allows(bytes) && (bytes <= policy_.largest || bytes <= driver_.capacity().free);
+    return allows(bytes) && (bytes <= policy_.largest || bytes <= source_.capacity().free);
   }
 
   // How large an extent a pool would like, when it has grown by `load` since its last free.
   size_t generous_size(size_t pool_size, size_t load) const;
+  // How large a segment a fixed pool would like, for a block of `size`.
+  size_t segment_size(size_t pool_size, size_t size) const;
   // The next extent for a block of `block_size` that lacks `shortfall`, mapped at the start of
   // `hole`. It may be smaller than the shortfall. Null if there is no memory.
   std::shared_ptr<Extent> make(Range hole, size_t shortfall, size_t block_size, size_t generous);
@@ -73,6 +88,7 @@ class Supply {
 
  private:
   Driver& driver_;
+  MemorySource& source_;
   const ExtentPolicy policy_;
   const size_t granularity_;
   const size_t total_;

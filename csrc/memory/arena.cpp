@@ -10,14 +10,13 @@ std::atomic<bool> arena_table_used = false;
 
 std::atomic<Arena*> Arena::table_[Arena::kTableSize];
 
-std::unique_ptr<Arena> Arena::make(Driver& driver, size_t size, Pool& pool) {
+std::unique_ptr<Reservation> Arena::reserve(Driver& driver, size_t size) {
   auto reservation = Reservation::make(driver, round_up(size, kAlignment), kAlignment);
   if (!reservation || reservation->range().end() / kAlignment > kTableSize) return nullptr;
-  return std::unique_ptr<Arena>(new Arena(std::move(reservation), pool));
+  return reservation;
 }
 
-Arena::Arena(std::unique_ptr<Reservation> reservation, Pool& pool)
-    : reservation_(std::move(reservation)), pool_(pool) {
+Arena::Arena(std::unique_ptr<Reservation> reservation) : reservation_(std::move(reservation)) {
   arena_table_used.store(true, std::memory_order_relaxed);
   publish(this);
 }

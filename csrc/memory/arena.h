@@ -1,10 +1,9 @@
-// A stretch of reserved addresses in which one pool maps its extents side by side.
+// A stretch of reserved addresses in which extents lie side by side, found from any address in it.
 #pragma once
 
 #include <atomic>
 
-#include "heap/block.h"
-#include "memory/handles.h"
+#include "memory/reservation.h"
 
 namespace ipcrc {
 
@@ -13,8 +12,9 @@ class Arena {
   // Arenas start and end on multiples of this, so that one table maps any address to its arena.
   static constexpr size_t kAlignment = kGiB;
 
-  // Null if there is no such stretch of addresses left.
-  static std::unique_ptr<Arena> make(Driver& driver, size_t size, Pool& pool);
+  // At least `size` bytes for an arena. Null if there is no such stretch of addresses left.
+  static std::unique_ptr<Reservation> reserve(Driver& driver, size_t size);
+  explicit Arena(std::unique_ptr<Reservation> reservation);
   ~Arena();
 
   // Takes no lock, and accepts any address. Acquire: pairs with the release in publish().
@@ -27,21 +27,15 @@ class Arena {
   static void forget_all_after_fork() noexcept;
 
   Range range() const { return reservation_->range(); }
-  Pool& pool() const { return pool_; }
-
-  // The block at the arena's start. Merging keeps the lower record, so this never changes.
-  Block* first = nullptr;
 
  private:
   // Linux hands out no higher address unless it is asked to. Only touched pages take memory.
   static constexpr size_t kTableSize = (size_t{1} << 48) / kAlignment;
   static std::atomic<Arena*> table_[kTableSize];
 
-  Arena(std::unique_ptr<Reservation> reservation, Pool& pool);
   void publish(Arena* value);
 
   const std::unique_ptr<Reservation> reservation_;
-  Pool& pool_;
 };
 
 }  // namespace ipcrc

@@ -1,10 +1,14 @@
-// One physical allocation from the driver: the unit that is mapped, exported and released.
+// A fixed range of addresses, and whatever backs it now: the unit that is mapped, exported and
+// released. Not thread-safe.
 #pragma once
 
 #include <atomic>
 #include <bit>
+#include <utility>
+#include <vector>
 
-#include "memory/handles.h"
+#include "driver/streams.h"
+#include "memory/backing.h"
 
 namespace ipcrc {
 
@@ -13,21 +17,34 @@ using ExtentId = uint64_t;
 
 class Extent {
  public:
-  Extent(std::shared_ptr<const OwnedHandle> handle, Range range)
-      : handle_(std::move(handle)), mapping_(*handle_, range) {}
-
-  // The same memory at another address, with a new id. It lives as long as either.
-  std::shared_ptr<Extent> mapped_again_at(Address start) const {
-    return std::make_shared<Extent>(handle_, Range{start, range().size});
+  // `range` is reserved, and stays so for as long as the extent lives.
+  Extent(Range range, std::shared_ptr<Backing> backing) : range_(range) {
+    back(std::move(backing));
   }
+  Extent(const Extent&) = delete;
+  Extent& operator=(const Extent&) = delete;
+  ~Extent() { unback(); }
 
   ExtentId id() const { return id_; }
-  Range range() const { return mapping_.range(); }
-  Descriptor export_file() const { return handle_->driver().export_handle(handle_->get()); }
+  Range range() const { return range_; }
+  // Null while there is no memory at its addresses.
+  const std::shared_ptr<Backing>& backing() const { return backing_; }
 
-  // Whether a peer may have it mapped. Guarded by its stream's lock.
+  // Unmaps the backing and hands it over. No queued work may use the range.
+  std::shared_ptr<Backing> unback() noexcept {
+    if (backing_) backing_->unmap(range_);
+    return std::exchange(backing_, nullptr);
+  }
+  // Maps `backing` in place of the present one. If that throws, the extent has none.
+  void back(std::shared_ptr<Backing> backing) {
+    unback();
+    backing->map(range_);
+    backing_ = std::move(backing);
+  }
+
+  // Whether a peer may have it mapped.
   bool exported = false;
-  // The foreign captures that have had a block in it. Guarded by the same lock.
+  // The foreign captures that have had a block in it.
   std::vector<Streams::CaptureId> foreign_captures;
 
  private:
@@ -35,8 +52,9 @@ class Extent {
   static inline std::atomic<ExtentId> last_id_ = 0;
 
   const ExtentId id_ = last_id_.fetch_add(1, std::memory_order_relaxed) + 1;
-  const std::shared_ptr<const OwnedHandle> handle_;
-  const Mapping mapping_;
+  const Range range_;
+  // Shared only while memory that has moved is still mapped at its old addresses.
+  std::shared_ptr<Backing> backing_;
 };
 
 // A fingerprint of the extents under a block, in the order of their addresses. It has a fixed size,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <optional>
 
 namespace ipcrc {
 namespace {
@@ -34,7 +35,7 @@ std::optional<size_t> read_number(const std::string& path, const std::string& ke
   return file >> number ? std::optional(number) : std::nullopt;
 }
 
-void bound_by_group(Driver::Capacity& left, const std::string& folder, const GroupFiles& files) {
+void bound_by_group(Capacity& left, const std::string& folder, const GroupFiles& files) {
   const std::optional<size_t> limit = read_number(folder + files.limit);
   if (!limit || *limit > SIZE_MAX / 4) return;
   size_t used = read_number(folder + files.usage).value_or(0);
@@ -46,11 +47,11 @@ void bound_by_group(Driver::Capacity& left, const std::string& folder, const Gro
 
 }  // namespace
 
-Driver::Capacity memory_left(const std::string& root) {
+Capacity memory_left(const std::string& root) {
   const auto from_meminfo = [&](const char* key) {
     return read_number(root + "/proc/meminfo", key).value_or(SIZE_MAX / 1024) * 1024;
   };
-  Driver::Capacity left{from_meminfo("MemAvailable:"), from_meminfo("MemTotal:")};
+  Capacity left{from_meminfo("MemAvailable:"), from_meminfo("MemTotal:")};
   std::ifstream groups(root + "/proc/self/cgroup");
   for (std::string line; std::getline(groups, line);) {
     for (const GroupFiles& files : kGroupVersions) {

@@ -3,12 +3,12 @@
 
 #include <string>
 
-#include "driver/driver.h"
+#include "os/units.h"
 
 namespace ipcrc {
 
 // The tightest of the machine and each control group around the process. What can't be read sets no
 // bound. `root` goes before /proc and /sys.
-Driver::Capacity memory_left(const std::string& root = "");
+Capacity memory_left(const std::string& root = "");
 
 }  // namespace ipcrc

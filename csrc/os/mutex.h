@@ -16,6 +16,8 @@ namespace ipcrc {
 enum class LockRank {
   // Held while extents go back to the driver.
   kReleasing,
+  // Held while host memory is pinned.
+  kPinning,
   // Held while the journal calls its tracer.
   kTracing,
   kHistory,
@@ -27,11 +29,10 @@ enum class LockRank {
   kChannelTable,
   // PyTorch's own table of workspaces comes just before this.
   kWorkspaces,
-  kPinnedGraphs,
+  kIdleWatch,
+  kGraphBlocks,
   // Owner, Holder and Server.
   kSharing,
-  // Held while a stream's pools gain a segment without the stream's lock.
-  kGrowing,
   kStreamPools,
   // Imports, Connection and Gates.
   kPeer,

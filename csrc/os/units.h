@@ -20,6 +20,7 @@ inline void* pointer_at(Address address) {
 
 inline constexpr size_t kMiB = size_t{1} << 20;
 inline constexpr size_t kGiB = size_t{1} << 30;
+inline constexpr size_t kHugePage = 2 * kMiB;
 
 constexpr size_t round_up(size_t size, size_t multiple) {
   return (size + multiple - 1) / multiple * multiple;
@@ -35,6 +36,12 @@ struct Range {
     return other.start >= start && other.size <= size && other.start - start <= size - other.size;
   }
   auto operator<=>(const Range&) const = default;
+};
+
+// Of a device, or of the host.
+struct Capacity {
+  size_t free;
+  size_t total;
 };
 
 using Clock = std::chrono::steady_clock;

@@ -10,42 +10,89 @@ constexpr Duration kRetireStep = std::chrono::milliseconds(5);
 // Part of an extent can't be released, so a block is not cut from one that is this much larger.
 constexpr size_t kMostPinnedByOneBlock = 64;
 
-// A copy can't span two extents, so each holds a whole number of such blocks and wastes nothing.
-// Their number grows as a logarithm, for less than a hundredth that is pinned ahead of need.
-size_t pinned_extent_size(size_t block_size, size_t reserved, size_t page) {
-  const size_t least = std::clamp(reserved / 128, kHugePage, 64 * kMiB);
-  const size_t size = round_up(round_up(least, block_size), page);
-  const size_t whole = round_up(size, kHugePage);
-  return whole - size <= size / 128 ? whole : size;
+Request splitting_any(Request request) {
+  request.largest_split = SIZE_MAX;
+  return request;
 }
 
 }  // namespace
 
-PinnedHeap::PinnedHeap(Driver& gpu, size_t idle_limit, PoolsOf pools_of)
-    : driver_(*gpu.streams()),
-      pools_of_(std::move(pools_of)),
-      waiting_(fences_),
-      pools_{Pool(nullptr, {}, SizeClass::kSmall), Pool(nullptr, {}, SizeClass::kLarge)},
-      devices_{&gpu},
-      watch_(idle_limit),
+PinnedHeap::PinnedHeap(Driver& gpu, CaptureRecord& captures, Journal& journal, PoolsOf pools_of)
+    : pools_of_(std::move(pools_of)),
+      fences_(captures),
+      memory_(addresses_, *gpu.streams()),
+      heap_(addresses_, memory_, ExtentPolicy::for_pinned(), fences_, journal, nullptr),
       trimmer_("ipcrc-unpin", [this] { return trim_excess(); }),
       retirer_("ipcrc-pinned",
-               [this] { return retire_passed() ? Clock::now() + kRetireStep : kNever; }) {}
+               [this] { return retire_passed() ? Clock::now() + kRetireStep : kNever; }) {
+  note_device(gpu);
+}
 
 Address PinnedHeap::allocate(size_t bytes, std::optional<Stream> current) {
   if (bytes > FreeLists::kLargestSize) {
     throw OutOfPinnedMemory("Host out of memory. Tried to pin " + format_size(bytes) +
                             ", which no machine has. Check the tensor's size.");
   }
+  const bool large = size_class_of(bytes) == SizeClass::kLarge;
   // Large buffers start on a page, as programs that read files straight into them expect.
-  const size_t size = round_up(bytes, bytes > kMiB ? driver_.granularity() : kBlockAlignment);
+  const size_t size = round_up(bytes, large ? heap_.supply().granularity() : kBlockAlignment);
   const std::optional<Graph> graph = current ? graph_of(*current) : std::nullopt;
-  const Address address = take(size, graph, Fit::kSparing);
-  return address != 0 ? address : allocate_slowly(size, graph);
+  if (const Address reused = graph ? graph_blocks_.reuse_temporary(size, *graph) : 0) return reused;
+
+  Request request = heap_.request_for(large ? size : bytes, kNoStream);
+  if (large) request.largest_split = kMostPinnedByOneBlock * (size + 1) - 1;
+  Address address = heap_.search(request, /*polls=*/false);
+  if (address == 0) address = allocate_slowly(request, graph.has_value());
+  if (graph) graph_blocks_.add({address, size}, *graph, /*copied=*/false);
+  note_idle();
+  return address;
 }
 
-bool PinnedHeap::Graph::may_replay() const {
-  return id == kForeignGraphs ? is_alive() : pools->users(id) > 0;
+Address PinnedHeap::allocate_slowly(const Request& request, bool in_capture) {
+  // Foreign captures and those that fail end unannounced.
+  if (!in_capture) follow_graphs();
+  std::string obstacle;
+  if (const Address address = heap_.search(request)) return address;
+  if (const Address address = grow(request, obstacle)) return address;
+  if (const Address address = heap_.search(splitting_any(request))) return address;
+
+  if (request.bytes <= memory_.capacity().total) {
+    if (Pauses pauses; wait_for_devices(pauses)) retire_passed();
+    if (const Address address = heap_.search(splitting_any(request))) return address;
+    trim(kAll);
+    if (const Address address = grow(request, obstacle)) return address;
+  }
+  const PinnedStats now = stats();
+  throw OutOfPinnedMemory(
+      "Host out of memory. Tried to pin " + format_size(request.bytes) + ", and " + obstacle +
+      ". This process has pinned " + format_size(now.reserved_bytes.current) + ", with " +
+      format_size(now.live_bytes.current) + " in live tensors. Pin less, or give it more memory.");
+}
+
+Address PinnedHeap::grow(const Request& request, std::string& obstacle) {
+  std::lock_guard pinning(pinning_mutex_);
+  const Time began = Clock::now();
+  try {
+    if (const Address address = heap_.grow(request)) {
+      std::lock_guard lock(watch_mutex_);
+      watch_.grew_for(request.bytes, began);
+      return address;
+    }
+  } catch (const std::runtime_error& error) {
+    obstacle = error.what();
+    return 0;
+  }
+  const Capacity left = memory_.capacity();
+  obstacle = memory_.has_room_for(std::max(request.bytes, kHugePage))
+                 ? "its addresses have run out (is `ulimit -v` set?)"
+                 : "only " + format_size(left.free) + " is available of " + format_size(left.total);
+  return 0;
+}
+
+void PinnedHeap::note_device(Driver& gpu) {
+  std::atomic<Driver*>& entry = devices_[gpu.index()];
+  if (entry.load(std::memory_order_relaxed) == nullptr)
+    entry.store(&gpu, std::memory_order_release);
 }
 
 std::optional<PinnedHeap::Graph> PinnedHeap::graph_of(Stream stream) {
@@ -55,335 +102,153 @@ std::optional<PinnedHeap::Graph> PinnedHeap::graph_of(Stream stream) {
   const PoolId id = pools.graph_of(stream.handle);
   if (id == kDefaultPool) return std::nullopt;
   pools.captures().follow_graph(stream.handle, capture);
-  std::lock_guard lock(mutex_);
-  devices_.insert(stream.driver);
+  note_device(*stream.driver);
   return Graph{&pools, id, capture};
 }
 
-Address PinnedHeap::take(size_t size, std::optional<Graph> graph, Fit fit) {
-  std::lock_guard lock(mutex_);
-  if (const Address address = graph ? reuse_temporary(size, *graph) : 0) return address;
-  Pool& pool = pool_for(size);
-  if (pool.size_class() == SizeClass::kLarge && fit == Fit::kSparing &&
-      pool.fit_for(size) / kMostPinnedByOneBlock > size) {
-    return 0;
-  }
-  Block* block = pool.take(size);
-  if (block == nullptr) block = pool.take_thoroughly(size);
-  return block != nullptr ? hand_out(*block, graph) : 0;
-}
-
-Address PinnedHeap::reuse_temporary(size_t size, Graph graph) {
-  const auto entry = temporaries_.lower_bound({graph.pools, graph.id, size, nullptr});
-  if (entry == temporaries_.end()) return 0;
-  const auto [pools, id, its_size, block] = *entry;
-  if (pools != graph.pools || id != graph.id || its_size / 2 > size) return 0;
-  temporaries_.erase(entry);
-  captured_[block].graphs.insert(graph);
-  block->state = Block::State::kLive;
-  stats_.live_bytes.raise(block->size);
-  return block->address;
-}
-
-Address PinnedHeap::hand_out(Block& block, std::optional<Graph> graph) {
-  if (graph) captured_[&block].graphs.insert(*graph);
-  stats_.live_bytes.raise(block.size);
-  stats_.active_bytes.raise(block.size);
-  stats_.active_blocks.raise(1);
-  note_idle();
-  return block.address;
-}
-
-Address PinnedHeap::allocate_slowly(size_t size, std::optional<Graph> graph) {
-  std::string obstacle;
-  // Foreign captures and those that fail end unannounced.
-  if (!graph) follow_graphs();
-  retire_passed();
-  if (const Address address = take(size, graph, Fit::kSparing)) return address;
-  if (const Address address = grow(size, graph, obstacle)) return address;
-  if (const Address address = take(size, graph, Fit::kAny)) return address;
-
-  if (size <= driver_.capacity().total) {
-    if (Pauses pauses; wait_for_devices(pauses)) retire_passed();
-    if (const Address address = take(size, graph, Fit::kAny)) return address;
-    trim(kAll);
-    if (const Address address = grow(size, graph, obstacle)) return address;
-  }
-  const PinnedStats now = stats();
-  throw OutOfPinnedMemory(
-      "Host out of memory. Tried to pin " + format_size(size) + ", and " + obstacle +
-      ". This process has pinned " + format_size(now.reserved_bytes.current) + ", with " +
-      format_size(now.live_bytes.current) + " in live tensors. Pin less, or give it more memory.");
-}
-
-// Pinning is slow, and meanwhile other threads go on with the blocks that there are.
-Address PinnedHeap::grow(size_t size, std::optional<Graph> graph, std::string& obstacle) {
-  std::lock_guard growing(growing_mutex_);
-  if (const Address address = take(size, graph, Fit::kSparing)) return address;
-  std::unique_lock lock(mutex_);
-  Pool& pool = pool_for(size);
-  const size_t extent_size = pinned_extent_size(size, pool.reserved(), driver_.granularity());
-  lock.unlock();
-
-  const Time began = Clock::now();
-  const std::optional<Driver::Handle> handle = driver_.create(extent_size);
-  if (!handle) {
-    const Driver::Capacity left = driver_.capacity();
-    obstacle = "only " + format_size(left.free) + " is available of " + format_size(left.total);
-    return 0;
-  }
-  const auto owned = std::make_shared<OwnedHandle>(driver_, *handle);
-  lock.lock();
-  // A hole on either side keeps it from merging with its neighbours.
-  Block* hole = pool.find_hole(driver_, extent_size + 2 * kHugePage);
-  if (hole == nullptr) {
-    obstacle = "its addresses have run out (is `ulimit -v` set?)";
-    return 0;
-  }
-  const Range range{round_up(hole->address + 1, kHugePage), extent_size};
-  lock.unlock();
-  std::shared_ptr<Extent> extent;
-  try {
-    extent = std::make_shared<Extent>(owned, range);
-  } catch (const std::runtime_error& error) {
-    obstacle = error.what();
-    return 0;
-  }
-
-  lock.lock();
-  pool.add_extent(*hole, std::move(extent));
-  stats_.extents.raise(1);
-  stats_.reserved_bytes.raise(extent_size);
-  stats_.pinning.add(Clock::now() - began);
-  watch_.grew_for(size, began);
-  return hand_out(*pool.take_thoroughly(size), graph);
-}
-
-Pool* PinnedHeap::pool_around(Address address) {
-  const Arena* arena = Arena::containing(address);
-  for (Pool& pool : pools_) {
-    if (arena != nullptr && &arena->pool() == &pool) return &pool;
-  }
-  return nullptr;
-}
-
 bool PinnedHeap::record_stream(Address address, Stream stream) {
-  const std::optional<Graph> graph = graph_of(stream);
-  std::lock_guard lock(mutex_);
-  Pool* pool = pool_around(address);
-  Block* block = pool ? pool->find_around(address) : nullptr;
-  if (block == nullptr || block->state != Block::State::kLive) return false;
-  devices_.insert(stream.driver);
-  if (graph) {
-    Captured& captured = captured_[block];
-    captured.graphs.insert(*graph);
-    captured.used = true;
-    captured.ended = false;
-  } else {
-    if (!block->extras) block->extras = std::make_unique<Block::Extras>();
-    block->extras->other_streams.add(stream);
+  if (Heap::of(address) != &heap_) return false;
+  note_device(*stream.driver);
+  if (const std::optional<Graph> graph = graph_of(stream)) {
+    const std::optional<BlockView> block = Heap::view(address);
+    if (block) graph_blocks_.add(block->range, *graph, /*copied=*/true);
+    return block.has_value();
   }
-  return true;
+  // The stock allocator touches the stream at the free, so the program keeps it until then.
+  return Heap::record_stream(address, {stream.driver, stream.handle, true, !stream.lasts});
 }
 
 void PinnedHeap::free(Address address) {
-  std::unique_lock lock(mutex_);
-  Pool* pool = pool_around(address);
-  Block* block = pool ? pool->find(address) : nullptr;
-  if (block == nullptr || block->state != Block::State::kLive) return;
-  block->state = Block::State::kDropped;
-  stats_.live_bytes.lower(block->size);
-  const std::unique_ptr<Block::Extras> used = std::move(block->extras);
-  if (!used) return retire(*block);
-
-  // If marking fails the block waits for ever, which is safe: the device is broken or going away.
-  block->awaits_streams = true;
-  lock.unlock();
-  FenceSet fence;
-  StreamSet lasting;
-  for (const Stream stream : used->other_streams) {
-    // The stock allocator touches the stream now, and the program may destroy it right after.
-    stream.lasts ? lasting.add(stream) : fence.add_at_once(fences_, {stream.driver, stream.handle});
-  }
-  fence.add(fences_, lasting);
-  {
-    std::lock_guard waiting(waiting_mutex_);
-    waiting_.add(block, std::move(fence));
-  }
-  if (retire_passed()) retirer_.run_by(Clock::now() + kRetireStep);
-}
-
-bool PinnedHeap::retire_passed() {
-  std::lock_guard waiting(waiting_mutex_);
-  waiting_.take_passed([this](Block* block) {
-    std::lock_guard lock(mutex_);
-    block->awaits_streams = false;
-    retire(*block);
-  });
-  return waiting_.needs_polling();
-}
-
-// The block is dropped, and no stream's queue has a use of it.
-void PinnedHeap::retire(Block& block) {
-  const auto entry = captured_.find(&block);
-  if (entry != captured_.end() && !entry->second.ended) {
-    const Graph graph = *entry->second.graphs.begin();
-    if (!entry->second.used) temporaries_.emplace(graph.pools, graph.id, block.size, &block);
-    return;
-  }
-  stats_.active_bytes.lower(block.size);
-  stats_.active_blocks.lower(1);
-  if (entry == captured_.end()) {
-    block.pool->put_back(block);
-  } else {
-    orphans_.emplace(&block, std::move(captured_.extract(entry).mapped().graphs));
-  }
+  if (Heap::of(address) != &heap_) return;
+  const Freed freed = Heap::free(address);
+  if (freed.kept) graph_blocks_.note_free(address);
+  if (freed.awaits_streams) retirer_.run_by(Clock::now() + kRetireStep);
   note_idle();
 }
 
+bool PinnedHeap::retire_passed() {
+  const bool more = heap_.finish_waiting();
+  note_idle();
+  return more;
+}
+
 void PinnedHeap::follow_graphs() {
-  {
-    std::lock_guard lock(mutex_);
-    std::set<PrivatePools*> caught_up;
-    for (auto next = captured_.begin(); next != captured_.end();) {
-      auto& [block, captured] = *next++;
-      if (captured.ended) continue;
-      const Graph first = *captured.graphs.begin();
-      bool may_replay = false;
-      std::erase_if(captured.graphs, [&](const Graph& graph) {
-        if (caught_up.insert(graph.pools).second) graph.pools->end_failed_captures();
-        const bool this_one_may = graph.may_replay();
-        may_replay |= this_one_may;
-        return !this_one_may && !graph.is_alive();
-      });
-      if (may_replay) continue;
-      captured.ended = true;
-      temporaries_.erase({first.pools, first.id, block->size, block});
-      if (block->state == Block::State::kDropped && !block->awaits_streams) retire(*block);
-    }
-    std::erase_if(orphans_, [](const auto& entry) {
-      if (std::ranges::any_of(entry.second, &Graph::is_alive)) return false;
-      entry.first->pool->put_back(*entry.first);
-      return true;
-    });
-  }
-  std::lock_guard waiting(waiting_mutex_);
-  waiting_.resume_after_capture();
-  if (waiting_.needs_polling()) retirer_.run_by(Clock::now() + kRetireStep);
+  graph_blocks_.follow_graphs();
+  heap_.resume_after_capture();
+  if (retire_passed()) retirer_.run_by(Clock::now() + kRetireStep);
 }
 
 bool PinnedHeap::wait_for_devices(Pauses& pauses, bool in_background) {
-  std::unique_lock lock(mutex_);
-  const std::set<Driver*> devices = devices_;
-  for (Driver* device : devices) {
-    if (!pauses.emplace_back(device->captures().try_pause())) return false;
+  std::vector<Streams*> paused;
+  for (const auto& entry : devices_) {
+    Driver* gpu = entry.load(std::memory_order_acquire);
+    if (gpu == nullptr) continue;
+    if (!pauses.emplace_back(fences_.captures().of(*gpu).try_pause())) return false;
+    paused.push_back(gpu->streams());
   }
-  const auto orphans = std::exchange(orphans_, {});
-  lock.unlock();
-  for (Driver* device : devices) {
-    Streams& streams = *device->streams();
-    in_background ? streams.synchronize() : streams.synchronize_beside_captures();
-  }
-  lock.lock();
-  for (const auto& [block, graphs] : orphans) block->pool->put_back(*block);
+  graph_blocks_.free_orphans_after([&] {
+    for (Streams* streams : paused) {
+      in_background ? streams->synchronize() : streams->synchronize_beside_captures();
+    }
+  });
   return true;
 }
 
-void PinnedHeap::note_idle() {
-  if (watch_.note(stats_.idle_bytes(), Clock::now)) trimmer_.run_by(watch_.due());
+size_t PinnedHeap::idle_bytes() {
+  Statistics& counts = heap_.statistics();
+  const int64_t idle = counts.current(Gauge::kReservedBytes) - counts.current(Gauge::kActiveBytes);
+  // Another thread may have grown the heap between the two readings.
+  return std::max<int64_t>(idle, 0) + graph_blocks_.orphans().bytes;
 }
 
-std::optional<Pool::FreeExtent> PinnedHeap::largest_free_extent() {
+void PinnedHeap::note_idle() {
+  if (idle_limit_.load(std::memory_order_relaxed) == kNoLimit) return;
+  std::lock_guard lock(watch_mutex_);
+  if (watch_.note(idle_bytes(), Clock::now)) trimmer_.run_by(watch_.due());
+}
+
+bool PinnedHeap::has_free_extent() {
   std::vector<Pool::FreeExtent> free;
-  for (Pool& pool : pools_) pool.list_free_extents(free);
-  if (free.empty()) return std::nullopt;
-  return std::ranges::max(free, {}, [](const auto& one) { return one.extent->range().size; });
+  heap_.for_each_pool([&](const Pool& pool) { pool.list_free_extents(free); });
+  return !free.empty();
 }
 
 std::optional<size_t> PinnedHeap::trim(size_t bytes) {
   std::lock_guard trimming(trimming_mutex_);
-  std::unique_lock lock(mutex_);
-  if (orphans_.empty() && !largest_free_extent()) return 0;
-  lock.unlock();
+  if (graph_blocks_.orphans().count == 0 && !has_free_extent()) return 0;
   // Unpinning would wait too, but it holds up every launch while it does.
   Pauses pauses;
   if (!wait_for_devices(pauses, bytes != kAll)) return std::nullopt;
   retire_passed();
-  lock.lock();
 
   size_t released = 0;
   // The program may have a use for some by now.
-  while (released < bytes && stats_.idle_bytes() > (bytes == kAll ? 0 : watch_.limit())) {
-    const std::optional<Pool::FreeExtent> largest = largest_free_extent();
-    if (!largest) break;
-    Pool::Departure departure = largest->block->pool->start_departure(*largest);
-    const size_t size = departure.block->size;
-    lock.unlock();
-
-    const Time began = Clock::now();
-    departure.extent.reset();
-    const Time ended = Clock::now();
-    std::lock_guard growing(growing_mutex_);
-    lock.lock();
-    Pool::finish_departure(std::move(departure));
-    stats_.extents.lower(1);
-    stats_.reserved_bytes.lower(size);
-    stats_.unpinning.add(ended - began);
-    if (bytes != kAll) watch_.trimmed(size, ended);
-    note_idle();
+  while (released < bytes &&
+         (bytes == kAll || idle_bytes() > idle_limit_.load(std::memory_order_relaxed))) {
+    const size_t size = heap_.release_extent_of_no_stream();
+    if (size == 0) break;
     released += size;
+    if (std::lock_guard lock(watch_mutex_); bytes != kAll) watch_.trimmed(size, Clock::now());
+    note_idle();
   }
   return released;
 }
 
 Time PinnedHeap::trim_excess() {
-  std::unique_lock lock(mutex_);
-  const size_t idle = stats_.idle_bytes();
+  std::unique_lock lock(watch_mutex_);
+  const size_t idle = idle_bytes();
   if (const size_t excess = watch_.take_excess(Clock::now())) {
     const bool all = excess == idle - watch_.limit();
     lock.unlock();
-    const std::optional<size_t> released = trim(excess);
+    // If nothing could go, what is idle lies beside live blocks, and only a free can change that.
+    if (trim(excess) != 0 || !all) note_idle();
     lock.lock();
-    // What is left lies beside live blocks, and only a free can change that.
-    if (!all || released != 0) note_idle();
   }
   return watch_.due();
 }
 
 void PinnedHeap::empty_cache() {
   follow_graphs();
-  retire_passed();
   trim(kAll);
 }
 
 void PinnedHeap::set_idle_limit(size_t bytes) {
-  std::lock_guard lock(mutex_);
-  watch_ = IdleWatch(bytes);
+  {
+    std::lock_guard lock(watch_mutex_);
+    watch_ = IdleWatch(bytes);
+    idle_limit_.store(bytes, std::memory_order_relaxed);
+  }
   note_idle();
 }
 
 PinnedStats PinnedHeap::stats() {
-  std::lock_guard lock(mutex_);
-  return stats_;
+  const Readings readings = heap_.statistics().read();
+  // The heap still keeps the orphans, but the program has no more to do with them.
+  const GraphBlocks::Orphans orphans = graph_blocks_.orphans();
+  const auto less = [](Reading reading, size_t amount) {
+    const int64_t fewer = std::min<int64_t>(amount, reading.current);
+    return Reading{reading.current - fewer, reading.peak, reading.raised, reading.lowered + fewer};
+  };
+  return {memory_.timings(),
+          readings(Gauge::kAllocatedBytes),
+          less(readings(Gauge::kActiveBlocks), orphans.count),
+          less(readings(Gauge::kActiveBytes), orphans.bytes),
+          readings(Gauge::kExtents),
+          readings(Gauge::kReservedBytes)};
 }
 
 void PinnedHeap::reset_peaks() {
-  std::lock_guard lock(mutex_);
-  stats_.reset_peaks();
+  heap_.statistics().reset_peaks();
+  memory_.reset_extremes();
 }
 
 void PinnedHeap::reset_accumulated() {
-  std::lock_guard lock(mutex_);
-  stats_.reset_accumulated();
+  heap_.statistics().reset_accumulated();
+  memory_.reset_totals();
 }
 
 void PinnedHeap::stop_threads() {
   for (TimerThread* thread : {&retirer_, &trimmer_}) thread->stop(TimerThread::kPatienceAtExit);
-}
-
-void PinnedHeap::validate() {
-  std::lock_guard lock(mutex_);
-  for (const Pool& pool : pools_) pool.validate();
 }
 
 }  // namespace ipcrc

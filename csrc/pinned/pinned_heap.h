@@ -1,17 +1,14 @@
-// Pinned host memory for all GPUs, placed by the pools that place device memory. Thread-safe.
+// Pinned host memory for all GPUs: a Heap on PinnedMemory, and the rules that are its own.
+// Thread-safe.
 //
-// The host writes to a block as soon as it has one, so no stream's order protects it. A freed block
-// is reused only when every stream that used it has passed, and no graph can replay a use of it.
+// The host writes to a block as soon as it has one, so no stream's order protects it, and every
+// block is of kNoStream. A freed block is reused only when every stream that used it has passed,
+// and no graph can replay a use of it.
 #pragma once
 
-#include <set>
-
-#include "driver/waitlist.h"
-#include "heap/pool.h"
-#include "heap/private_pools.h"
 #include "os/timer_thread.h"
+#include "pinned/graph_blocks.h"
 #include "pinned/idle_watch.h"
-#include "pinned/pinned_driver.h"
 #include "pinned/pinned_stats.h"
 
 namespace ipcrc {
@@ -28,7 +25,10 @@ class PinnedHeap {
   static constexpr size_t kNoLimit = SIZE_MAX;
 
   // Its threads start at first need.
-  PinnedHeap(Driver& gpu, size_t idle_limit, PoolsOf pools_of);
+  PinnedHeap(Driver& gpu, CaptureRecord& captures, Journal& journal, PoolsOf pools_of);
+
+  // For snapshots.
+  Heap& heap() { return heap_; }
 
   // `bytes` is not 0. `current` is the caller's stream, and matters only during a capture.
   Address allocate(size_t bytes, std::optional<Stream> current = std::nullopt);
@@ -52,85 +52,50 @@ class PinnedHeap {
   // For the end of the process, when no thread of ours may call a driver.
   void stop_threads();
 
-  // Throws std::logic_error if the records contradict each other.
-  void validate();
-
  private:
-  // A sparing fit leaves a free block alone if it is far too large.
-  enum class Fit { kSparing, kAny };
   static constexpr size_t kAll = SIZE_MAX;
 
+  using Graph = GraphBlocks::Graph;
   using Pauses = std::vector<Captures::Pause>;
 
-  // One capture, and the pool of its graph.
-  struct Graph {
-    // Whether the graph, or any other of its pool, may still be replayed.
-    bool may_replay() const;
-    // Whether a last replay may still be running.
-    bool is_alive() const { return pools->captures().is_alive(capture); }
-    auto operator<=>(const Graph&) const = default;
-
-    PrivatePools* pools;
-    PoolId id;
-    Streams::CaptureId capture;
-  };
-
-  // Why a block is kept for graphs.
-  struct Captured {
-    std::set<Graph> graphs;
-    // Whether one of them has recorded a copy of it. If not, it is only a temporary of the pool
-    // that it was allocated in, which later captures into that pool may have.
-    bool used = false;
-    // Whether none of them can be replayed again.
-    bool ended = false;
-  };
-
+  void note_device(Driver& gpu);
   std::optional<Graph> graph_of(Stream stream);
-  Address take(size_t size, std::optional<Graph> graph, Fit fit);
-  Address allocate_slowly(size_t size, std::optional<Graph> graph);
-  Address grow(size_t size, std::optional<Graph> graph, std::string& obstacle);
+  Address allocate_slowly(const Request& request, bool in_capture);
+  Address grow(const Request& request, std::string& obstacle);
   // Returns whether more may follow.
   bool retire_passed();
   // Returns false during a capture. Otherwise none can begin while `pauses` lasts.
   bool wait_for_devices(Pauses& pauses, bool in_background = false);
+
+  size_t idle_bytes();
+  // Call this after each change of the idle bytes.
+  void note_idle();
+  bool has_free_extent();
   // Releases `kAll`, or about `bytes` of what is idle above the limit. Returns how much that was,
   // or nothing during a capture.
   std::optional<size_t> trim(size_t bytes);
   // Returns when to call it again.
   Time trim_excess();
 
-  // These need `mutex_`.
-  Pool& pool_for(size_t size) { return pools_[static_cast<size_t>(size_class_of(size))]; }
-  Pool* pool_around(Address address);
-  Address reuse_temporary(size_t size, Graph graph);
-  Address hand_out(Block& block, std::optional<Graph> graph);
-  void retire(Block& block);
-  void note_idle();
-  std::optional<Pool::FreeExtent> largest_free_extent();
-
-  PinnedDriver driver_;
   const PoolsOf pools_of_;
+  // Not the runtime's, or copies would use up the stores that a stream has for its peers.
   StreamFences fences_;
+  HostDriver addresses_;
+  PinnedMemory memory_;
+  Heap heap_;
+  GraphBlocks graph_blocks_;
+  // The GPUs that have used the memory, by index. Release in note_device(), and acquire elsewhere.
+  std::array<std::atomic<Driver*>, kMostDevices> devices_{};
 
   // Held while extents are released, so that nobody fails while memory is on its way back.
-  std::mutex trimming_mutex_;
-  // Held while the holes of a pool change, or an extent is being made for one.
-  std::mutex growing_mutex_;
+  Mutex<LockRank::kReleasing> trimming_mutex_;
+  // One thread pins at a time, or two could both find room for the last of the host's memory.
+  Mutex<LockRank::kPinning> pinning_mutex_;
 
-  std::mutex waiting_mutex_;
-  Waitlist<Block*> waiting_;
-
-  std::mutex mutex_;
-  std::array<Pool, 2> pools_;
-  // An entry outlasts its graphs, until the block is freed.
-  std::map<Block*, Captured> captured_;
-  // Those of them that are dropped and were never used, by pool and size.
-  std::set<std::tuple<PrivatePools*, PoolId, size_t, Block*>> temporaries_;
-  // Idle blocks whose graphs have gone. A last replay may still be running, on any stream.
-  std::map<Block*, std::set<Graph>> orphans_;
-  std::set<Driver*> devices_;
-  IdleWatch watch_;
-  PinnedStats stats_;
+  // Relaxed: it orders nothing.
+  std::atomic<size_t> idle_limit_ = kNoLimit;
+  Mutex<LockRank::kIdleWatch> watch_mutex_;
+  IdleWatch watch_{kNoLimit};
 
   // Last, so that their threads end first. They are two because trimming waits for the devices.
   TimerThread trimmer_;

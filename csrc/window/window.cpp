@@ -15,7 +15,7 @@ Window::Window(Node& node, ChannelTable& board, const Spec& spec)
     : node_(node), board_(board), spec_(spec), ranks_(spec.size) {
   const Node::Outgoing outgoing{spec.buffer, &spec.driver};
   if (spec.buffer.size > 0) {
-    message_ = is_capturing(node.platform().current_stream(spec.driver))
+    message_ = is_capturing(current_stream(spec.driver))
                    ? node.send_unordered(outgoing, spec.size)
                    : node.send({&outgoing, 1}, spec.size, Terms::kForever)[0];
   }
@@ -28,7 +28,8 @@ Window::Window(Node& node, ChannelTable& board, const Spec& spec)
   }
   if (const std::optional<BlockView> block = Heap::view(spec.buffer.start); block && !spec.owning) {
     kept_pool_ = block->pool;
-    if (kept_pool_ != kDefaultPool) node.heap(spec.driver).private_pools().retain(kept_pool_);
+    pools_ = &Heap::of(spec.buffer.start)->private_pools();
+    if (kept_pool_ != kDefaultPool) pools_->retain(kept_pool_);
   }
 }
 
@@ -37,9 +38,9 @@ Window::~Window() {
     Rank& rank = ranks_[i];
     if (rank.to.on_host) rank.to->key.store(0);
     board_.give_back(channels_[i], rank.records);
-    if (rank.lease) HoldRef::undo(std::move(rank.lease));
+    if (rank.ref) HoldRef::undo(std::move(rank.ref));
   }
-  if (kept_pool_ != kDefaultPool) node_.heap(spec_.driver).private_pools().release(kept_pool_);
+  if (kept_pool_ != kDefaultPool) pools_->release(kept_pool_);
 }
 
 std::string Window::offer() const {
@@ -63,7 +64,7 @@ void Window::connect(uint32_t index, std::string_view offer, Duration timeout) {
 
   const bool self = index == spec_.rank;
   try {
-    if (!self && !(rank.records = node_.records_of(rank.peer, timeout))) {
+    if (!self && !(rank.records = node_.holder().records_of(rank.peer, Clock::now() + timeout))) {
       rank.fault =
           "it is on another host, or in another container. Use collectives on the buffer, or give "
           "containers one TORCH_IPCRC_DIR.";
@@ -86,22 +87,22 @@ void Window::connect(uint32_t index, std::string_view offer, Duration timeout) {
 void Window::open_buffer(Rank& rank, Message message, bool owning, Duration timeout) {
   // No device has this number, so the block is opened for ours.
   message.delivery.device_index = INT32_MIN;
-  const Stream stream = node_.platform().current_stream(spec_.driver);
+  const Stream stream = current_stream(spec_.driver);
   if (!rank.records || is_capturing(stream)) message.delivery.fences.clear();
-  std::unique_ptr<HoldRef> lease =
+  std::unique_ptr<HoldRef> ref =
       std::move(node_.open({&message, 1}, timeout, spec_.driver.index())[0]);
   if (owning) {
     message.delivery.fences.clear();
     rank.message = message;
-    rank.buffer = lease->bytes();
-    rank.lease = std::move(lease);
+    rank.buffer = ref->bytes();
+    rank.ref = std::move(ref);
     return;
   }
-  rank.cover = lease->map_apart(message, timeout);
-  rank.buffer = lease->bytes();
+  rank.cover = ref->map_apart(message, timeout);
+  rank.buffer = ref->bytes();
   if (!rank.cover.empty()) rank.buffer.start = rank.cover[0]->to_local(message.storage.start);
   // A drop would wait for the end of a capture, and the block could not be reused in it.
-  HoldRef::undo(std::move(lease));
+  HoldRef::undo(std::move(ref));
 }
 
 void Window::finish_connecting() {
@@ -153,7 +154,7 @@ Range Window::checked_buffer(const Rank& rank) const {
   if (!rank.fault.empty()) {
     throw ShareError(Kind::kOther, "that rank's buffer can't be mapped here: " + rank.fault);
   }
-  const bool kept = rank.lease || !rank.cover.empty() || kept_pool_ != kDefaultPool;
+  const bool kept = rank.ref || !rank.cover.empty() || kept_pool_ != kDefaultPool;
   if (!kept && rank.buffer.size > 0 && !Heap::has_block(rank.buffer)) {
     throw ShareError(Kind::kStaleMessage,
                      "this rank has freed the buffer of its window. Keep the tensor alive, or "
@@ -163,7 +164,7 @@ Range Window::checked_buffer(const Rank& rank) const {
 }
 
 StreamHandle Window::use_current_stream() {
-  const Stream stream = node_.platform().current_stream(spec_.driver);
+  const Stream stream = current_stream(spec_.driver);
   if (is_capturing(stream)) {
     spec_.driver.streams()->keep_in_graph(stream.handle, graph_token_);
   } else {
@@ -205,7 +206,7 @@ Range Window::buffer_of(int64_t index) {
   return buffer;
 }
 
-std::unique_ptr<HoldRef> Window::lease_of(int64_t index) {
+std::unique_ptr<HoldRef> Window::hold_ref_of(int64_t index) {
   const std::optional<Message>& message = usable(index).message;
   if (!message) return nullptr;
   // It is mapped already, so this asks nobody.
@@ -230,7 +231,7 @@ void Window::unpin() {
       fences.push_back(*fence);
     } else if (stream.lasts) {
       spec_.driver.streams()->keep_in_graph(stream.handle, graph_token_);
-    } else if (!is_capturing(node_.platform().current_stream(spec_.driver))) {
+    } else if (!is_capturing(current_stream(spec_.driver))) {
       // Another thread is capturing, so nothing can say when that stream is done.
       return;
     }

@@ -2,7 +2,7 @@
 // docs/windows.md says how it behaves. It is set up by one thread, and is thread-safe after that.
 #pragma once
 
-#include "ipc/holder/imports.h"
+#include "heap/heap.h"
 #include "ipc/node.h"
 #include "os/mutex.h"
 #include "window/channel_table.h"
@@ -39,8 +39,8 @@ class Window {
   bool wait_signal(int64_t rank, Duration limit);
   // For the program's own use, which must be between a pin() and an unpin().
   Range buffer_of(int64_t rank);
-  // The same as an ordinary lease, or null if that rank's window is not owning.
-  std::unique_ptr<HoldRef> lease_of(int64_t rank);
+  // The same as an ordinary received block, or null if that rank's window is not owning.
+  std::unique_ptr<HoldRef> hold_ref_of(int64_t rank);
 
   Driver& driver() const { return spec_.driver; }
 
@@ -64,7 +64,7 @@ class Window {
     std::string fault;
     // An owning rank's buffer is kept by the first two, and any other's by the third.
     std::optional<Message> message;
-    std::unique_ptr<HoldRef> lease;
+    std::unique_ptr<HoldRef> ref;
     ImportList cover;
 
     // These change after the setting up, under the lock.
@@ -88,6 +88,7 @@ class Window {
   std::vector<Rank> ranks_;
   // A buffer's private pool, which a window that is not owning keeps mapped.
   PoolId kept_pool_ = kDefaultPool;
+  PrivatePools* pools_ = nullptr;
   const std::shared_ptr<void> graph_token_ = std::make_shared<char>();
 
   Mutex<LockRank::kWindow> mutex_;

@@ -15,7 +15,7 @@ struct Capturing : HeapFixture {
 
   // A block of kMain's that `stream` is still reading.
   Address read_by(StreamHandle stream) {
-    const Address block = heap.allocate(2 * kMiB, kMain);
+    const Address block = allocate(2 * kMiB, kMain);
     Heap::record_stream(block, {&driver, stream});
     driver.launch(stream);
     return block;
@@ -64,19 +64,19 @@ TEST_CASE_FIXTURE(Capturing, "a thread that has no part in a capture never asks 
   begin_capture(kGraph, kSide);
   on_another_thread([&] {
     Heap::free(block);
-    heap.allocate(8 * kMiB, kMain);
+    allocate(8 * kMiB, kMain);
     heap.release_free_extents();
   });
   CHECK(driver.capture_id_queries == 0);
 }
 
 TEST_CASE_FIXTURE(Capturing, "a capture goes on while it has left its pool") {
-  Heap::free(heap.allocate(2 * kMiB, kMain));
+  Heap::free(allocate(2 * kMiB, kMain));
   begin_capture(kGraph, kSide);
   heap.private_pools().end_route(kGraph);
   CHECK(reserved_after_emptying() == 2 * kMiB);
   CHECK(heap.private_pools().graph_of(kSide) == kGraph);
-  CHECK(Heap::view(heap.allocate(1, kSide))->pool == kDefaultPool);
+  CHECK(Heap::view(allocate(1, kSide))->pool == kDefaultPool);
 }
 
 TEST_CASE_FIXTURE(Capturing, "a capture that failed in a thread that has ended freezes nothing") {
@@ -87,34 +87,34 @@ TEST_CASE_FIXTURE(Capturing, "a capture that failed in a thread that has ended f
   }
   on_another_thread([&] {
     begin_capture(kGraph, kSide);
-    if (allocates) Heap::free(heap.allocate(2 * kMiB, kSide));
+    if (allocates) Heap::free(allocate(2 * kMiB, kSide));
     driver.set_capturing(kSide, false);
   });
-  Heap::free(heap.allocate(2 * kMiB, kMain));
+  Heap::free(allocate(2 * kMiB, kMain));
   CHECK(reserved_after_emptying() == 0);
   CHECK_FALSE(heap.private_pools().routing());
 }
 
 TEST_CASE_FIXTURE(Capturing, "a capture that failed in a thread that idles on freezes nothing") {
-  Heap::free(heap.allocate(2 * kMiB, kMain));
+  Heap::free(allocate(2 * kMiB, kMain));
   announce();
   on_another_thread([&] { CHECK(eventually([&] { return reserved_after_emptying() == 0; })); });
 }
 
 TEST_CASE_FIXTURE(Capturing, "a graph keeps its pool while its thread is about to end the route") {
   begin_capture(kGraph, kSide);
-  Heap::free(heap.allocate(2 * kMiB, kSide));
+  Heap::free(allocate(2 * kMiB, kSide));
   driver.set_capturing(kSide, false);
   on_another_thread([&] { CHECK(reserved_after_emptying() == 2 * kMiB); });
 }
 
 TEST_CASE_FIXTURE(Capturing, "a foreign graph's temporaries are its own for as long as it lives") {
-  Heap::free(heap.allocate(8 * kMiB, kSide));
+  Heap::free(allocate(8 * kMiB, kSide));
   driver.set_capturing(kSide, true);
-  const Address temporary = heap.allocate(8 * kMiB, kSide);
+  const Address temporary = allocate(8 * kMiB, kSide);
   Heap::free(temporary);
   driver.set_capturing(kSide, false);
-  const Address later = heap.allocate(16 * kMiB, kSide);
+  const Address later = allocate(16 * kMiB, kSide);
   word_at(later) = word_at(later + 8 * kMiB) = 1;
   word_at(temporary) = 2;
   CHECK(word_at(later) + word_at(later + 8 * kMiB) == 2);
@@ -127,21 +127,21 @@ TEST_CASE_FIXTURE(Capturing, "a foreign graph's temporaries are its own for as l
 
 TEST_CASE_FIXTURE(Capturing, "a foreign graph's small temporary never ends up in a large block") {
   SUBCASE("it came from the cache") {
-    Heap::free(heap.allocate(512, kSide));
+    Heap::free(allocate(512, kSide));
   }
   SUBCASE("the heap grew for it") {}
   driver.set_capturing(kSide, true);
-  const Address temporary = heap.allocate(512, kSide);
+  const Address temporary = allocate(512, kSide);
   Heap::free(temporary);
   driver.set_capturing(kSide, false);
-  const Address later = heap.allocate(2 * kMiB, kSide);
+  const Address later = allocate(2 * kMiB, kSide);
   word_at(later) = 1;
   word_at(temporary) = 2;
   CHECK(word_at(later) == 1);
 }
 
 TEST_CASE_FIXTURE(Capturing, "emptying the cache breaks no foreign capture on another stream") {
-  Heap::free(heap.allocate(2 * kMiB, kMain));
+  Heap::free(allocate(2 * kMiB, kMain));
   driver.launch(kMain);
   driver.set_capturing(kThird, true);
   CHECK(reserved_after_emptying() == 0);
@@ -149,20 +149,20 @@ TEST_CASE_FIXTURE(Capturing, "emptying the cache breaks no foreign capture on an
 }
 
 TEST_CASE_FIXTURE(Capturing, "a foreign graph needs no more memory than on the stock allocator") {
-  Heap::free(heap.allocate(100 * kMiB, kSide));
+  Heap::free(allocate(100 * kMiB, kSide));
   driver.set_capturing(kSide, true);
-  const Address temporary = heap.allocate(100 * kMiB, kSide);
+  const Address temporary = allocate(100 * kMiB, kSide);
   Heap::free(temporary);
   driver.set_capturing(kSide, false);
   CHECK(reserved_after_emptying() == 100 * kMiB);
   CHECK(driver.can_access(temporary));
-  CHECK(heap.allocate(100 * kMiB, kSide) == temporary);
+  CHECK(allocate(100 * kMiB, kSide) == temporary);
 }
 
 TEST_CASE_FIXTURE(Capturing, "a foreign graph that lives keeps no other's memory") {
   for (const size_t size : {2 * kMiB, 64 * kMiB}) {
     driver.set_capturing(kSide, true);
-    Heap::free(heap.allocate(size, kSide));
+    Heap::free(allocate(size, kSide));
   }
   driver.set_capturing(kSide, false);
   driver.destroy_graphs(/*kept=*/1);
@@ -186,7 +186,7 @@ TEST_CASE_FIXTURE(Capturing, "a failed capture's stream is not asked once it may
   }
   SUBCASE("it was not") {}
   driver.current_stream = kMain;
-  Heap::free(heap.allocate(2 * kMiB, kMain));
+  Heap::free(allocate(2 * kMiB, kMain));
   CHECK(reserved_after_emptying() == 2 * kMiB);
   driver.set_capturing(kSide, false);
   driver.destroy_graphs();
@@ -206,5 +206,5 @@ TEST_CASE_FIXTURE(Capturing, "a block that was freed in a foreign capture comes 
   driver.set_capturing(kSide, true);
   Heap::free(block);
   driver.set_capturing(kSide, false);
-  CHECK(heap.allocate(2 * kMiB, kMain) == block);
+  CHECK(allocate(2 * kMiB, kMain) == block);
 }

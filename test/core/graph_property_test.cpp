@@ -78,7 +78,7 @@ class GraphModel : public HeapFixture {
 
   Range allocate(PoolId pool, StreamHandle stream) {
     const size_t size = kBlockAlignment * (1 + pick(size_t{1} << pick(15)));
-    const Range range{heap.allocate(size, stream), size};
+    const Range range{allocate(size, stream), size};
     bool clash = false;
     for (const auto& [address, other] : live_) clash |= overlap(range, {address, other.size});
     for (const auto& [id, other] : pools_) {
@@ -96,7 +96,7 @@ class GraphModel : public HeapFixture {
   void free_one() {
     if (live_.empty()) return;
     const auto entry = std::next(live_.begin(), pick(live_.size()));
-    REQUIRE(Heap::free(entry->first) == entry->second.size);
+    REQUIRE(Heap::free(entry->first).size == entry->second.size);
     live_.erase(entry);
   }
 

@@ -9,8 +9,8 @@ namespace {
 struct Fragmented : HeapFixture {
   explicit Fragmented(ExtentPolicy policy = {}) : HeapFixture(64 * kGiB, policy) {
     for (Address& address : free) {
-      address = heap.allocate(8 * kMiB, kMain);
-      heap.allocate(2 * kMiB, kMain);
+      address = allocate(8 * kMiB, kMain);
+      allocate(2 * kMiB, kMain);
     }
     for (const Address address : free) Heap::free(address);
   }
@@ -21,7 +21,7 @@ struct Fragmented : HeapFixture {
 }  // namespace
 
 TEST_CASE_FIXTURE(Fragmented, "a stream's idle extents move to where they are needed") {
-  const Address block = heap.allocate(18 * kMiB, kMain);
+  const Address block = allocate(18 * kMiB, kMain);
   word_at(block) = word_at(block + 18 * kMiB - 8) = 1;
   CHECK(reserved() == 22 * kMiB);
   CHECK(driver.created_bytes() == 22 * kMiB);
@@ -31,10 +31,10 @@ TEST_CASE_FIXTURE(Fragmented, "a stream's idle extents move to where they are ne
 
 TEST_CASE_FIXTURE(Fragmented, "a moved extent stays at its old address until the device is idle") {
   driver.launch(kThird, [&] { CHECK(driver.can_access(free[0])); });
-  heap.allocate(16 * kMiB, kMain);
+  allocate(16 * kMiB, kMain);
   for (int i = 0; i < 1000; ++i) {
-    Heap::free(heap.allocate(1, kMain));
-    if (i % 100 == 0) heap.allocate(32 * kMiB, kMain);
+    Heap::free(allocate(1, kMain));
+    if (i % 100 == 0) allocate(32 * kMiB, kMain);
   }
   CHECK_MESSAGE(driver.queued_commands(kThird) == 1, "growing waited for the device");
   CHECK(driver.can_access(free[0]));
@@ -46,29 +46,29 @@ TEST_CASE_FIXTURE(Fragmented, "a moved extent stays at its old address until the
 
 TEST_CASE("a stream that has left too many addresses mapped grows instead") {
   Fragmented fixture({.most_vacated = 1});
-  fixture.heap.allocate(16 * kMiB, kMain);
+  fixture.allocate(16 * kMiB, kMain);
   CHECK(fixture.reserved() == 28 * kMiB);
   CHECK(fixture.driver.mapped_bytes() == 36 * kMiB);
-  fixture.heap.allocate(16 * kMiB, kMain);
+  fixture.allocate(16 * kMiB, kMain);
   CHECK(fixture.reserved() == 44 * kMiB);
 }
 
 TEST_CASE_FIXTURE(HeapFixture, "moves empty one free block before they cut into another") {
   std::vector<Address> freed;
   for (const auto& sizes : {std::vector{4, 4, 4, 4}, std::vector{2, 10, 2}}) {
-    for (const size_t size : sizes) freed.push_back(heap.allocate(size * kMiB, kMain));
-    heap.allocate(2 * kMiB, kMain);
+    for (const size_t size : sizes) freed.push_back(allocate(size * kMiB, kMain));
+    allocate(2 * kMiB, kMain);
   }
   for (const Address address : freed) Heap::free(address);
-  heap.allocate(18 * kMiB, kMain);
+  allocate(18 * kMiB, kMain);
   CHECK(reserved() == 34 * kMiB);
-  CHECK_MESSAGE(heap.allocate(12 * kMiB, kMain) == freed[4], "the second block was cut up");
+  CHECK_MESSAGE(allocate(12 * kMiB, kMain) == freed[4], "the second block was cut up");
 }
 
 TEST_CASE_FIXTURE(Fragmented, "a peer device can reach a moved extent") {
   TestDriver peer(kGiB, 1, 2);
   driver.add_peer(peer);
-  const Address block = heap.allocate(16 * kMiB, kMain);
+  const Address block = allocate(16 * kMiB, kMain);
   REQUIRE(reserved() == 20 * kMiB);
   CHECK(peer.can_access(block));
   CHECK(peer.can_access(block + 8 * kMiB));
@@ -76,9 +76,9 @@ TEST_CASE_FIXTURE(Fragmented, "a peer device can reach a moved extent") {
 
 TEST_CASE_FIXTURE(Fragmented, "a move that fails changes nothing") {
   driver.fail(TestDriver::Call::kMap, 1);
-  CHECK_THROWS_WITH(heap.allocate(16 * kMiB, kMain), "injected failure");
+  CHECK_THROWS_WITH(allocate(16 * kMiB, kMain), "injected failure");
   CHECK(driver.mapped_bytes() == 20 * kMiB);
-  CHECK(heap.allocate(8 * kMiB, kMain) == free[1]);
+  CHECK(allocate(8 * kMiB, kMain) == free[1]);
   validate();
 }
 
@@ -92,51 +92,51 @@ TEST_CASE_FIXTURE(Fragmented, "an extent stays where it is if someone may count 
   SUBCASE("a capture is under way") {
     begin_capture({1, 0}, kSide);
   }
-  heap.allocate(16 * kMiB, kMain);
+  allocate(16 * kMiB, kMain);
   CHECK(reserved() == 36 * kMiB);
 }
 
 TEST_CASE_FIXTURE(HeapFixture,
                   "an idle stream's extent is not taken from under a kernel elsewhere") {
   // Safe with the stock allocator, if kSide waits for kMain before it is next used.
-  const Address block = heap.allocate(8 * kMiB, kSide);
+  const Address block = allocate(8 * kMiB, kSide);
   word_at(block) = 7;
   uint64_t seen = 0;
   driver.launch(kMain, [&] { seen = word_at(block); });
   Heap::free(block);
-  word_at(heap.allocate(8 * kMiB, kMain)) = 8;
+  word_at(allocate(8 * kMiB, kMain)) = 8;
   driver.run(kMain);
   CHECK(seen == 7);
 }
 
 TEST_CASE("a stream that has used up its moves grows, and earns more by allocating") {
   Fragmented fixture({.most_moves = 1});
-  fixture.heap.allocate(16 * kMiB, kMain);
+  fixture.allocate(16 * kMiB, kMain);
   CHECK(fixture.reserved() == 28 * kMiB);
-  fixture.heap.allocate(16 * kMiB, kMain);
+  fixture.allocate(16 * kMiB, kMain);
   CHECK(fixture.reserved() == 44 * kMiB);
-  for (int i = 0; i < 256; ++i) Heap::free(fixture.heap.allocate(2 * kMiB, kMain));
-  fixture.heap.allocate(16 * kMiB, kMain);
+  for (int i = 0; i < 256; ++i) Heap::free(fixture.allocate(2 * kMiB, kMain));
+  fixture.allocate(16 * kMiB, kMain);
   CHECK(fixture.reserved() == 52 * kMiB);
 }
 
 TEST_CASE_FIXTURE(HeapFixture, "a huge block has few extents, and one too large makes none") {
-  heap.allocate(40 * kGiB, kMain);
+  allocate(40 * kGiB, kMain);
   CHECK(current(Gauge::kExtents) == 32);
   // As if another process had the rest.
   const OwnedHandle theirs(driver, driver.create(20 * kGiB).value());
   driver.fail(TestDriver::Call::kMap);
-  CHECK_THROWS_AS(heap.allocate(5 * kGiB, kMain), OutOfMemory);
+  CHECK_THROWS_AS(allocate(5 * kGiB, kMain), OutOfMemory);
 }
 
 TEST_CASE("with fixed segments a block has one extent, and nothing moves or merges") {
   HeapFixture fixture(64 * kGiB, {.fixed = true});
-  const Address first = fixture.heap.allocate(300 * kMiB, kMain);
-  const Address second = fixture.heap.allocate(300 * kMiB, kMain);
+  const Address first = fixture.allocate(300 * kMiB, kMain);
+  const Address second = fixture.allocate(300 * kMiB, kMain);
   CHECK(fixture.current(Gauge::kExtents) == 2);
   Heap::free(first);
   Heap::free(second);
-  fixture.heap.allocate(400 * kMiB, kMain);
+  fixture.allocate(400 * kMiB, kMain);
   CHECK(fixture.reserved() == 1000 * kMiB);
   fixture.validate();
 }
@@ -144,8 +144,8 @@ TEST_CASE("with fixed segments a block has one extent, and nothing moves or merg
 TEST_CASE("a pool that is being loaded takes few extents, unless memory is short") {
   const auto load = [](HeapFixture& on, bool with_frees) {
     for (int i = 0; i < 256; ++i) {
-      if (with_frees) Heap::free(on.heap.allocate(2 * kMiB, kMain));
-      on.heap.allocate(32 * kMiB, kMain);
+      if (with_frees) Heap::free(on.allocate(2 * kMiB, kMain));
+      on.allocate(32 * kMiB, kMain);
     }
     on.validate();
   };

@@ -3,18 +3,22 @@
 
 #include <doctest/doctest.h>
 
-#include "heap/heap.h"
+#include "runtime/allocate.h"
 #include "test_driver.h"
 
 namespace ipcrc {
 
-struct HeapFixture : Hooks {
+struct HeapFixture : Platform, SharingHooks {
   explicit HeapFixture(size_t total = 64 * kGiB, ExtentPolicy policy = {})
-      : driver(total), heap(driver, policy, fences, journal, *this) {}
+      : driver(total), heap(driver, memory, policy, fences, journal, this) {}
 
-  Stream current_stream(Driver&) override { return {&driver, kMain}; }
-  std::string describe_limbo(const Driver&) override { return {}; }
-  void reclaim(Heap&, Urgency urgency) override { on_reclaim(urgency); }
+  Address allocate(size_t bytes, StreamHandle stream, Placement placement = Placement::kAnywhere) {
+    return ipcrc::allocate(runtime, heap, bytes, stream, placement);
+  }
+
+  Driver* find_driver(const Uuid&) override { return &driver; }
+  Driver& driver_at(int) override { return driver; }
+  void free_caches(Heap&, bool urgent) override { on_reclaim(urgent); }
   void entered_limbo(Slot slot) override { limbo.push_back(slot); }
   void extents_released(std::span<const ExtentId>) override {}
 
@@ -41,10 +45,12 @@ struct HeapFixture : Hooks {
   }
 
   TestDriver driver;
-  StreamFences fences;
-  Journal journal;
+  Runtime runtime{*this, {}};
+  StreamFences& fences = runtime.fences();
+  Journal& journal = runtime.journal();
+  MappedMemory memory{driver};
   Heap heap;
-  std::function<void(Urgency)> on_reclaim = [](Urgency) {};
+  std::function<void(bool urgent)> on_reclaim = [](bool) {};
   std::vector<Slot> limbo;
 };
 

@@ -121,7 +121,7 @@ class HeapModel : public HeapFixture {
     const auto requested = static_cast<size_t>(std::exp2(static_cast<double>(pick(2500)) / 100));
     const StreamHandle stream = any_stream();
     tolerating_failure([&] {
-      const Address address = heap.allocate(requested, stream);
+      const Address address = allocate(requested, stream);
       // The heap may have waited for the device, and freed what that let go.
       forget_finished();
       const Expected block{round_up(requested, kBlockAlignment), requested, stream, random_()};
@@ -162,7 +162,7 @@ class HeapModel : public HeapFixture {
       driver.launch(block.stream,
                     [address] { std::ignore = *reinterpret_cast<volatile char*>(address); });
     }
-    REQUIRE(Heap::free(address) == block.size);
+    REQUIRE(Heap::free(address).size == block.size);
     block.stage = block.shared ? Stage::kLimbo : Stage::kDropped;
     if (!block.shared) count_allocated(block, -1);
   }

@@ -23,7 +23,7 @@ struct Traced : HeapFixture, Tracer {
 
 TEST_CASE_FIXTURE(Traced,
                   "a block's life is traced in order, and its free completes after its streams") {
-  const Address block = heap.allocate(2 * kMiB, kMain);
+  const Address block = allocate(2 * kMiB, kMain);
   driver.launch(kSide);
   Heap::record_stream(block, {&driver, kSide});
   Heap::free(block);
@@ -42,7 +42,7 @@ TEST_CASE_FIXTURE(Traced, "a MemPool's segment is mapped whenever a tracker hear
   };
   heap.private_pools().retain(pool, {.fixed = true});
   heap.private_pools().begin_route(pool, [](StreamHandle) { return true; }, kMain);
-  Heap::free(heap.allocate(kMiB, kMain));
+  Heap::free(allocate(kMiB, kMain));
   heap.private_pools().end_route(pool);
   for (int user = 0; user < 2; ++user) heap.private_pools().release(pool);
   heap.release_free_extents(pool);
@@ -51,15 +51,15 @@ TEST_CASE_FIXTURE(Traced, "a MemPool's segment is mapped whenever a tracker hear
 }
 
 TEST_CASE_FIXTURE(Traced, "a tracker that throws does not break a free") {
-  const Address block = heap.allocate(kMiB, kMain);
+  const Address block = allocate(kMiB, kMain);
   on_event = [](const TraceEvent&) { throw std::runtime_error("as this test wants"); };
-  CHECK(Heap::free(block) == kMiB);
+  CHECK(Heap::free(block).size == kMiB);
   CHECK(actions.back() == Action::kFreeCompleted);
 }
 
 TEST_CASE_FIXTURE(Traced, "a snapshot tiles each segment, and keeps the stacks of blocks in use") {
-  const Address freed = heap.allocate(1000, kMain), waiting = heap.allocate(1000, kMain);
-  heap.allocate(1000, kMain);
+  const Address freed = allocate(1000, kMain), waiting = allocate(1000, kMain);
+  allocate(1000, kMain);
   driver.launch(kSide);
   Heap::record_stream(waiting, {&driver, kSide});
   Heap::free(waiting);

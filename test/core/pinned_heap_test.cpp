@@ -20,10 +20,13 @@ constexpr PoolId kGraph{1, 0}, kOtherGraph{2, 0};
 
 struct Pinned {
   ~Pinned() {
-    heap.validate();
+    validate();
     for (const StreamHandle stream : {kMain, kSide, kThird}) gpu.run(stream);
   }
 
+  void validate() {
+    heap.heap().for_each_pool([](const Pool& pool) { pool.validate(); });
+  }
   // The copy checks that the block still holds what it did when the copy was queued.
   void copy_from(Address block, StreamHandle stream) {
     const uint64_t number = word_at(block) = ++copies;
@@ -59,8 +62,10 @@ struct Pinned {
   size_t reserved() { return heap.stats().reserved_bytes.current; }
 
   TestDriver gpu;
-  PrivatePools pools{gpu};
-  PinnedHeap heap{gpu, PinnedHeap::kNoLimit, [this](Driver&) -> PrivatePools& { return pools; }};
+  CaptureRecord captures;
+  Journal journal;
+  PrivatePools pools{gpu, captures.of(gpu)};
+  PinnedHeap heap{gpu, captures, journal, [this](Driver&) -> PrivatePools& { return pools; }};
   std::atomic<uint64_t> copies = 0;
 };
 
@@ -87,7 +92,7 @@ TEST_CASE_FIXTURE(Pinned, "a pinned block lies in one extent, and little more is
     const Address block = heap.allocate(bytes);
     CHECK(gpu.is_attached({block, bytes}));
     CHECK(block % 4096 == 0);
-    CHECK(Heap::of(block) == nullptr);
+    CHECK_FALSE_MESSAGE(Heap::has_block({block, bytes}), "no peer could map it");
     asked += bytes;
   }
   CHECK(reserved() <= asked + asked / 100);
@@ -272,7 +277,7 @@ TEST_CASE_FIXTURE(Pinned, "a block that a capture never copied is reused, in its
   heap.record_stream(unused, {&gpu, kSide});
   heap.free(unused);
   CHECK_MESSAGE(allocate_on(kSide, 512) != unused, "a replay would copy other bytes");
-  heap.validate();
+  validate();
 }
 
 TEST_CASE_FIXTURE(Pinned, "the block of a graph that has gone is reused with no wait") {
@@ -289,7 +294,7 @@ TEST_CASE_FIXTURE(Pinned, "the block of a graph that has gone is reused with no 
 }
 
 TEST_CASE_FIXTURE(Pinned,
-                  "a stream that may be destroyed is marked at the free, in a capture too") {
+                  "a stream that may be destroyed is fenced at the free, in a capture too") {
   const Address block = heap.allocate(512);
   gpu.launch(kThird);
   heap.record_stream(block, {&gpu, kThird, /*lasts=*/false});
@@ -319,6 +324,17 @@ TEST_CASE_FIXTURE(Pinned, "every page of a large extent is there before it is us
   std::vector<unsigned char> present(block.size / ::getpagesize());
   REQUIRE(::mincore(pointer_at(block.start), block.size, present.data()) == 0);
   CHECK(std::ranges::count(present, 0) == 0);
+}
+
+TEST_CASE_FIXTURE(Pinned, "other threads allocate and free while an extent is being pinned") {
+  heap.free(heap.allocate(512));
+  bool served = false;
+  gpu.before_attach = [&] {
+    std::thread([&] { heap.free(heap.allocate(512)); }).join();
+    served = true;
+  };
+  heap.allocate(8 * kMiB);
+  CHECK(served);
 }
 
 TEST_CASE_FIXTURE(Pinned, "a pinning that fails is tried again with all that can be given up") {

@@ -30,7 +30,7 @@ struct Machine {
     std::ofstream(root / path) << text;
   }
   std::pair<size_t, size_t> left() {
-    const Driver::Capacity capacity = memory_left(root);
+    const Capacity capacity = memory_left(root);
     return {capacity.free, capacity.total};
   }
 

@@ -16,7 +16,7 @@ struct Pools : HeapFixture {
   // As use_mem_pool does.
   Address allocate_in(PoolId pool, size_t size) {
     heap.private_pools().begin_route(pool, [](StreamHandle) { return true; }, kMain);
-    const Address address = heap.allocate(size, kMain);
+    const Address address = allocate(size, kMain);
     heap.private_pools().end_route(pool);
     heap.private_pools().release(pool);
     return address;
@@ -27,16 +27,16 @@ struct Pools : HeapFixture {
 
 TEST_CASE_FIXTURE(Pools, "a graph's pool keeps its free memory to itself while it has users") {
   begin_capture(kGraph, kSide);
-  const Address captured = heap.allocate(2 * kMiB, kSide), eager = heap.allocate(2 * kMiB, kMain);
+  const Address captured = allocate(2 * kMiB, kSide), eager = allocate(2 * kMiB, kMain);
   Heap::free(captured);
   Heap::free(eager);
-  CHECK(heap.allocate(2 * kMiB, kSide) == captured);
+  CHECK(allocate(2 * kMiB, kSide) == captured);
   Heap::free(captured);
   heap.release_free_extents();
   CHECK_MESSAGE(reserved() == 4 * kMiB, "releasing waits for the device, which breaks a capture");
   end_capture(kGraph, kSide);
 
-  const Address later = heap.allocate(2 * kMiB, kSide);
+  const Address later = allocate(2 * kMiB, kSide);
   CHECK(later != captured);
   Heap::free(later);
   heap.release_free_extents();
@@ -52,7 +52,7 @@ TEST_CASE_FIXTURE(Pools, "a graph's pool keeps its free memory to itself while i
 
 TEST_CASE_FIXTURE(Pools, "the heap recovers from a capture that failed and was never ended") {
   begin_capture(kGraph, kSide);
-  Heap::free(heap.allocate(2 * kMiB, kSide));
+  Heap::free(allocate(2 * kMiB, kSide));
   driver.set_capturing(kSide, false);
   heap.release_free_extents();
   CHECK(reserved() == 0);
@@ -76,7 +76,7 @@ TEST_CASE_FIXTURE(Pools, "a MemPool's segments are single extents, numbered as t
   Heap::free(first);
   Heap::free(second);
   allocate_in(kMemPool, 20 * kMiB);
-  heap.allocate(kMiB, kMain);
+  allocate(kMiB, kMain);
   std::vector<SegmentView> segments = snapshot(heap, kMemPool);
   std::ranges::sort(segments, {}, &SegmentView::first_extent);
   REQUIRE(segments.size() == 3);
@@ -98,16 +98,16 @@ TEST_CASE_FIXTURE(Pools, "only a pool that lends serves an ordinary request, and
   heap.private_pools().retain(kMemPool, {.fixed = true});
   const Address inside = allocate_in(kMemPool, 100 * kMiB);
   Heap::free(inside);
-  CHECK_THROWS_WITH(heap.allocate(50 * kMiB, kMain),
+  CHECK_THROWS_WITH(allocate(50 * kMiB, kMain),
                     doctest::Contains("100 MiB is free inside MemPools"));
   heap.private_pools().change_traits(kMemPool, [](PoolTraits& traits) { traits.lends = true; });
-  CHECK(heap.allocate(20 * kMiB, kMain) != inside);
-  CHECK(heap.allocate(50 * kMiB, kMain) == inside);
+  CHECK(allocate(20 * kMiB, kMain) != inside);
+  CHECK(allocate(50 * kMiB, kMain) == inside);
 }
 
 TEST_CASE_FIXTURE(Pools, "a request inside a MemPool gets memory that is cached outside it") {
   heap.private_pools().retain(kMemPool, {.fixed = true});
-  Heap::free(heap.allocate(100 * kMiB, kMain));
+  Heap::free(allocate(100 * kMiB, kMain));
   CHECK_NOTHROW(allocate_in(kMemPool, 100 * kMiB));
 }
 
@@ -120,7 +120,7 @@ TEST_CASE_FIXTURE(Pools, "a pool with its own allocator gets nothing from the he
 TEST_CASE_FIXTURE(Pools,
                   "a graph's pool counts as recycled once it is warmed up in or checkpointed") {
   begin_capture(kGraph, kSide);
-  const Address block = heap.allocate(kMiB, kSide);
+  const Address block = allocate(kMiB, kSide);
   end_capture(kGraph, kSide);
   CHECK_FALSE(Heap::is_recycled(block));
   SUBCASE("warm-up") {
@@ -134,7 +134,7 @@ TEST_CASE_FIXTURE(Pools,
 
 TEST_CASE_FIXTURE(Pools, "a restore refuses to take a block from other processes") {
   begin_capture(kGraph, kSide);
-  const Address own = heap.allocate(kMiB, kSide), shared = heap.allocate(kMiB, kSide);
+  const Address own = allocate(kMiB, kSide), shared = allocate(kMiB, kSide);
   end_capture(kGraph, kSide);
   Heap::set_slot(shared, 0);
   CHECK_THROWS_WITH(Checkpoint(heap, kGraph).restore(heap), doctest::Contains("Share a clone()"));
@@ -142,7 +142,7 @@ TEST_CASE_FIXTURE(Pools, "a restore refuses to take a block from other processes
 }
 
 TEST_CASE_FIXTURE(Pools, "a block can be had at an address, if that is free") {
-  const Address start = heap.allocate(8 * kMiB, kMain);
+  const Address start = allocate(8 * kMiB, kMain);
   CHECK_THROWS(heap.allocate_at({start + kMiB, kMiB}, kMiB));
   Heap::free(start);
   CHECK(heap.allocate_at({start + kMiB, kMiB}, kMiB) == start + kMiB);

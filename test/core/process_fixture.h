@@ -1,10 +1,12 @@
-// A node with a test driver of its own, standing in for a process. Several in one test talk over
+// A runtime with a test driver of its own, standing in for a process. Several in one test talk over
 // real sockets and real shared memory. Kills need real processes, and are tested from Python.
 #pragma once
 
 #include "eventually.h"
 #include "ipc/node.h"
-#include "ipc/owner/owner.h"
+#include "runtime/allocate.h"
+#include "runtime/graphs.h"
+#include "runtime/reclaim.h"
 #include "test_driver.h"
 
 namespace ipcrc {
@@ -13,10 +15,12 @@ class Process final : private Platform {
  public:
   static constexpr Duration kTimeout = std::chrono::seconds(20);
 
-  explicit Process(Settings settings = {}) : node(*this, std::move(settings)) {}
+  explicit Process(SharingSettings settings = {}) : runtime(*this, {std::move(settings)}) {}
+
+  Heap& heap() { return runtime.heap(gpu); }
 
   Address make(uint64_t value, size_t size = 2 * kMiB) {
-    const Address address = node.heap(gpu).allocate(size, stream);
+    const Address address = allocate(runtime, heap(), size, stream);
     // Atomic, since ThreadSanitizer can't see an ordering that goes through two mappings of a
     // table.
     reinterpret_cast<Word&>(word_at(address)).store(value);
@@ -35,11 +39,11 @@ class Process final : private Platform {
   }
 
   // These two only look. What changes them is the service thread, or the test.
-  size_t allocated() { return node.heap(gpu).statistics().read()(Gauge::kAllocatedBytes).current; }
-  size_t imported() { return node.usage(gpu).imported_bytes; }
+  size_t allocated() { return heap().statistics().read()(Gauge::kAllocatedBytes).current; }
+  size_t imported() { return node.holder().imported_bytes(gpu); }
 
   size_t allocated_after_collect() {
-    node.collect();
+    collect(runtime);
     return allocated();
   }
 
@@ -47,17 +51,20 @@ class Process final : private Platform {
   TestDriver other_gpu{64 * kGiB, 1, 2};
   // The current stream of every thread.
   StreamHandle& stream = gpu.current_stream;
-  bool stream_lasts = true;
-  Node node;
+  bool& stream_lasts = gpu.current_stream_lasts;
+  Runtime runtime;
+  Node& node = runtime.node();
 
  private:
   Driver* find_driver(const Uuid& device) override {
     return device == gpu.uuid() ? &gpu : device == other_gpu.uuid() ? &other_gpu : nullptr;
   }
   Driver& driver_at(int index) override { return index == 0 ? gpu : other_gpu; }
-  Stream current_stream(Driver& driver) override { return {&driver, stream, stream_lasts}; }
-  void free_caches(Heap&, bool) override {}
 };
+}
+void free_caches(Heap&, bool) override {}
+}
+;
 
 inline uint64_t& word_in(const std::unique_ptr<HoldRef>& lease) {
   return word_at(lease->bytes().start);

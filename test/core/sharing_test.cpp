@@ -96,7 +96,7 @@ TEST_CASE_FIXTURE(Three, "a holder has unmapped an extent by the time its owner 
   holder.open(owner.send(block));
   Heap::free(block);
   CHECK(holder.imported() == 2 * kMiB);
-  owner.node.empty_cache();
+  empty_cache(owner.runtime);
   CHECK(holder.gpu.mapped_bytes() == 0);
   CHECK(holder.gpu.reservations() == 0);
 }
@@ -116,7 +116,7 @@ TEST_CASE_FIXTURE(Three,
   CHECK(Imports::covers(imports.cached(before.block.range), before.block));
   owner.node.revoke_older_than({});
   Heap::free(first);
-  owner.node.empty_cache();
+  empty_cache(owner.runtime);
 
   REQUIRE(owner.make(2) == first);
   const Message after = owner.send(first);
@@ -143,7 +143,7 @@ TEST_CASE_FIXTURE(Three, "an open that fails in the driver spends nothing and ho
     holder.gpu.fail(TestDriver::Call::kReserve, 1);
   }
   CHECK_THROWS(holder.node.open(messages, Process::kTimeout));
-  for (const SharedBlock& block : owner.node.shared_blocks()) {
+  for (const SharedBlock& block : owner.node.owner().shared_blocks()) {
     CHECK(block.unopened == 1);
     CHECK(block.pids.empty());
   }
@@ -214,7 +214,7 @@ TEST_CASE_FIXTURE(Three, "a resend orders only the GPU that the cached storage i
 }
 
 TEST_CASE_FIXTURE(Three, "running out names who keeps memory in limbo") {
-  owner.node.heap(owner.gpu).supply().set_fraction(1.0 / 1024);
+  owner.heap().supply().set_fraction(1.0 / 1024);
   const Address held = owner.make(1, 32 * kMiB), unopened = owner.make(2, 16 * kMiB);
   const auto lease = holder.open(owner.send(held));
   owner.send(unopened);

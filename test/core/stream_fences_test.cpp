@@ -7,25 +7,26 @@ using namespace ipcrc;
 
 namespace {
 
-struct MarksFixture {
-  StreamFence mark_busy(StreamHandle stream) {
+struct Fenced {
+  StreamFence fence_busy(StreamHandle stream) {
     driver.launch(stream);
     return fences.record({&driver, stream}).value();
   }
 
   TestDriver driver;
-  StreamFences fences;
+  CaptureRecord captures;
+  StreamFences fences{captures};
 };
 
 }  // namespace
 
-TEST_CASE_FIXTURE(MarksFixture, "marking an idle stream queues nothing") {
+TEST_CASE_FIXTURE(Fenced, "fencing an idle stream queues nothing") {
   CHECK(fences.passed(fences.record({&driver, kMain}).value()));
   CHECK(driver.queued_commands(kMain) == 0);
 }
 
-TEST_CASE_FIXTURE(MarksFixture, "a fence arrives when its own stream reaches it") {
-  const StreamFence main = mark_busy(kMain), side = mark_busy(kSide);
+TEST_CASE_FIXTURE(Fenced, "a fence arrives when its own stream reaches it") {
+  const StreamFence main = fence_busy(kMain), side = fence_busy(kSide);
   driver.run(kSide);
   CHECK(fences.passed(side));
   CHECK_FALSE(fences.passed(main));
@@ -34,13 +35,13 @@ TEST_CASE_FIXTURE(MarksFixture, "a fence arrives when its own stream reaches it"
   CHECK(fences.all_passed());
 }
 
-TEST_CASE_FIXTURE(MarksFixture, "a capturing stream can't be marked") {
+TEST_CASE_FIXTURE(Fenced, "a capturing stream can't be fenced") {
   driver.set_capturing(kMain, true);
   CHECK_FALSE(fences.record({&driver, kMain}).has_value());
 }
 
-TEST_CASE_FIXTURE(MarksFixture, "any number of fences behind one kernel never fills the stream") {
-  StreamFence last = mark_busy(kMain);
+TEST_CASE_FIXTURE(Fenced, "any number of fences behind one kernel never fills the stream") {
+  StreamFence last = fence_busy(kMain);
   for (int i = 0; i < 5000; ++i) last = fences.record({&driver, kMain}).value();
   CHECK(driver.queued_commands(kMain) == 1 + StreamFences::kMostLocalStores);
   fences.advance();
@@ -51,8 +52,7 @@ TEST_CASE_FIXTURE(MarksFixture, "any number of fences behind one kernel never fi
   CHECK_FALSE(fences.needs_advancing());
 }
 
-TEST_CASE_FIXTURE(MarksFixture,
-                  "fences for a peer arrive with no driver call, and fill no stream") {
+TEST_CASE_FIXTURE(Fenced, "fences for a peer arrive with no driver call, and fill no stream") {
   const auto send = [&](int count) {
     StreamFence last;
     while (count-- > 0) last = fences.record_for_peer({&driver, kMain}).value();
@@ -81,7 +81,7 @@ TEST_CASE_FIXTURE(MarksFixture,
   CHECK(driver.live_events() == 0);
 }
 
-TEST_CASE_FIXTURE(MarksFixture, "an overflow stream that lags never takes an arrival back") {
+TEST_CASE_FIXTURE(Fenced, "an overflow stream that lags never takes an arrival back") {
   driver.launch(kMain);
   StreamFence last;
   for (int i = 0; i < 1100; ++i) last = fences.record_for_peer({&driver, kMain}).value();
@@ -94,10 +94,10 @@ TEST_CASE_FIXTURE(MarksFixture, "an overflow stream that lags never takes an arr
   CHECK(fences.passed(last));
 }
 
-TEST_CASE_FIXTURE(MarksFixture, "counters are reused once there are more streams than counters") {
-  const StreamFence stuck = mark_busy(kMain);
+TEST_CASE_FIXTURE(Fenced, "counters are reused once there are more streams than counters") {
+  const StreamFence stuck = fence_busy(kMain);
   for (uintptr_t number = 1; number < MappedCounters::kCount + 50; ++number) {
-    const StreamFence fence = mark_busy(stream_number(number));
+    const StreamFence fence = fence_busy(stream_number(number));
     REQUIRE_FALSE(fences.passed(fence));
     driver.run(stream_number(number));
     REQUIRE(fences.passed(fence));
@@ -105,7 +105,7 @@ TEST_CASE_FIXTURE(MarksFixture, "counters are reused once there are more streams
   CHECK_FALSE(fences.passed(stuck));
 }
 
-TEST_CASE_FIXTURE(MarksFixture, "a slow stream holds up only the items that wait for it") {
+TEST_CASE_FIXTURE(Fenced, "a slow stream holds up only the items that wait for it") {
   Waitlist<int> waitlist(fences);
   const auto add = [&](int item, std::vector<StreamHandle> handles) {
     StreamSet streams;

@@ -37,7 +37,7 @@ TEST_CASE_FIXTURE(Lagging, "the opening stream waits for what the sender had que
   owner.gpu.run(kMain);
   CHECK(runs_dry(holder));
   CHECK(seen == 7);
-  CHECK(holder.node.usage(holder.gpu).waits_given_up == 0);
+  CHECK(holder.node.holder().waits_given_up() == 0);
 }
 
 TEST_CASE_FIXTURE(Lagging, "nothing is queued for a mark that has arrived") {
@@ -122,7 +122,7 @@ TEST_CASE_FIXTURE(Lagging, "by default a sender that runs is waited for however 
   const Message message = send_unwritten();
   const PeerFence mark = message.delivery.fences.at(0);
   Gates gates({std::chrono::milliseconds(5), /*only_if_stopped=*/true});
-  gates.hold_back({&holder.gpu, kMain}, holder.node.records_of(mark.peer, Process::kTimeout), mark);
+  gates.hold_back({&holder.gpu, kMain}, holder.node.holder().records_of(mark.peer, kNever), mark);
   CHECK(stays_held_back(holder));
   owner.gpu.run(kMain);
   CHECK(runs_dry(holder));
@@ -139,7 +139,7 @@ TEST_CASE_FIXTURE(Lagging, "a drop is published only once every stream that used
     busy = kThird;
   }
   SUBCASE("a recorded stream") {
-    holder.node.record_stream(lease->bytes().start + 4, {&holder.gpu, busy = kSide});
+    holder.runtime.record_stream(lease->bytes().start + 4, {&holder.gpu, busy = kSide});
   }
   holder.gpu.launch(busy);
   lease.reset();
@@ -185,7 +185,7 @@ TEST_CASE_FIXTURE(Lagging, "a receiver that gives up its wait frees no other rec
   const Message message = send_unwritten();
   const auto first = impatient.open(message), second = holder.open(message);
   CHECK(runs_dry(impatient));
-  CHECK(impatient.node.usage(impatient.gpu).waits_given_up == 1);
+  CHECK(impatient.node.holder().waits_given_up() == 1);
   CHECK(stays_held_back(holder));
 }
 
@@ -199,15 +199,15 @@ TEST_CASE_FIXTURE(Lagging, "nothing is queued on a capturing stream") {
 
   Heap::free(block);
   lease.reset();
-  holder.node.collect();
+  collect(holder.runtime);
   CHECK(owner.allocated_after_collect() == 2 * kMiB);
   holder.gpu.set_capturing(kMain, false);
-  holder.node.capture_ended();
+  resume_after_capture(holder.runtime);
   CHECK(owner.allocated_after_collect() == 0);
 }
 
 TEST_CASE_FIXTURE(Lagging, "running out first waits for this process's own drops") {
-  owner.node.heap(owner.gpu).supply().set_fraction(1.0 / 1024);
+  owner.heap().supply().set_fraction(1.0 / 1024);
   const Address large = owner.make(1, 40 * kMiB);
   auto lease = owner.open(owner.send(large));
   Heap::free(large);
@@ -233,8 +233,8 @@ TEST_CASE("whoever is sent data that may be incomplete is told so, down the chai
   Message forwarded = holder.send(first->bytes().start);
   forwarded.delivery.fences = {{forwarded.block.id.owner, 0, PeerFence::kLost}};
   const auto second = third.open(forwarded);
-  CHECK(third.node.usage(third.gpu).waits_given_up == 1);
+  CHECK(third.node.holder().waits_given_up() == 1);
   const auto last = fourth.open(third.send(second->bytes().start));
-  CHECK(fourth.node.usage(fourth.gpu).waits_given_up == 1);
+  CHECK(fourth.node.holder().waits_given_up() == 1);
   owner.gpu.run(kMain);
 }

@@ -142,7 +142,7 @@ bool TestDriver::can_access(Address address) {
                              [&](Range range) { return range.contains({address, 1}); });
 }
 
-Driver::Capacity TestDriver::capacity() {
+Capacity TestDriver::capacity() {
   return {total_ - created_bytes(), total_};
 }
 
@@ -251,6 +251,7 @@ void TestDriver::destroy_stream(StreamHandle stream) noexcept {
 }
 
 Address TestDriver::attach(void* memory, size_t size) {
+  if (before_attach) std::exchange(before_attach, nullptr)();
   std::lock_guard lock(mutex_);
   throw_if_failing(Call::kAttach);
   attached_.insert({address_of(memory), size});

@@ -52,6 +52,8 @@ class TestDriver final : public HostDriver, private Streams {
   size_t most_on_a_created_stream();
   // Called once, when the next question about a stream's state has been answered.
   std::function<void()> after_state;
+  // Called once, when host memory is next attached.
+  std::function<void()> before_attach;
   // Commands that would count against a real stream's limit. Events don't.
   size_t queued_commands(StreamHandle stream);
 
@@ -71,6 +73,7 @@ class TestDriver final : public HostDriver, private Streams {
   std::atomic<size_t> capture_id_queries = 0;
   // That of every thread.
   StreamHandle current_stream = kMain;
+  bool current_stream_lasts = true;
 
   Streams* streams() override { return this; }
   Capacity capacity() override;
@@ -96,7 +99,7 @@ class TestDriver final : public HostDriver, private Streams {
 
   void open_for_self(Range range) override;
   bool can_reach(const Driver&) override { return has_peer_access; }
-  StreamHandle current() override { return current_stream; }
+  Current current() override { return {current_stream, current_stream_lasts}; }
   void prepare_to_synchronize() override {}
   State state(StreamHandle stream) override;
   bool is_capturing(StreamHandle stream) override;

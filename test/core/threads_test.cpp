@@ -33,7 +33,7 @@ TEST_CASE_FIXTURE(HeapFixture, "threads allocate, free each other's blocks and e
       if (held.address != 0) {
         wrong += word_at(held.address) != held.pattern || !Heap::free(held.address);
       }
-      held.address = heap.allocate(8 + random() % (size_t{1} << random() % 23), own);
+      held.address = allocate(8 + random() % (size_t{1} << random() % 23), own);
       word_at(held.address) = held.pattern = random();
       if (step % 5 == 0) {
         driver.launch(other);
@@ -73,7 +73,7 @@ TEST_CASE("opens, forwards, revokes and frees race, and no open sees another blo
     for (int step = 0; step < 1500; ++step) {
       Posted& posted = board[random() % board.size()];
       if (step % 50 == 0) self.node.revoke_older_than({});
-      if (step % 170 == 0) self.node.empty_cache();
+      if (step % 170 == 0) empty_cache(self.runtime);
       if (random() % 3 == 0) {
         const uint64_t pattern = random();
         const Address block = self.make(pattern, size_t{512} << random() % 14);

@@ -45,7 +45,7 @@ struct TestKernels final : Kernels {
 };
 
 struct Rank {
-  Heap& heap() { return process.node.heap(process.gpu); }
+  Heap& heap() { return process.heap(); }
   Window& window() { return *windows.find(number); }
 
   void begin_capture() {
@@ -56,7 +56,7 @@ struct Rank {
   void end_capture() {
     process.gpu.set_capturing(kMain, false);
     heap().private_pools().end_route(kGraph);
-    process.node.capture_ended();
+    resume_after_capture(process.runtime);
   }
 
   Process process;
@@ -125,7 +125,7 @@ TEST_CASE_FIXTURE(TwoRanks, "a replay writes no eager block, even once the other
   capture(/*owning=*/false);
   Heap::free(next);
   second.heap().private_pools().release(kGraph);
-  second.process.node.empty_cache();
+  empty_cache(second.process.runtime);
   const Address eager = second.process.make(1, kBytes);
   first.kernels.replay();
   CHECK(word_at(eager) == 1);

@@ -18,18 +18,19 @@ constexpr Thread kMe = 1, kOther = 2;
 
 struct Blas : HeapFixture, Workspaces::Client {
   using Key = std::pair<Thread, StreamHandle>;
-  using HolderTable = std::map<Key, Workspaces::View>;
+  using Table = std::map<Key, Workspaces::View>;
 
   explicit Blas(size_t total = 64 * kGiB) : HeapFixture(total) {
-    on_reclaim = [this](Urgency urgency) {
-      workspaces.make_room(heap, caller.first, caller.second, urgency == Urgency::kBeforeFailing);
+    on_reclaim = [this](bool urgent) {
+      workspaces.make_room(heap, caller.first, caller.second, urgent);
     };
   }
 
+  using HeapFixture::allocate;
   Address allocate(Heap&, size_t bytes, StreamHandle stream, Placement placement) override {
-    return heap.allocate(bytes, stream, placement);
+    return allocate(bytes, stream, placement);
   }
-  void free(Address address) noexcept override { CHECK(Heap::free(address) > 0); }
+  void free(Address address) noexcept override { CHECK(Heap::free(address).size > 0); }
   void filter_entries(const std::function<bool(Workspaces::Entry)>& stays) override {
     std::lock_guard lock(mutex);
     std::erase_if(table, [&](const auto& entry) { return !stays(entry.second.entry); });
@@ -85,7 +86,7 @@ struct Blas : HeapFixture, Workspaces::Client {
 
   Workspaces workspaces{*this};
   std::mutex mutex;
-  HolderTable table;
+  Table table;
   static inline thread_local Key caller;
   uint64_t products = 0;
   std::function<void()> meanwhile;
@@ -206,19 +207,19 @@ TEST_CASE_FIXTURE(Blas, "before the heap grows a thread gives up its own, for ot
   look_up(kMe, kSide);
   SUBCASE("they go back to the driver") {
     caller = {kMe, kMain};
-    heap.allocate(2 * kMiB, kMain);
+    allocate(2 * kMiB, kMain);
     CHECK(driver.created_bytes() == kBytes + 2 * kMiB);
   }
   SUBCASE("not while a kernel uses them") {
     multiply(kMe, kSide);
     caller = {kMe, kMain};
-    heap.allocate(2 * kMiB, kMain);
+    allocate(2 * kMiB, kMain);
     CHECK(allocated() == kBytes + 2 * kMiB);
     CHECK_FALSE(driver.queued_commands(kSide) == 0);
     driver.run(kSide);
   }
   SUBCASE("not the one that it has just looked up") {
-    heap.allocate(2 * kMiB, kSide);
+    allocate(2 * kMiB, kSide);
     CHECK(table.size() == 2);
   }
   CHECK(table.at({kOther, kSide}).range.start == theirs);
@@ -229,7 +230,7 @@ TEST_CASE("a full device gives up busy workspaces before it fails, and a failed 
   Blas blas(2 * kBytes);
   blas.multiply(kMe, kSide);
   Blas::caller = {kMe, kMain};
-  blas.heap.allocate(2 * kBytes, kMain);
+  blas.allocate(2 * kBytes, kMain);
   CHECK_THROWS_AS(blas.look_up(kMe, kMain), OutOfMemory);
   CHECK(blas.workspaces.list().empty());
 }
@@ -310,7 +311,7 @@ TEST_CASE_FIXTURE(Blas, "during a capture") {
   // None of these may queue anything on the capturing stream, or wait.
   workspaces.thread_ended(kMe);
   look_up(kOther, kMain);
-  heap.allocate(64 * kMiB, kMain);
+  allocate(64 * kMiB, kMain);
   empty_cache(kOther);
   end(kGraph, kSide);
   CHECK(table.empty());
@@ -389,7 +390,7 @@ TEST_CASE("whatever threads do between a look-up and a launch, no product is dis
         const auto [on, workspace] = ready.mapped();
         for (const auto& [other, theirs] : looked_up) REQUIRE(theirs.second != workspace);
         Blas::caller = {thread, on};
-        if (action < 6) blas.heap.allocate(2 * kMiB, on);
+        if (action < 6) blas.allocate(2 * kMiB, on);
         blas.launch_product(on, workspace);
       } else if (action == 3) {
         blas.workspaces.clear(thread);

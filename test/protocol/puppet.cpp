@@ -11,6 +11,8 @@
 #include "driver/host_driver.h"
 #include "ipc/node.h"
 #include "os/step.h"
+#include "runtime/allocate.h"
+#include "runtime/reclaim.h"
 
 namespace ipcrc {
 namespace {
@@ -46,11 +48,11 @@ class Actor final : private Platform {
 
  private:
   void act(const Command& command, Answer& answer) {
-    Heap& heap = node_.heap(host_);
+    Heap& heap = runtime_.heap(host_);
     const Letter& in = command.letter;
     switch (command.verb) {
       case Command::kMake:
-        word_at(block_ = heap.allocate(kBlockSize, nullptr)) = command.number;
+        word_at(block_ = allocate(runtime_, heap, kBlockSize, nullptr)) = command.number;
         return;
       case Command::kSend:
         return send(answer.letter);
@@ -61,58 +63,58 @@ class Actor final : private Platform {
         const Message message = Message::decode({in.handle.data(), in.handle_size},
                                                 {in.delivery.data(), in.delivery_size});
         const std::chrono::milliseconds timeout(command.number);
-        lease_ = std::move(node_.open({&message, 1}, timeout).at(0));
+        held_ = std::move(node().open({&message, 1}, timeout).at(0));
         return;
       }
       case Command::kDrop:
-        return lease_.reset();
+        return held_.reset();
       case Command::kRead:
-        answer.number = lease_ ? word_at(lease_->bytes().start).load() : 0;
+        answer.number = held_ ? word_at(held_->bytes().start).load() : 0;
         return;
       case Command::kCatchUp:
-        return node_.catch_up();
+        return catch_up(runtime_);
       case Command::kScribble:
         return scribble(heap);
       case Command::kRevoke:
-        answer.number = node_.revoke_older_than({});
+        answer.number = node().revoke_older_than({});
         return;
       case Command::kAllocated:
         answer.number = heap.statistics().read()(Gauge::kAllocatedBytes).current;
         return;
       case Command::kImported:
-        answer.number = node_.usage(host_).imported_bytes;
+        answer.number = node().holder().imported_bytes(host_);
         return;
       case Command::kStopServing:
-        return node_.stop_serving();
+        node().take_leave();
+        return node().stop_serving();
       case Command::kArm:
         return own_steps_left->store(command.number);
     }
   }
 
   void send(Letter& out) {
-    const Node::Outgoing outgoing{{lease_ ? lease_->bytes().start : block_, kBlockSize}, &host_};
-    const Message message = node_.send({&outgoing, 1}, 1, std::nullopt).at(0);
+    const Node::Outgoing outgoing{{held_ ? held_->bytes().start : block_, kBlockSize}, &host_};
+    const Message message = node().send({&outgoing, 1}, 1, std::nullopt).at(0);
     out.handle_size = message.encode_handle().copy(out.handle.data(), out.handle.size());
     out.delivery_size = message.delivery.encode().copy(out.delivery.data(), out.delivery.size());
   }
 
   // A free block merges with the rest of its extent, so the next one starts where it did.
   void scribble(Heap& heap) {
-    node_.collect();
-    const Address junk = heap.allocate(kBlockSize, nullptr);
+    collect(runtime_);
+    const Address junk = allocate(runtime_, heap, kBlockSize, nullptr);
     word_at(junk) = UINT64_MAX;
     Heap::free(junk);
   }
 
   Driver* find_driver(const Uuid&) override { return &host_; }
   Driver& driver_at(int) override { return host_; }
-  Stream current_stream(Driver& driver) override { return {&driver, nullptr}; }
-  void free_caches(Heap&, bool) override {}
+  Node& node() { return runtime_.node(); }
 
   HostDriver host_;
-  Node node_{*this, {}};
+  Runtime runtime_{*this, {}};
   Address block_ = 0;
-  std::unique_ptr<HoldRef> lease_;
+  std::unique_ptr<HoldRef> held_;
 };
 
 [[noreturn]] void serve_parent(int socket) noexcept {

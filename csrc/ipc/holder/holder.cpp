@@ -202,7 +202,8 @@ void Holder::drop(Hold& hold, Stream current) {
   const bool idle = is_idle(current);
   std::unique_lock lock(mutex_);
   // The end of a foreign capture, or of one that failed, is not announced.
-  if (dropped_.has_put_off() && !is_capturing(current) && current.driver->captures().try_pause()) {
+  if (dropped_.has_put_off() && !is_capturing(current) &&
+      fences_.captures().of(*current.driver).try_pause()) {
     resume_drops();
   }
   if (idle && hold.has_only(current)) return end_use(hold);

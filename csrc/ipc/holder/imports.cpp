@@ -1,41 +1,18 @@
 #include "ipc/holder/imports.h"
 
-#include <sys/resource.h>
-
+#include "memory/mapped_memory.h"
 #include "memory/range_map.h"
 
 namespace ipcrc {
-namespace {
-
-// Descriptors that imports keep, in the whole process. Relaxed: it orders nothing.
-std::atomic<size_t> kept_descriptors = 0;
-
-bool take_from_descriptor_budget() {
-  rlimit limit{};
-  ::getrlimit(RLIMIT_NOFILE, &limit);
-  if (kept_descriptors.fetch_add(1, std::memory_order_relaxed) < limit.rlim_cur / 4) return true;
-  kept_descriptors.fetch_sub(1, std::memory_order_relaxed);
-  return false;
-}
-
-}  // namespace
 
 Import::Import(Driver& driver, const ExtentRecord& record, Range arena,
                std::shared_ptr<Reservation> mirror, Descriptor file)
-    : driver_(driver), record_(record), arena_(arena), mirror_(std::move(mirror)) {
-  const OwnedHandle handle(driver, driver.import_handle(file));
-  mapping_.emplace(handle, Range{to_local(record.range.start), record.range.size});
-  if (take_from_descriptor_budget()) file_ = std::move(file);
-}
-
-void Import::unmap() {
-  mapping_.reset();
-  if (std::exchange(file_, {})) kept_descriptors.fetch_sub(1, std::memory_order_relaxed);
-}
-
-void Imports::reset_budget_after_fork() noexcept {
-  kept_descriptors.store(0, std::memory_order_relaxed);
-}
+    : driver_(driver),
+      record_(record),
+      arena_(arena),
+      mirror_(std::move(mirror)),
+      extent_({to_local(record.range.start), record.range.size},
+              import_backing(driver, std::move(file))) {}
 
 bool Imports::covers(std::span<const std::shared_ptr<Import>> cover, const BlockRef& block) {
   Layout layout;
@@ -97,7 +74,8 @@ std::vector<Offer> Imports::offer(const ImportList& cover) {
     offers.push_back(
         {import->record_, [self = shared_from_this(), import] {
            std::lock_guard lock(self->mutex_);
-           if (import->file_) return Descriptor::duplicate(import->file_.get());
+           const std::shared_ptr<Backing>& backing = import->extent_.backing();
+           if (Descriptor file = backing ? backing->export_file() : Descriptor()) return file;
            throw ShareError(
                ShareError::Kind::kPeerGone,
                "this block's owner has ended, and the process that sent it on had no "
@@ -112,7 +90,7 @@ void Imports::unmap_if(Range range, Wanted wanted) {
   auto entry = first_reaching(imports_, range.start);
   while (entry != imports_.end() && entry->first < range.end()) {
     if (wanted(entry->second)) {
-      entry->second->unmap();
+      entry->second->extent_.unback();
       entry = imports_.erase(entry);
     } else {
       ++entry;

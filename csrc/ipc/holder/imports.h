@@ -8,6 +8,7 @@
 #include <span>
 
 #include "ipc/wire/packets.h"
+#include "memory/reservation.h"
 #include "os/mutex.h"
 
 namespace ipcrc {
@@ -22,7 +23,6 @@ class Import {
  public:
   Import(Driver& driver, const ExtentRecord& record, Range arena,
          std::shared_ptr<Reservation> mirror, Descriptor file);
-  ~Import() { unmap(); }
 
   Driver& driver() const { return driver_; }
   ExtentId id() const { return record_.id; }
@@ -34,22 +34,16 @@ class Import {
  private:
   friend class Imports;
 
-  void unmap();
-
   Driver& driver_;
   const ExtentRecord record_;
   const Range arena_;
   const std::shared_ptr<Reservation> mirror_;
-  std::optional<Mapping> mapping_;
-  // An imported extent can't be exported again, so this is kept to hand on once the owner is gone.
-  // Empty if the budget for such descriptors was used up.
-  Descriptor file_;
+  // It loses its backing when the owner releases the memory.
+  Extent extent_;
 };
 
 class Imports : public std::enable_shared_from_this<Imports> {
  public:
-  // A forked child has closed the descriptors that its parent keeps.
-  static void reset_budget_after_fork() noexcept;
   // Whether `cover` is exactly what lies under `block`.
   static bool covers(std::span<const std::shared_ptr<Import>> cover, const BlockRef& block);
 

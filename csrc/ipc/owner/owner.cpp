@@ -91,7 +91,8 @@ std::vector<Offer> Owner::offer(const BlockRef& block) {
   std::lock_guard lock(mutex_);
   std::vector<Offer> offers;
   for (const auto& extent : Heap::export_extents(record_of(block).range)) {
-    offers.push_back({{extent->id(), extent->range()}, [extent] { return extent->export_file(); }});
+    offers.push_back(
+        {{extent->id(), extent->range()}, [extent] { return extent->backing()->export_file(); }});
   }
   return offers;
 }

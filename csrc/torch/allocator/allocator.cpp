@@ -5,6 +5,7 @@
 
 #include "heap/checkpoint.h"
 #include "os/report.h"
+#include "runtime/graphs.h"
 #include "torch/allocator/blocks.h"
 #include "torch/allocator/history.h"
 #include "torch/allocator/malloc_hook.h"
@@ -16,7 +17,7 @@
 #include "torch/allocator/workspaces.h"
 #include "torch/compat/cuda_blas_tables.h"
 #include "torch/compat/versions.h"
-#include "torch/process.h"
+#include "torch/devices.h"
 
 namespace ipcrc {
 namespace {
@@ -36,7 +37,7 @@ void free_uncached(void* pointer) noexcept {
 
 // The stock allocator, if the pool has an allocator of its own.
 cca::CUDAAllocator* stock_for(DeviceIndex device, PoolId pool) {
-  Heap* heap = node().find_heap(device);
+  Heap* heap = runtime().find_heap(device);
   const bool foreign = heap && heap->private_pools().traits(pool).foreign;
   return foreign ? &StockMemory::get().stock() : nullptr;
 }
@@ -45,14 +46,10 @@ cca::CUDAAllocator* stock_if_started() {
   return StockMemory::get().stock_if_started();
 }
 
-void follow_graphs(Heap& heap) {
-  if (Workspaces* workspaces = workspaces_if_any()) workspaces->follow_graphs(heap);
-}
-
 // The heap, for a caller that is about to account for every live block of `pool`.
 Heap& heap_without_workspaces(DeviceIndex device, PoolId pool) {
   Heap& heap = cuda_heap(device);
-  if (Workspaces* workspaces = workspaces_if_any()) workspaces->free_into_pool(heap, pool);
+  free_workspaces_into_pool(runtime(), heap, pool);
   return heap;
 }
 
@@ -202,7 +199,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   }
 
   void setUseOnOOM(DeviceIndex device, c10::MempoolId_t pool, bool lends) override {
-    if (Heap* heap = node().find_heap(device)) {
+    if (Heap* heap = runtime().find_heap(device)) {
       heap->private_pools().change_traits(pool,
                                           [lends](PoolTraits& traits) { traits.lends = lends; });
     }
@@ -264,14 +261,15 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
-    if (Heap* heap = node().find_heap(driver_at(device).index())) {
+    if (Heap* heap = runtime().find_heap(driver_at(device).index())) {
       heap->statistics().reset_accumulated();
     }
     if (auto* stock = stock_if_started()) stock->resetAccumulatedStats(device);
   }
 
   void resetPeakStats(DeviceIndex device) override {
-    if (Heap* heap = node().find_heap(driver_at(device).index())) heap->statistics().reset_peaks();
+    if (Heap* heap = runtime().find_heap(driver_at(device).index()))
+      heap->statistics().reset_peaks();
     if (auto* stock = stock_if_started()) stock->resetPeakStats(device);
   }
 
@@ -347,16 +345,12 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
 
   void enablePeerAccess(DeviceIndex device, DeviceIndex home) override {
     CUDAPluggableAllocator::enablePeerAccess(device, home);
-    node().enable_peer_access(driver_at(home), driver_at(device));
+    driver_at(home).add_peer(driver_at(device));
   }
 
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
                           cudaStream_t stream, bool peer_access) override {
-    // Without peer access, only the peer form can copy mapped memory between devices.
-    if (to_device != from_device && !peer_access) {
-      return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
-    }
-    return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream);
+    return copy_mapped(to, to_device, from, from_device, size, stream, peer_access);
   }
 
  private:
@@ -387,36 +381,12 @@ bool can_install() {
   return !cca::get()->initialized();
 }
 
-void begin_route(DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter) {
-  Heap& heap = cuda_heap(device);
-  if (heap.private_pools().end_failed_captures()) {
-    node().capture_ended();
-    follow_graphs(heap);
-  }
-  const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
-  heap.private_pools().begin_route(
-      pool,
-      [filter = std::move(filter)](StreamHandle stream) {
-        return filter(static_cast<cudaStream_t>(stream));
-      },
-      current.stream(), is_pytorchs_own(current));
-  StockMemory::get().follow_captures(heap);
-}
-
-bool end_route(DeviceIndex device, PoolId pool) {
-  Heap& heap = cuda_heap(device);
-  const bool ended = heap.private_pools().end_route(pool);
-  StockMemory::get().follow_captures(heap);
-  node().capture_ended();
-  follow_graphs(heap);
-  return ended;
-}
-
-void release_pool(DeviceIndex device, PoolId pool) {
-  Heap* heap = node().find_heap(device);
-  if (heap == nullptr) return;
-  heap->private_pools().release(pool);
-  follow_graphs(*heap);
+void relay_unless_installed() {
+  // No allocator can be swapped in once CUDA is initialised, so once is enough.
+  static std::once_flag once;
+  std::call_once(once, [] {
+    if (!is_installed()) install_relay();
+  });
 }
 
 }  // namespace ipcrc

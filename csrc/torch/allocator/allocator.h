@@ -1,7 +1,6 @@
 // Our heaps as PyTorch's CUDA allocator.
 #pragma once
 
-#include "heap/pool_id.h"
 #include "torch/compat/cuda_stock.h"
 
 namespace ipcrc {
@@ -23,9 +22,7 @@ bool is_installed();
 // PyTorch lets an allocator be swapped only until it is first used.
 bool can_install();
 
-// What the allocator and the relay both do.
-void begin_route(c10::DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter);
-bool end_route(c10::DeviceIndex device, PoolId pool);
-void release_pool(c10::DeviceIndex device, PoolId pool);
+// For a process that has CUDA memory of ours, once CUDA is initialised: see stock_relay.h.
+void relay_unless_installed();
 
 }  // namespace ipcrc

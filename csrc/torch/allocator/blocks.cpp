@@ -4,11 +4,14 @@
 
 #include "driver/cuda_driver.h"
 #include "os/mutex.h"
+#include "runtime/allocate.h"
+#include "runtime/graphs.h"
+#include "runtime/reclaim.h"
 #include "torch/allocator/history.h"
 #include "torch/allocator/stock_memory.h"
 #include "torch/allocator/uncached.h"
 #include "torch/compat/versions.h"
-#include "torch/process.h"
+#include "torch/devices.h"
 
 namespace ipcrc {
 namespace {
@@ -41,8 +44,9 @@ void tell_watchers(Heap& heap, void* block, int64_t change) {
 }
 
 void* announced(Heap& heap, Address block) {
-  if (anyone_watches()) {
-    tell_watchers(heap, pointer_at(block), static_cast<int64_t>(Heap::view(block)->range.size));
+  // The stock allocator tells of its own blocks.
+  if (const auto ours = anyone_watches() ? Heap::view(block) : std::nullopt) {
+    tell_watchers(heap, pointer_at(block), static_cast<int64_t>(ours->range.size));
   }
   return pointer_at(block);
 }
@@ -75,15 +79,6 @@ void* announced(Heap& heap, Address block) {
   C10_THROW_ERROR(OutOfMemoryError, error.what());
 }
 
-Heap& make_cuda_heap(c10::DeviceIndex device) {
-  static Mutex<LockRank::kReleasing> mutex;
-  std::lock_guard lock(mutex);
-  if (Heap* heap = node().find_heap(device)) return *heap;
-  Heap& heap = node().heap(driver_at(device));
-  heap.supply().set_fraction(cca::CUDAAllocatorConfig::per_process_memory_fraction());
-  return heap;
-}
-
 }  // namespace
 
 c10::DeviceIndex allocating_device() {
@@ -101,19 +96,19 @@ c10::DeviceIndex allocating_device() {
 }
 
 Heap& cuda_heap(c10::DeviceIndex device) {
-  Heap* heap = node().find_heap(device);
-  return heap ? *heap : make_cuda_heap(device);
+  Heap* heap = runtime().find_heap(device);
+  return heap ? *heap : runtime().heap(driver_at(device));
 }
 
 void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream,
                     Placement placement) {
   if (size == 0) return nullptr;
-  Heap& heap = cuda_heap(device);
+  Runtime& all = runtime();
+  Heap* found = all.find_heap(device);
+  Heap& heap = found ? *found : cuda_heap(device);
   try {
-    const Address block = heap.allocate(size, stream, placement);
-    return block != 0 ? announced(heap, block) : StockMemory::get().allocate(heap, size, stream);
+    return announced(heap, allocate(all, heap, size, stream, placement));
   } catch (const OutOfMemory& error) {
-    if (void* borrowed = StockMemory::get().borrow(heap, size, stream)) return borrowed;
     raise_out_of_memory(heap, size, stream, error);
   }
 }
@@ -122,9 +117,10 @@ void* allocate_cuda_at(c10::DeviceIndex device, void* address, size_t size, cuda
   if (size == 0) return nullptr;
   Heap& heap = cuda_heap(device);
   // Nothing would order it after another stream's use, or keep it from a graph's replay.
-  const Arena* arena = Arena::containing(address_of(address));
-  TORCH_CHECK(Heap::of(address_of(address)) && arena->pool().parent().stream().handle == stream &&
-                  arena->pool().id() == heap.private_pools().route(stream).id,
+  const PoolArena* arena = PoolArena::containing(address_of(address));
+  TORCH_CHECK(Heap::of(address_of(address)) == &heap &&
+                  arena->pool.parent().stream().handle == stream &&
+                  arena->pool.id() == heap.private_pools().route(stream).id,
               address,
               " is not in the pool that this stream allocates from now. Use the stream and "
               "the pool that it was allocated in.");
@@ -136,7 +132,7 @@ void free_cuda_or_throw(void* pointer) {
   const Address address = address_of(pointer);
   // Found first, since the arena may go once the block is free.
   Heap* watched = anyone_watches() ? Heap::of(address) : nullptr;
-  if (const size_t size = Heap::free(address)) {
+  if (const size_t size = Heap::free(address).size) {
     if (watched != nullptr) tell_watchers(*watched, pointer, -static_cast<int64_t>(size));
     return;
   }
@@ -156,6 +152,33 @@ void free_cuda(void* pointer) noexcept {
   }
 }
 
+void begin_route(c10::DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter) {
+  begin_route(runtime(), cuda_heap(device), pool,
+              [filter = std::move(filter)](StreamHandle stream) {
+                return filter(static_cast<cudaStream_t>(stream));
+              });
+}
+
+bool end_route(c10::DeviceIndex device, PoolId pool) {
+  return end_route(runtime(), cuda_heap(device), pool);
+}
+
+void release_pool(c10::DeviceIndex device, PoolId pool) {
+  if (Heap* heap = runtime().find_heap(device)) release_pool(runtime(), *heap, pool);
+}
+
+void empty_cache(PoolId only) {
+  if (Runtime* made = find_runtime()) empty_cache(*made, only);
+}
+
+cudaError_t copy_mapped(void* to, int to_device, const void* from, int from_device, size_t size,
+                        cudaStream_t stream, bool peer_access) {
+  if (to_device != from_device && !peer_access) {
+    return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
+  }
+  return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream);
+}
+
 bool record_stream_if_ours(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
   const Address address = address_of(data.get());
   const Stream used{&driver_at(stream.device_index()), stream.stream()};
@@ -164,9 +187,9 @@ bool record_stream_if_ours(const c10::DataPtr& data, c10::cuda::CUDAStream strea
     return true;
   }
   // By address, so that it reaches a block that has been wrapped anew, as DLPack does.
-  if (!node().can_send({address, 1})) return false;
+  if (!runtime().can_send({address, 1})) return false;
   // The stock allocator ignores this for a received tensor, so the stream need not last.
-  node().record_stream(address, {used.driver, used.handle, is_pytorchs_own(stream)});
+  runtime().record_stream(address, {used.driver, used.handle, is_pytorchs_own(stream)});
   return true;
 }
 

@@ -23,6 +23,15 @@ inline c10::DataPtr cuda_data(void* block, c10::DeviceIndex device) {
   return {block, block, &free_cuda, {c10::kCUDA, device}};
 }
 
+// What the allocator and the relay both do.
+void begin_route(c10::DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter);
+bool end_route(c10::DeviceIndex device, PoolId pool);
+void release_pool(c10::DeviceIndex device, PoolId pool);
+void empty_cache(PoolId only);
+// Without peer access, only the peer form of a copy takes mapped memory between devices.
+cudaError_t copy_mapped(void* to, int to_device, const void* from, int from_device, size_t size,
+                        cudaStream_t stream, bool peer_access);
+
 // Returns false if the memory belongs to none of our heaps and none of our peers.
 bool record_stream_if_ours(const c10::DataPtr& data, c10::cuda::CUDAStream stream);
 

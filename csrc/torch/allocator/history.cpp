@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "torch/process.h"
+#include "torch/devices.h"
 
 namespace ipcrc {
 
@@ -29,7 +29,7 @@ void History::configure(bool enabled, cca::CreateContextFn recorder, size_t most
   for (const std::string& name : skipped) {
     actions.push_back(c10::CachingDeviceAllocator::parseTraceEntryAction(name));
   }
-  node().journal().flush();
+  runtime().journal().flush();
   std::lock_guard lock(mutex_);
   skipped_ = std::move(actions);
   most_entries_ = std::max<size_t>(most_entries, 1);
@@ -46,12 +46,12 @@ void History::configure(bool enabled, cca::CreateContextFn recorder, size_t most
 void History::add_tracker(cca::AllocatorTraceTracker tracker) {
   std::lock_guard lock(mutex_);
   trackers_.push_back(std::move(tracker));
-  node().journal().note_tracker();
+  runtime().journal().note_tracker();
   attach_if_needed();
 }
 
 void History::attach_if_needed() {
-  node().journal().attach(enabled() || !trackers_.empty() ? this : nullptr);
+  runtime().journal().attach(enabled() || !trackers_.empty() ? this : nullptr);
 }
 
 Stack History::capture_stack(Occasion occasion) {
@@ -78,7 +78,7 @@ void History::trace(const TraceEvent& event) {
 
 void History::add(cca::TraceEntry::Action action, c10::DeviceIndex device, Range range,
                   void* stream, PoolId pool, const Stack& stack, const std::string& metadata) {
-  node().journal().flush();
+  runtime().journal().flush();
   add(action, device, range, stream, pool, stack, Moment{.metadata = metadata});
 }
 

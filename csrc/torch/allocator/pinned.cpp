@@ -2,39 +2,29 @@
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/cuda/CUDAStream.h>
-#include <pthread.h>
 
 #include "pinned/pinned_heap.h"
-#include "torch/allocator/blocks.h"
+#include "torch/compat/cuda_stock.h"
 #include "torch/compat/versions.h"
-#include "torch/process.h"
+#include "torch/devices.h"
 
 namespace ipcrc {
 namespace {
 
-// Never destroyed. A forked child forgets it, and so frees nothing of its parent's.
-std::atomic<PinnedHeap*> current_pinned_heap = nullptr;
 // For a heap that is yet to be made. Relaxed: it orders nothing.
 std::atomic<size_t> first_idle_limit = PinnedHeap::kNoLimit;
 
-// Acquire: pairs with the exchange in pinned_heap().
 PinnedHeap* pinned_heap_if_made() {
-  return current_pinned_heap.load(std::memory_order_acquire);
+  Runtime* made = find_runtime();
+  return made ? made->find_pinned_heap() : nullptr;
 }
 
 PinnedHeap& pinned_heap() {
-  PinnedHeap* existing = pinned_heap_if_made();
-  if (existing != nullptr) return *existing;
+  if (PinnedHeap* existing = pinned_heap_if_made()) return *existing;
   // Any context will do, and a new one would cost its GPU hundreds of MiB.
   const std::optional<c10::DeviceIndex> used = c10::cuda::getDeviceIndexWithPrimaryContext();
-  auto made = std::make_unique<PinnedHeap>(
-      driver_at(used ? *used : c10::cuda::current_device()),
-      first_idle_limit.load(std::memory_order_relaxed), [](Driver& gpu) -> PrivatePools& {
-        return cuda_heap(device_of(gpu).index()).private_pools();
-      });
-  const bool first =
-      current_pinned_heap.compare_exchange_strong(existing, made.get(), std::memory_order_acq_rel);
-  return first ? *made.release() : *existing;
+  return runtime().pinned_heap(driver_at(used ? *used : c10::cuda::current_device()),
+                               first_idle_limit.load(std::memory_order_relaxed));
 }
 
 void free_pinned(void* block) noexcept {
@@ -42,14 +32,6 @@ void free_pinned(void* block) noexcept {
     if (PinnedHeap* heap = pinned_heap_if_made()) heap->free(address_of(block));
   } catch (...) {
     // The device is broken or going away. The block is never reused, which is safe.
-  }
-}
-
-void follow_pinned_graphs() {
-  try {
-    if (PinnedHeap* heap = pinned_heap_if_made()) heap->follow_graphs();
-  } catch (const std::runtime_error&) {
-    // This may be a graph's destructor, and the device is broken or going away.
   }
 }
 
@@ -64,7 +46,7 @@ void add_count(at::Stat& to, const Reading& count) {
   to.freed += count.lowered;
 }
 
-void add_timing(at::DurationStat& to, const PinnedStats::Timing& timing) {
+void add_timing(at::DurationStat& to, const PinnedMemory::Timing& timing) {
   const auto microseconds = [](Duration time) { return time / std::chrono::microseconds(1); };
   const int64_t shortest = microseconds(timing.shortest);
   if (to.min == 0 || (shortest != 0 && shortest < to.min)) to.min = shortest;
@@ -83,7 +65,7 @@ class PinnedAllocator final : public at::HostAllocator {
     PinnedHeap& heap = pinned_heap();
     try {
       void* block =
-          pointer_at(Captures::on_any_device()
+          pointer_at(runtime().captures().any_under_way()
                          ? heap.allocate(size, stream_of(c10::cuda::getCurrentCUDAStream()))
                          : heap.allocate(size));
       return {block, block, &free_pinned, c10::kCPU};
@@ -136,10 +118,10 @@ class PinnedAllocator final : public at::HostAllocator {
     previous_.reset_peak_stats();
   }
 
-  // The device's allocator hears of each of these first, and keeps the record.
+  // The device's allocator hears of each of these too, and the runtime tells the pinned heap.
   void begin_allocate_to_pool(c10::MempoolId_t, std::function<bool(c10::Stream)>) override {}
-  void end_allocate_to_pool(c10::MempoolId_t) override { follow_pinned_graphs(); }
-  void release_pool(c10::MempoolId_t) override { follow_pinned_graphs(); }
+  void end_allocate_to_pool(c10::MempoolId_t) override {}
+  void release_pool(c10::MempoolId_t) override {}
 
 #if IPCRC_HAS_PINNED_HISTORY
   void record_history(bool enabled, c10::CachingDeviceAllocator::CreateContextFn recorder,
@@ -174,7 +156,6 @@ class PinnedAllocator final : public at::HostAllocator {
 void install_pinned() {
   static std::once_flag once;
   std::call_once(once, [] {
-    ::pthread_atfork(nullptr, nullptr, [] { current_pinned_heap = nullptr; });
     at::setHostAllocator(at::kCUDA, new PinnedAllocator(*at::getHostAllocator(at::kCUDA)));
   });
 }
@@ -195,10 +176,6 @@ void empty_pinned_cache() {
 void set_pinned_idle_limit(size_t bytes) {
   first_idle_limit.store(bytes, std::memory_order_relaxed);
   if (PinnedHeap* heap = pinned_heap_if_made()) heap->set_idle_limit(bytes);
-}
-
-void stop_pinned_threads() {
-  if (PinnedHeap* heap = pinned_heap_if_made()) heap->stop_threads();
 }
 
 }  // namespace ipcrc

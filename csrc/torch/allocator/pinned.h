@@ -15,7 +15,4 @@ void empty_pinned_cache();
 PinnedStats pinned_stats();
 void set_pinned_idle_limit(size_t bytes);
 
-// For the end of the process.
-void stop_pinned_threads();
-
 }  // namespace ipcrc

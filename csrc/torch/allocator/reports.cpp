@@ -1,10 +1,11 @@
 #include "torch/allocator/reports.h"
 
 #include "heap/snapshot.h"
+#include "runtime/reclaim.h"
 #include "torch/allocator/history.h"
 #include "torch/allocator/stock_memory.h"
 #include "torch/compat/versions.h"
-#include "torch/process.h"
+#include "torch/devices.h"
 
 namespace ipcrc {
 namespace {
@@ -61,12 +62,12 @@ cca::AllocatorConfigInfo config_info() {
 }  // namespace
 
 cca::DeviceStats device_stats(c10::DeviceIndex device) {
-  Heap* heap = node().find_heap(driver_at(device).index());
+  Heap* heap = runtime().find_heap(driver_at(device).index());
   cca::CUDAAllocator* stock = StockMemory::get().stock_if_started();
   cca::DeviceStats stats = stock ? stock->getDeviceStats(device) : cca::DeviceStats();
   stats.max_split_size = -1;
   if (heap == nullptr) return stats;
-  node().catch_up();
+  catch_up(runtime());
   heap->finish_waiting();
 
   const Readings readings = heap->statistics().read();
@@ -101,10 +102,10 @@ cca::SnapshotInfo snapshot_of(PoolId only, bool with_traces) {
     std::erase_if(trace,
                   [](const auto& entry) { return entry.action_ == cca::TraceEntry::SNAPSHOT; });
   }
-  node().catch_up();
+  catch_up(runtime());
   std::map<c10::DeviceIndex, size_t> active;
   for (c10::DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
-    Heap* heap = node().find_heap(device);
+    Heap* heap = runtime().find_heap(device);
     if (heap == nullptr) continue;
     size_t& bytes = active[device];
     for (const SegmentView& segment : snapshot(*heap, only)) {
@@ -122,7 +123,7 @@ cca::SnapshotInfo snapshot_of(PoolId only, bool with_traces) {
 
 std::vector<cca::StreamSegmentSize> stream_sizes(c10::DeviceIndex device) {
   std::vector<cca::StreamSegmentSize> sizes;
-  if (Heap* heap = node().find_heap(driver_at(device).index())) {
+  if (Heap* heap = runtime().find_heap(driver_at(device).index())) {
     heap->for_each_pool([&](const Pool& pool) {
       if (pool.traits().fixed || pool.reserved() == 0) return;
       sizes.emplace_back(static_cast<cudaStream_t>(pool.parent().stream().handle),

@@ -2,9 +2,9 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "torch/allocator/workspaces.h"
+#include <thread>
+
 #include "torch/compat/versions.h"
-#include "torch/process.h"
 
 namespace ipcrc {
 namespace {
@@ -55,37 +55,29 @@ void StockMemory::add_tracker(cca::AllocatorTraceTracker tracker) {
   trackers_.push_back(std::move(tracker));
 }
 
-void* StockMemory::allocate(Heap& heap, size_t size, cudaStream_t stream) {
-  try {
-    return stock_.raw_alloc_with_stream(size, stream);
-  } catch (const c10::OutOfMemoryError&) {
-    // Not empty_cache(): this thread may be about to use its workspace for the current stream.
-    give_up_idle_workspaces(heap, /*urgent=*/true);
-    node().empty_cache();
-    return stock_.raw_alloc_with_stream(size, stream);
-  }
+Address StockMemory::try_allocate(size_t bytes, StreamHandle stream) try {
+  return allocate(bytes, stream);
+} catch (const c10::OutOfMemoryError&) {
+  return 0;
 }
 
-void* StockMemory::borrow(Heap& heap, size_t size, cudaStream_t stream) {
-  const c10::DeviceIndex device = device_of(heap.driver()).index();
-  if (heap.private_pools().route(stream).id != kDefaultPool) return nullptr;
-  for (const PoolSpec& pool : heap.private_pools().lenders()) {
-    if (!pool.traits.foreign) continue;
-    const auto fits = [&](const cca::SegmentInfo& segment) {
-      return segment.stream == stream && has_free_block(segment, round_up(size, kBlockAlignment));
-    };
-    // Only what it has already: it must not grow.
-    if (std::ranges::none_of(stock_.snapshot(pool.id, false).segments, fits)) continue;
-    stock_.beginAllocateToPool(device, pool.id, [self = std::this_thread::get_id()](cudaStream_t) {
-      return std::this_thread::get_id() == self;
-    });
-    const auto end = c10::make_scope_exit([&] {
-      stock_.endAllocateToPool(device, pool.id);
-      stock_.releasePool(device, pool.id);
-    });
-    return stock_.raw_alloc_with_stream(size, stream);
-  }
-  return nullptr;
+Address StockMemory::allocate(size_t bytes, StreamHandle stream) {
+  return address_of(stock_.raw_alloc_with_stream(bytes, static_cast<cudaStream_t>(stream)));
+}
+
+Address StockMemory::borrow(int device, PoolId pool, size_t bytes, StreamHandle stream) {
+  const auto fits = [&](const cca::SegmentInfo& segment) {
+    return segment.stream == stream && has_free_block(segment, round_up(bytes, kBlockAlignment));
+  };
+  if (std::ranges::none_of(stock_.snapshot(pool, false).segments, fits)) return 0;
+  stock_.beginAllocateToPool(device, pool, [self = std::this_thread::get_id()](cudaStream_t) {
+    return std::this_thread::get_id() == self;
+  });
+  const auto end = c10::make_scope_exit([&] {
+    stock_.endAllocateToPool(device, pool);
+    stock_.releasePool(device, pool);
+  });
+  return allocate(bytes, stream);
 }
 
 void StockMemory::record_stream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
@@ -96,19 +88,13 @@ void StockMemory::record_stream(const c10::DataPtr& data, c10::cuda::CUDAStream 
   stock_.recordStream(as_its_own, stream);
 }
 
-void StockMemory::make_room(Heap& heap, bool urgent) {
-  if (!stock_if_started()) return;
-  follow_captures(heap);
-  if (urgent) stock_.emptyCache();
-  heap.supply().set_foreign(
-      stock_.getDeviceStats(device_of(heap.driver()).index()).reserved_bytes[0].current);
+size_t StockMemory::reserved_bytes(int device) {
+  return stock_.getDeviceStats(device).reserved_bytes[0].current;
 }
 
-void StockMemory::follow_captures(Heap& heap) {
-  if (!stock_if_started()) return;
-  const c10::DeviceIndex device = device_of(heap.driver()).index();
+void StockMemory::follow_captures(int device, const Captures& captures) {
   std::lock_guard lock(mutex_);
-  const bool capturing = heap.driver().captures().under_way();
+  const bool capturing = captures.under_way();
   if (capturing && capturing_.insert(device).second) {
     // It is never released: the stock allocator refuses to use a pool again that has had no users.
     stock_.beginAllocateToPool(device, kCaptureStandIn, [](cudaStream_t) { return false; });

@@ -4,13 +4,13 @@
 
 #include <set>
 
-#include "heap/heap.h"
 #include "os/mutex.h"
+#include "runtime/platform.h"
 #include "torch/compat/cuda_stock.h"
 
 namespace ipcrc {
 
-class StockMemory {
+class StockMemory final : public StockAllocator {
  public:
   // The first call must come before we replace the stock allocator.
   static StockMemory& get();
@@ -26,16 +26,15 @@ class StockMemory {
   void record_history(std::function<void(cca::CUDAAllocator&)> setting);
   void add_tracker(cca::AllocatorTraceTracker tracker);
 
-  // For a request that is routed to such a pool.
-  void* allocate(Heap& heap, size_t size, cudaStream_t stream);
-  // A free block of such a pool that has use_on_oom, or null.
-  void* borrow(Heap& heap, size_t size, cudaStream_t stream);
   void record_stream(const c10::DataPtr& data, c10::cuda::CUDAStream stream);
 
-  // Before a heap grows: counts this memory against its limit, and frees what it can if `urgent`.
-  void make_room(Heap& heap, bool urgent);
-  // Tells the stock allocator of captures, so that it queues no event inside one.
-  void follow_captures(Heap& heap);
+  // These need it to have started.
+  Address try_allocate(size_t bytes, StreamHandle stream) override;
+  Address allocate(size_t bytes, StreamHandle stream) override;
+  Address borrow(int device, PoolId pool, size_t bytes, StreamHandle stream) override;
+  size_t reserved_bytes(int device) override;
+  void empty_cache() override { stock_.emptyCache(); }
+  void follow_captures(int device, const Captures& captures) override;
 
  private:
   StockMemory() : stock_(*cca::get()) {}

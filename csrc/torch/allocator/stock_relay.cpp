@@ -1,9 +1,8 @@
 #include "torch/allocator/stock_relay.h"
 
-#include "torch/allocator/allocator.h"
 #include "torch/allocator/blocks.h"
 #include "torch/compat/versions.h"
-#include "torch/process.h"
+#include "torch/devices.h"
 
 namespace ipcrc {
 namespace {
@@ -21,7 +20,7 @@ class StockRelay final : public cca::CUDAAllocator {
   }
   void enablePeerAccess(c10::DeviceIndex device, c10::DeviceIndex home) override {
     stock_.enablePeerAccess(device, home);
-    node().enable_peer_access(driver_at(home), driver_at(device));
+    driver_at(home).add_peer(driver_at(device));
   }
   void beginAllocateToPool(c10::DeviceIndex device, c10::MempoolId_t pool,
                            std::function<bool(cudaStream_t)> filter) override {
@@ -43,8 +42,10 @@ class StockRelay final : public cca::CUDAAllocator {
   }
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
                           cudaStream_t stream, bool peer_access) override {
-    CUDAAllocator& copier = to_device != from_device && !peer_access ? *cuda_allocator() : stock_;
-    return copier.memcpyAsync(to, to_device, from, from_device, size, stream, peer_access);
+    if (to_device != from_device && !peer_access) {
+      return copy_mapped(to, to_device, from, from_device, size, stream, peer_access);
+    }
+    return stock_.memcpyAsync(to, to_device, from, from_device, size, stream, peer_access);
   }
 
   // The rest is only passed on.
@@ -169,12 +170,8 @@ class StockRelay final : public cca::CUDAAllocator {
 
 }  // namespace
 
-void relay_unless_installed() {
-  // No allocator can be swapped in once CUDA is initialised, so once is enough.
-  static std::once_flag once;
-  std::call_once(once, [] {
-    if (!is_installed()) cca::allocator.store(new StockRelay(*cca::get()));
-  });
+void install_relay() {
+  cca::allocator.store(new StockRelay(*cca::get()));
 }
 
 }  // namespace ipcrc

@@ -6,7 +6,7 @@
 
 namespace ipcrc {
 
-// Call this once CUDA is initialised.
-void relay_unless_installed();
+// Call this once, when CUDA is initialised.
+void install_relay();
 
 }  // namespace ipcrc

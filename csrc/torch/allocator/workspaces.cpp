@@ -9,20 +9,19 @@
 #include "os/report.h"
 #include "torch/allocator/blocks.h"
 #include "torch/compat/cuda_blas_tables.h"
-#include "torch/process.h"
+#include "torch/devices.h"
 
 namespace ipcrc {
 namespace {
 
 void erase_workspace_entry(void* context) noexcept {
   const std::unique_ptr<BlasEntry> entry(static_cast<BlasEntry*>(context));
-  if (Workspaces* all = workspaces_if_any()) all->erased(entry->number, calling_thread());
+  if (Workspaces* all = workspaces_if_any())
+    all->erased(entry->number, Workspaces::calling_thread());
 }
 
-class TorchWorkspaces final : private Workspaces::Client {
+class TorchWorkspaces final : public Workspaces::Client {
  public:
-  Workspaces all{*this};
-
   LeafMutex mutex;
   std::set<Workspaces::Thread> autograd_threads;
 
@@ -33,21 +32,15 @@ class TorchWorkspaces final : private Workspaces::Client {
   }
   void free(Address address) noexcept override { free_cuda(pointer_at(address)); }
   void filter_entries(const std::function<bool(Workspaces::Entry)>& stays) override {
-    filter_blas_entries(&erase_workspace_entry, calling_thread(), stays);
+    filter_blas_entries(&erase_workspace_entry, Workspaces::calling_thread(), stays);
   }
 };
 
-// Never destroyed. Release in torch_workspaces(), and acquire everywhere else.
-std::atomic<TorchWorkspaces*> current_workspaces = nullptr;
 // Set at import.
 void (*arrange_thread_end)() = nullptr;
 
 TorchWorkspaces& torch_workspaces() {
-  static TorchWorkspaces* const made = [] {
-    ::pthread_atfork(nullptr, nullptr, [] { current_workspaces = nullptr; });
-    current_workspaces.store(new TorchWorkspaces, std::memory_order_release);
-    return current_workspaces.load(std::memory_order_relaxed);
-  }();
+  static TorchWorkspaces* const made = new TorchWorkspaces;
   return *made;
 }
 
@@ -59,7 +52,7 @@ struct WorkspaceThread {
     ::pthread_getname_np(::pthread_self(), name, sizeof(name));
     if (std::string_view(name).starts_with("pt_autograd")) {
       std::lock_guard lock(torch_workspaces().mutex);
-      torch_workspaces().autograd_threads.insert(calling_thread());
+      torch_workspaces().autograd_threads.insert(Workspaces::calling_thread());
     }
     if (arrange_thread_end != nullptr) arrange_thread_end();
   }
@@ -77,11 +70,11 @@ void before_look_up() noexcept try {
   if (all == nullptr || !own_entries.any) return;
   const c10::DeviceIndex device = allocating_device();
   const StreamHandle stream = c10::cuda::getCurrentCUDAStream(device).stream();
-  Heap* heap = node().find_heap(device);
+  Heap* heap = runtime().find_heap(device);
   if (heap == nullptr) return;
   const PoolId graph = heap->private_pools().graph_of(stream);
   if (graph == kDefaultPool && !own_entries.of_a_graph) return;
-  own_entries.of_a_graph = all->before_look_up(*heap, calling_thread(), stream, graph);
+  own_entries.of_a_graph = all->before_look_up(*heap, Workspaces::calling_thread(), stream, graph);
 } catch (...) {
   // The device is broken or going away, and the caller may be a graph's destructor.
 }
@@ -93,12 +86,8 @@ bool watch_workspace_lookups() {
 }
 
 Workspaces* workspaces_if_any() {
-  TorchWorkspaces* existing = current_workspaces.load(std::memory_order_acquire);
-  return existing ? &existing->all : nullptr;
-}
-
-Workspaces::Thread calling_thread() {
-  return ::pthread_self();
+  Runtime* made = find_runtime();
+  return made ? made->find_workspaces() : nullptr;
 }
 
 bool is_autograd_thread(Workspaces::Thread thread) {
@@ -109,21 +98,17 @@ bool is_autograd_thread(Workspaces::Thread thread) {
 c10::DataPtr take_workspace(c10::DeviceIndex device, size_t size) {
   thread_local const WorkspaceThread thread;
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
-  auto entry = std::make_unique<BlasEntry>(BlasEntry{0, calling_thread(), is_pytorchs_own(stream)});
-  const Workspaces::View taken = torch_workspaces().all.take(
-      {cuda_heap(device), entry->thread, stream.stream(), size, entry->stream_lasts});
+  auto entry = std::make_unique<BlasEntry>(
+      BlasEntry{0, Workspaces::calling_thread(), is_pytorchs_own(stream)});
+  const Workspaces::View taken =
+      runtime()
+          .workspaces(torch_workspaces())
+          .take({cuda_heap(device), entry->thread, stream.stream(), size, entry->stream_lasts});
   entry->number = taken.entry;
   own_entries.any = true;
   own_entries.of_a_graph |= taken.graph != kDefaultPool;
   return {
       pointer_at(taken.range.start), entry.release(), &erase_workspace_entry, {c10::kCUDA, device}};
-}
-
-void give_up_idle_workspaces(Heap& heap, bool urgent) {
-  Workspaces* all = workspaces_if_any();
-  if (all == nullptr) return;
-  const auto current = c10::cuda::getCurrentCUDAStream(device_of(heap.driver()).index());
-  all->make_room(heap, calling_thread(), current.stream(), urgent);
 }
 
 void set_thread_end_hook(void (*arrange)()) {
@@ -132,7 +117,7 @@ void set_thread_end_hook(void (*arrange)()) {
 
 void end_threads_workspaces() noexcept {
   try {
-    if (Workspaces* all = workspaces_if_any()) all->thread_ended(calling_thread());
+    if (Workspaces* all = workspaces_if_any()) all->thread_ended(Workspaces::calling_thread());
   } catch (const std::exception& error) {
     report(std::string("a thread could not give up its cuBLAS workspaces: ") + error.what());
   }

@@ -14,14 +14,10 @@ bool watch_workspace_lookups();
 // Null until the first is taken, and in a forked child.
 Workspaces* workspaces_if_any();
 
-// What Python's threading.get_ident() gives.
-Workspaces::Thread calling_thread();
 bool is_autograd_thread(Workspaces::Thread thread);
 
 // For the look-up, on the device's current stream.
 c10::DataPtr take_workspace(c10::DeviceIndex device, size_t size);
-// For a thread that is allocating: see Workspaces::make_room().
-void give_up_idle_workspaces(Heap& heap, bool urgent);
 
 // Before Python 3.13 a join() returns while its thread's destructors are yet to run. So each thread
 // that takes a workspace calls `arrange`, to have end_threads_workspaces() called sooner.

@@ -1,6 +1,5 @@
 #include "torch/python/bindings.h"
 
-#include <pthread.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/device_lazy_init.h>
 
@@ -8,8 +7,14 @@
 #include "ipc/wire/envelope.h"
 #include "os/context_lock.h"
 #include "os/interrupt.h"
-#include "torch/process.h"
+#include "runtime/out_of_memory.h"
+#include "runtime/reclaim.h"
+#include "torch/devices.h"
 #include "torch/python/storages.h"
+
+#ifdef IPCRC_WITH_CUDA
+#include "torch/allocator/platform.h"
+#endif
 
 namespace ipcrc {
 namespace {
@@ -38,15 +43,23 @@ void run_signal_handlers() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+std::unique_ptr<Platform> make_platform() {
+#ifdef IPCRC_WITH_CUDA
+  return make_cuda_platform();
+#else
+  return std::make_unique<HostPlatform>();
+#endif
+}
+
 void bind_messages(py::module_& module) {
   module.def("is_ours", [](const py::bytes& part) { return EnvelopeReader::recognizes(part); });
 
   module.def("open", [](const py::bytes& handle, const py::bytes& delivery, double timeout,
                         int device_index) {
     const Message message = Message::decode(handle, delivery);
-    auto lease = std::move(open_messages({&message, 1}, timeout, device_index)[0]);
-    lease->note_cached();
-    return shared_storage_for(std::move(lease));
+    auto ref = std::move(open_messages({&message, 1}, timeout, device_index)[0]);
+    ref->note_cached();
+    return shared_storage_for(std::move(ref));
   });
 
   module.def(
@@ -71,17 +84,17 @@ void bind_messages(py::module_& module) {
       WithoutGil());
 
   module.def(
-      "revoke_older_than", [](double age) { return node().revoke_older_than(from_seconds(age)); },
+      "revoke_older_than",
+      [](double age) { return find_node() ? node().revoke_older_than(from_seconds(age)) : 0; },
       WithoutGil());
-  module.def("unopened", [] { return node_if_made() ? node().unopened() : 0; }, WithoutGil());
+  module.def("unopened", [] { return find_node() ? node().unopened() : 0; }, WithoutGil());
+  // Whether exiting now would leave no peer's stream waiting for one of ours.
   module.def(
-      "fences_passed", [] { return !node_if_made() || node().fences_passed(); }, WithoutGil());
+      "fences_passed", [] { return !find_node() || node().fences().all_passed(); }, WithoutGil());
   module.def(
       "leave_folder",
       [] {
-        if (!node_if_made()) return;
-        node().deliver_notices();
-        node().leave_folder();
+        if (Node* started = find_node()) started->take_leave();
       },
       WithoutGil());
 }
@@ -95,12 +108,12 @@ void bind_memory(py::module_& module) {
   module.def("collect", [] {
     release_done_windows();
     const GilRelease release;
-    node().collect();
+    collect(runtime());
   });
   module.def("empty_cache", [] {
     release_done_windows();
     const GilRelease release;
-    empty_cache();
+    if (Runtime* made = find_runtime()) empty_cache(*made);
   });
 }
 
@@ -108,7 +121,7 @@ void bind_reports(py::module_& module) {
   module.def(
       "ref_count",
       [](const c10::Storage& storage, double timeout) {
-        return node().references(bytes_of(storage).start, from_seconds(timeout));
+        return find_node() ? node().references(bytes_of(storage).start, from_seconds(timeout)) : 1;
       },
       WithoutGil());
 
@@ -116,7 +129,8 @@ void bind_reports(py::module_& module) {
       "shared_blocks",
       [] {
         std::vector<std::tuple<size_t, int, std::vector<int64_t>, uint64_t, bool, double>> rows;
-        for (SharedBlock& block : node().shared_blocks()) {
+        if (!find_node()) return rows;
+        for (SharedBlock& block : node().owner().shared_blocks()) {
           rows.emplace_back(block.nbytes, block.driver->index(), std::move(block.pids),
                             block.unopened, block.in_limbo, to_seconds(block.age));
         }
@@ -128,18 +142,18 @@ void bind_reports(py::module_& module) {
       "stats",
       [](int device_index) {
         Driver& driver = driver_at(device_index);
-        node().collect();
-        Heap* heap = node().find_heap(device_index);
+        collect(runtime());
+        Heap* heap = runtime().find_heap(device_index);
         const Readings readings = heap ? heap->statistics().read() : Readings();
-        const Node::Usage usage = node().usage(driver);
+        Node* sharing = find_node();
         return std::map<std::string, int64_t>{
             {"allocated_bytes", readings(Gauge::kAllocatedBytes).current},
             {"peak_allocated_bytes", readings(Gauge::kAllocatedBytes).peak},
             {"reserved_bytes", readings(Gauge::kReservedBytes).current},
             {"peak_reserved_bytes", readings(Gauge::kReservedBytes).peak},
-            {"limbo_bytes", usage.limbo_bytes},
-            {"imported_bytes", usage.imported_bytes},
-            {"waits_given_up", usage.waits_given_up},
+            {"limbo_bytes", sharing ? sharing->owner().limbo_bytes(driver) : 0},
+            {"imported_bytes", sharing ? sharing->holder().imported_bytes(driver) : 0},
+            {"waits_given_up", sharing ? sharing->holder().waits_given_up() : 0},
         };
       },
       WithoutGil());
@@ -151,7 +165,7 @@ void start_cuda_for(std::span<const Message> messages) {
   const auto on_gpu = [](const Message& message) { return message.block.device != Uuid{}; };
   if (const auto first = std::ranges::find_if(messages, on_gpu); first != messages.end()) {
     // First, since PyTorch's error would not say which GPU is missing.
-    node().home_of(first->block);
+    home_of(runtime().platform(), first->block);
     torch::utils::device_lazy_init(at::kCUDA);
   }
 }
@@ -170,23 +184,19 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using namespace ipcrc;
   py::register_local_exception_translator(&translate_error);
   set_interrupt_check(&run_signal_handlers);
-  // From the import on: a worker may be forked long before anything is shared.
-  ::pthread_atfork(nullptr, nullptr, &leave_contexts_after_fork);
   if (torch::utils::is_device_in_bad_fork(at::kCUDA)) leave_contexts_after_fork();
   // Runs after all of Python's exit handlers, and before the CUDA driver's.
   Py_AtExit([] {
-    stop_windows();
-    if (Node* node = node_if_made()) node->stop_serving();
+    if (Runtime* made = find_runtime()) made->stop_threads();
   });
 
   module.def("configure",
              [](std::vector<uid_t> allowed_uids, std::optional<double> message_ttl,
                 std::optional<double> stream_timeout, bool fixed_segments, std::string folder) {
-               configure({std::move(allowed_uids),
-                          from_optional_seconds(message_ttl).value_or(Terms::kForever),
-                          from_optional_seconds(stream_timeout),
-                          {.fixed = fixed_segments},
-                          std::move(folder)});
+               configure_runtime({{std::move(allowed_uids), from_optional_seconds(message_ttl),
+                                   from_optional_seconds(stream_timeout), std::move(folder)},
+                                  {.fixed = fixed_segments}},
+                                 &make_platform);
              });
   bind_messages(module);
   bind_reducers(module);

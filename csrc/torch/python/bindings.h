@@ -7,6 +7,7 @@
 
 #include "ipc/node.h"
 #include "ipc/wire/ticket.h"
+#include "torch/python/storages.h"
 
 namespace ipcrc {
 
@@ -76,9 +77,7 @@ inline std::optional<Duration> from_optional_seconds(std::optional<double> secon
   return seconds ? std::optional(from_seconds(*seconds)) : std::nullopt;
 }
 
-// These two need the GIL, unless Python has ended.
 void release_done_windows();
-void stop_windows();
 
 void bind_reducers(py::module_& module);
 void bind_share(py::module_& module);

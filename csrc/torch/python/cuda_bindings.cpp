@@ -50,7 +50,7 @@ void bind_workspaces(py::module_& module) {
         clear_blas_tables();
         std::vector<std::tuple<Workspaces::Entry, Workspaces::Thread, int, bool>> rows;
         if (Workspaces* all = workspaces_if_any()) {
-          all->clear(calling_thread());
+          all->clear(Workspaces::calling_thread());
           for (const Workspaces::View& one : all->awaiting_threads()) {
             rows.emplace_back(one.entry, one.thread, one.stream.driver->index(),
                               is_autograd_thread(one.thread));
@@ -69,8 +69,6 @@ void bind_workspaces(py::module_& module) {
 }
 
 void bind_pinned(py::module_& module) {
-  // Runs after all of Python's exit handlers, and before the CUDA driver's.
-  Py_AtExit(&stop_pinned_threads);
   module.def("is_pinned_installed", &is_pinned_installed);
   module.def("set_pinned_idle_limit", &set_pinned_idle_limit, WithoutGil());
   module.def("empty_pinned_cache", &empty_pinned_cache, WithoutGil());

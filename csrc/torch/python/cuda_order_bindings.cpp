@@ -1,10 +1,9 @@
 // Carries the order of one thread's streams to the thread that pickles for it, as a queue's does.
-#include <c10/cuda/CUDAGraphsC10Utils.h>
-#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "os/mutex.h"
-#include "torch/process.h"
+#include "torch/devices.h"
 #include "torch/python/bindings.h"
 
 namespace ipcrc {
@@ -57,11 +56,8 @@ c10::cuda::CUDAStream proxy_for(Stream source) {
   const c10::DeviceIndex device = device_of(*source.driver).index();
   std::lock_guard lock(mutex);
   cudaStream_t& proxy = proxies[{source.driver, source.handle}];
-  if (proxy == nullptr) {
-    const c10::cuda::CUDAGuard on_device(device);
-    const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-    C10_CUDA_CHECK(cudaStreamCreateWithFlags(&proxy, cudaStreamNonBlocking));
-  }
+  if (proxy == nullptr)
+    proxy = static_cast<cudaStream_t>(source.driver->streams()->create_stream());
   return c10::cuda::getStreamFromExternal(proxy, device);
 }
 
@@ -74,14 +70,14 @@ class StreamPoint {
   StreamPoint& operator=(const StreamPoint&) = delete;
   // One that was inherited through a fork is the parent's to destroy.
   ~StreamPoint() {
-    if (node_ == node_if_made()) stream_.driver->streams()->discard_event(event_);
+    if (runtime_ == find_runtime()) stream_.driver->streams()->discard_event(event_);
   }
 
   Stream stream() const { return stream_; }
   void hold_back(cudaStream_t other) const { stream_.driver->streams()->wait_event(other, event_); }
 
  private:
-  const Node* const node_ = node_if_made();
+  const Runtime* const runtime_ = find_runtime();
   const Stream stream_;
   const Streams::Event event_;
 };

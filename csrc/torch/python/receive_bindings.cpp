@@ -4,7 +4,7 @@
 #include <array>
 #include <bit>
 
-#include "torch/process.h"
+#include "torch/devices.h"
 #include "torch/python/bindings.h"
 #include "torch/python/storages.h"
 
@@ -119,13 +119,13 @@ std::vector<std::unique_ptr<HoldRef>> open_unspent(std::span<const Message> mess
 }
 
 std::vector<c10::Storage> open_storages(const Ticket& ticket, double timeout) {
-  auto leases = open_unspent(ticket.messages, timeout);
-  auto lease = leases.begin();
+  auto refs = open_unspent(ticket.messages, timeout);
+  auto ref = refs.begin();
   std::vector<c10::Storage> storages;
   storages.reserve(ticket.storages.size());
   for (const StorageRecord record : ticket.storages) {
     storages.push_back(record.has_data()
-                           ? received_storage_for(std::move(*lease++))
+                           ? received_storage_for(std::move(*ref++))
                            : structure_function("without_data")(record.device, record.nbytes)
                                  .cast<c10::Storage>());
   }
@@ -155,7 +155,7 @@ py::object receive(const py::bytes& data, double timeout, py::handle finish) {
   // Last, so that a failure leaves the ticket as it was.
   {
     const GilRelease release;
-    node().spend(ticket.messages, from_seconds(timeout));
+    node().holder().spend(ticket.messages, Clock::now() + from_seconds(timeout));
   }
   return result;
 }

@@ -2,7 +2,7 @@
 #include <torch/csrc/Size.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "torch/process.h"
+#include "torch/devices.h"
 #include "torch/python/bindings.h"
 #include "torch/python/storages.h"
 
@@ -109,8 +109,8 @@ py::object rebuild(const py::tuple& arguments, double timeout) {
                          TensorRecord::kRequiresGrad * (item(kRequiresGrad) == Py_True);
   check_tensor(dtype, geometry, flags, message.storage.size);
   require_in_range(*device >= Driver::kHostIndex && *device <= INT8_MAX);
-  auto leases = open_messages({&message, 1}, timeout, static_cast<int>(*device));
-  return make_tensor(shared_storage_for(std::move(leases[0])), dtype, geometry, flags);
+  auto refs = open_messages({&message, 1}, timeout, static_cast<int>(*device));
+  return make_tensor(shared_storage_for(std::move(refs[0])), dtype, geometry, flags);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 
 #include <bit>
 
-#include "torch/process.h"
+#include "torch/devices.h"
 #include "torch/python/bindings.h"
 #include "torch/python/storages.h"
 

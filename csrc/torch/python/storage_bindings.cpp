@@ -2,7 +2,6 @@
 #include <cstring>
 
 #include "torch/python/bindings.h"
-#include "torch/python/host_data.h"
 #include "torch/python/storages.h"
 
 namespace ipcrc {

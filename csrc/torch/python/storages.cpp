@@ -2,13 +2,13 @@
 
 #include <c10/core/CPUAllocator.h>
 
-#include "torch/process.h"
-#include "torch/python/host_data.h"
+#include "runtime/allocate.h"
+#include "runtime/host_data.h"
+#include "torch/devices.h"
 
 #ifdef IPCRC_WITH_CUDA
 #include "torch/allocator/allocator.h"
 #include "torch/allocator/blocks.h"
-#include "torch/allocator/stock_relay.h"
 #endif
 
 namespace ipcrc {
@@ -18,20 +18,31 @@ thread_local bool is_queue_thread = false;
 // Relaxed: it orders nothing.
 std::atomic<bool> sent_outside_queues = false;
 
-void end_lease(void* context) noexcept {
-  auto* lease = static_cast<HoldRef*>(context);
+void end_hold_ref(void* context) noexcept {
+  auto* ref = static_cast<HoldRef*>(context);
   // One that was inherited through a fork is the parent's to end.
-  if (&lease->node() == node_if_made()) delete lease;
+  Node* own = find_node();
+  if (own != nullptr && &ref->holder() == &own->holder()) delete ref;
 }
 
-c10::DataPtr data_for(std::unique_ptr<HoldRef> lease) {
-  const c10::Device device = device_of(lease->driver());
-  if (device.is_cpu()) return host_data_for(std::move(lease));
+void end_host_data(void* context) noexcept {
+  drop_host_data(static_cast<HostData*>(context));
+}
+
+// The context is not the data, and so PyTorch never makes the storage copy-on-write, which would
+// part it from the processes that have it.
+c10::DataPtr host_data_at(Address start, HostData* data) {
+  return {pointer_at(start), data, &end_host_data, c10::kCPU};
+}
+
+c10::DataPtr data_for(std::unique_ptr<HoldRef> ref) {
+  const c10::Device device = device_of(ref->driver());
+  const Address start = ref->bytes().start;
+  if (device.is_cpu()) return host_data_at(start, make_host_data(std::move(ref)));
 #ifdef IPCRC_WITH_CUDA
   relay_unless_installed();
 #endif
-  void* start = pointer_at(lease->bytes().start);
-  return {start, lease.release(), &end_lease, device};
+  return {pointer_at(start), ref.release(), &end_hold_ref, device};
 }
 
 // Where the device's ordinary tensors come from.
@@ -64,15 +75,27 @@ c10::Storage new_storage(size_t nbytes, int device_index) {
   return storage_on(allocate_host_data(nbytes), nbytes, allocator_of(device));
 }
 
+c10::DataPtr allocate_host_data(size_t nbytes) {
+  if (nbytes == 0) return {nullptr, c10::kCPU};
+  Heap& heap = runtime().heap(driver_at(Driver::kHostIndex));
+  const Address block = allocate(runtime(), heap, nbytes, nullptr);
+  return host_data_at(block, make_host_data(block));
+}
+
+bool is_inherited(const c10::DataPtr& data) {
+  const HostData* ours = data.cast_context<HostData>(&end_host_data);
+  return ours != nullptr && is_inherited(*ours);
+}
+
 Range bytes_of(const c10::Storage& storage) {
   if (!storage.device().is_cpu() && !storage.device().is_cuda()) return {};
   return {address_of(storage.data()), storage.nbytes()};
 }
 
 bool is_shareable(const c10::Storage& storage) {
-  Node* node = node_if_made();
+  Runtime* made = find_runtime();
   const Range bytes = bytes_of(storage);
-  return node != nullptr && bytes.size > 0 && node->can_send(bytes);
+  return made != nullptr && bytes.size > 0 && made->can_send(bytes);
 }
 
 std::vector<Message> send_storages(std::span<const c10::Storage> storages, uint32_t reads,
@@ -96,31 +119,31 @@ bool sent_only_into_queues() {
   return !sent_outside_queues.load(std::memory_order_relaxed);
 }
 
-c10::Storage storage_for(std::unique_ptr<HoldRef> lease) {
-  const size_t nbytes = lease->bytes().size;
-  return storage_on(data_for(std::move(lease)), nbytes);
+c10::Storage storage_for(std::unique_ptr<HoldRef> ref) {
+  const size_t nbytes = ref->bytes().size;
+  return storage_on(data_for(std::move(ref)), nbytes);
 }
 
-c10::Storage received_storage_for(std::unique_ptr<HoldRef> lease) {
-  const size_t nbytes = lease->bytes().size;
-  c10::DataPtr data = data_for(std::move(lease));
+c10::Storage received_storage_for(std::unique_ptr<HoldRef> ref) {
+  const size_t nbytes = ref->bytes().size;
+  c10::DataPtr data = data_for(std::move(ref));
   c10::Allocator* allocator = allocator_of(data.device());
   return storage_on(std::move(data), nbytes, allocator);
 }
 
-c10::Storage shared_storage_for(std::unique_ptr<HoldRef> lease) {
+c10::Storage shared_storage_for(std::unique_ptr<HoldRef> ref) {
   namespace weak = c10::raw::weak_intrusive_ptr;
-  if (auto* noted = static_cast<c10::StorageImpl*>(lease->note())) {
+  if (auto* noted = static_cast<c10::StorageImpl*>(ref->note())) {
     c10::Storage earlier(c10::intrusive_ptr<c10::StorageImpl>::reclaim(weak::lock(noted)));
     // One that has been resized lies elsewhere, since the block is still held.
-    if (earlier && bytes_of(earlier) == lease->bytes() &&
-        earlier.device() == device_of(lease->driver())) {
-      HoldRef::undo(std::move(lease));
+    if (earlier && bytes_of(earlier) == ref->bytes() &&
+        earlier.device() == device_of(ref->driver())) {
+      HoldRef::undo(std::move(ref));
       return earlier;
     }
   }
-  const HoldRef& kept = *lease;
-  c10::Storage storage = received_storage_for(std::move(lease));
+  const HoldRef& kept = *ref;
+  c10::Storage storage = received_storage_for(std::move(ref));
   kept.set_note(c10::raw::intrusive_ptr::make_weak(storage.unsafeGetStorageImpl()),
                 [](void* note) { weak::decref(static_cast<c10::StorageImpl*>(note)); });
   return storage;

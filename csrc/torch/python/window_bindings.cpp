@@ -2,7 +2,7 @@
 // hold.
 #include <c10/core/DeviceGuard.h>
 
-#include "torch/process.h"
+#include "torch/devices.h"
 #include "torch/python/bindings.h"
 #include "torch/python/storages.h"
 #include "window/windows.h"
@@ -18,19 +18,8 @@ namespace {
 // Between two looks at Ctrl-C, and at whether the rank is gone.
 constexpr Duration kWaitSlice = std::chrono::milliseconds(20);
 
-// The GIL guards these two. A forked child leaks its parent's windows, as it does the node.
-Windows* current_windows = nullptr;
-const Node* node_of_windows = nullptr;
-
-Windows* windows_if_made() {
-  return node_of_windows == node_if_made() ? current_windows : nullptr;
-}
-
 Windows& windows() {
-  if (Windows* made = windows_if_made()) return *made;
-  current_windows = new Windows(node());
-  node_of_windows = &node();
-  return *current_windows;
+  return runtime().windows();
 }
 
 // Makes the device current, with its context.
@@ -93,7 +82,7 @@ struct PinnedWindow {
   static void end(void* context) noexcept try {
     auto* pinned = static_cast<PinnedWindow*>(context);
     // One that was inherited through a fork is the parent's to end.
-    if (pinned->node == node_if_made()) std::unique_ptr<PinnedWindow>(pinned)->window->unpin();
+    if (pinned->node == find_node()) std::unique_ptr<PinnedWindow>(pinned)->window->unpin();
   } catch (...) {
     // The window stays until the process ends, which is safe.
   }
@@ -103,8 +92,7 @@ c10::Storage remote_storage(int64_t number, int64_t rank) {
   const std::shared_ptr<Window> kept = windows().find(number);
   return with_window(number, [&](Window& window) {
     const Range bytes = window.buffer_of(rank);
-    if (std::unique_ptr<HoldRef> lease = window.lease_of(rank))
-      return storage_for(std::move(lease));
+    if (std::unique_ptr<HoldRef> ref = window.hold_ref_of(rank)) return storage_for(std::move(ref));
     window.pin();
     c10::DataPtr data(pointer_at(bytes.start), new PinnedWindow{&node(), kept}, &PinnedWindow::end,
                       device_of(window.driver()));
@@ -126,11 +114,8 @@ std::vector<std::pair<Address, size_t>> extents_under(const at::Tensor& tensor) 
 }  // namespace
 
 void release_done_windows() {
-  if (Windows* all = windows_if_made()) all->release_done();
-}
-
-void stop_windows() {
-  if (Windows* all = windows_if_made()) all->stop();
+  Runtime* made = find_runtime();
+  if (Windows* all = made ? made->find_windows() : nullptr) all->release_done();
 }
 
 void bind_windows(py::module_& module) {

@@ -4,11 +4,9 @@
 #include <exception>
 #include <string>
 
-#include "driver/driver.h"
+#include "heap/heap.h"
 
 namespace ipcrc {
-
-class Heap;
 
 class OutOfMemory : public std::exception {
  public:
@@ -19,7 +17,7 @@ class OutOfMemory : public std::exception {
 
   size_t allocated = 0;
   size_t reserved = 0;
-  Driver::Capacity capacity{};
+  Capacity capacity{};
 
  private:
   std::string text_;

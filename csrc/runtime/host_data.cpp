@@ -1,16 +1,14 @@
-#include "torch/python/host_data.h"
+#include "runtime/host_data.h"
 
 #include <fcntl.h>
 #include <poll.h>
 #include <unistd.h>
 
+#include "heap/heap.h"
 #include "os/background_thread.h"
-#include "torch/process.h"
+#include "os/fork.h"
 
 namespace ipcrc {
-namespace {
-
-struct HostData;
 
 // A forked child, with all that it forks in turn.
 struct Heir {
@@ -38,18 +36,20 @@ struct HostStorages {
 
   std::atomic<size_t> live = 0;
   std::atomic<uint64_t> forks = 0;
-  // Held across a fork. Nothing is taken under it.
-  std::mutex mutex;
+  // Held across a fork.
+  LeafMutex mutex;
   std::vector<std::shared_ptr<Heir>> heirs;
   // In an heir, the write end of its pipe. It is no Descriptor, since further forks must keep it.
   int heirs_end = -1;
 };
 
-std::atomic<HostStorages*> own_storages = nullptr;
+namespace {
+
+PerProcess<HostStorages> own_storages;
 thread_local HostStorages* storages_in_fork = nullptr;
 
 void add_heir() noexcept {
-  HostStorages* storages = own_storages.load(std::memory_order_acquire);
+  HostStorages* storages = own_storages.get();
   if (storages == nullptr || storages->live.load(std::memory_order_relaxed) == 0) return;
   storages->mutex.lock();
   storages_in_fork = storages;
@@ -69,25 +69,21 @@ void go_on_as_parent() noexcept {
 }
 
 void go_on_as_heir() noexcept {
-  storages_in_fork = nullptr;
-  own_storages.store(nullptr, std::memory_order_relaxed);
+  if (HostStorages* storages = std::exchange(storages_in_fork, nullptr)) storages->mutex.unlock();
+  own_storages.forget();
 }
 
-[[maybe_unused]] const int fork_handlers =
-    ::pthread_atfork(add_heir, go_on_as_parent, go_on_as_heir);
+constexpr ForkHandlers kKeepingForHeirs{&add_heir, &go_on_as_parent, &go_on_as_heir};
 
 HostStorages& host_storages() {
-  // Acquire: pairs with the exchange below. There is no lock that a fork could catch held.
-  HostStorages* existing = own_storages.load(std::memory_order_acquire);
-  if (existing != nullptr) return *existing;
-  auto made = std::make_unique<HostStorages>();
-  const bool first =
-      own_storages.compare_exchange_strong(existing, made.get(), std::memory_order_acq_rel);
-  return first ? *made.release() : *existing;
+  return own_storages.get_or([] {
+    on_fork(ForkStage::kHeirs, kKeepingForHeirs);
+    return std::make_unique<HostStorages>();
+  });
 }
 
-// The context of the DataPtr. That it is not the data keeps copy-on-write from the storage, which
-// would part it from the processes that have it.
+}  // namespace
+
 struct HostData {
   ~HostData() {
     try {
@@ -97,14 +93,14 @@ struct HostData {
     }
   }
 
-  bool is_inherited() const { return &maker != own_storages.load(std::memory_order_relaxed); }
-
   // One of these two.
   Address block = 0;
-  std::unique_ptr<HoldRef> lease;
+  std::unique_ptr<HoldRef> ref;
   HostStorages& maker = host_storages();
   const uint64_t forks_before = maker.forks.load(std::memory_order_relaxed);
 };
+
+namespace {
 
 void release_when_gone(HostStorages& storages, const std::shared_ptr<Heir>& heir) {
   while (!heir->wait_until_gone(-1)) {
@@ -129,11 +125,29 @@ void keep_for_heirs(const std::shared_ptr<HostData>& data) {
   }
 }
 
-void drop_host_data(void* context) noexcept {
-  auto* data = static_cast<HostData*>(context);
+HostData* counted(HostData* data) {
+  data->maker.live.fetch_add(1, std::memory_order_relaxed);
+  return data;
+}
+
+}  // namespace
+
+HostData* make_host_data(Address block) {
+  return counted(new HostData{block, nullptr});
+}
+
+HostData* make_host_data(std::unique_ptr<HoldRef> ref) {
+  return counted(new HostData{0, std::move(ref)});
+}
+
+bool is_inherited(const HostData& data) {
+  return &data.maker != own_storages.get();
+}
+
+void drop_host_data(HostData* data) noexcept {
   HostStorages& maker = data->maker;
   const bool last = maker.live.fetch_sub(1, std::memory_order_relaxed) == 1;
-  if (data->is_inherited()) {
+  if (is_inherited(*data)) {
     // The memory is the parent's to release.
     if (last) ::close(std::exchange(maker.heirs_end, -1));
   } else if (data->forks_before == maker.forks.load(std::memory_order_relaxed)) {
@@ -147,33 +161,6 @@ void drop_host_data(void* context) noexcept {
     } catch (...) {
     }
   }
-}
-
-c10::DataPtr host_data_at(Address address, std::unique_ptr<HostData> data) {
-  data->maker.live.fetch_add(1, std::memory_order_relaxed);
-  return {pointer_at(address), data.release(), &drop_host_data, c10::kCPU};
-}
-
-}  // namespace
-
-c10::DataPtr allocate_host_data(size_t nbytes) {
-  if (nbytes == 0) return {nullptr, c10::kCPU};
-  auto data = std::make_unique<HostData>();
-  const Address block = node().heap(driver_at(Driver::kHostIndex)).allocate(nbytes, nullptr);
-  data->block = block;
-  return host_data_at(block, std::move(data));
-}
-
-c10::DataPtr host_data_for(std::unique_ptr<HoldRef> lease) {
-  auto data = std::make_unique<HostData>();
-  const Address start = lease->bytes().start;
-  data->lease = std::move(lease);
-  return host_data_at(start, std::move(data));
-}
-
-bool is_inherited(const c10::DataPtr& data) {
-  const HostData* ours = data.cast_context<HostData>(&drop_host_data);
-  return ours != nullptr && ours->is_inherited();
 }
 
 }  // namespace ipcrc

@@ -1,4 +1,4 @@
-#include "pinned/pinned_driver.h"
+#include "memory/pinned_memory.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -72,43 +72,87 @@ void fill_in_parallel(Range range) {
 
 }  // namespace
 
-Driver::Capacity PinnedDriver::capacity() {
+// The pages are made by map(), and end with unmap().
+class PinnedMemory::Pages final : public Backing {
+ public:
+  explicit Pages(PinnedMemory& source) : source_(source) {}
+
+  void map(Range range) override {
+    const Time began = Clock::now();
+    void* const start = pointer_at(range.start);
+    try {
+      // Shared, as cudaHostAlloc's is. A fork would copy every private page that is pinned, or on
+      // some kernels leave the GPU with the child's.
+      if (::mmap(start, range.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED,
+                 -1, 0) == MAP_FAILED) {
+        throw_errno("map host memory");
+      }
+      ::madvise(start, range.size, MADV_HUGEPAGE);
+      // Otherwise the faults would come inside the driver, one at a time.
+      fill_in_parallel(range);
+      source_.gpu_.attach(start, range.size);
+    } catch (...) {
+      source_.host_.unmap(range);
+      throw;
+    }
+    source_.note(&Timings::pinning, began);
+  }
+
+  void unmap(Range range) noexcept override {
+    const Time began = Clock::now();
+    source_.gpu_.detach(pointer_at(range.start));
+    source_.host_.unmap(range);
+    source_.note(&Timings::unpinning, began);
+  }
+
+ private:
+  PinnedMemory& source_;
+};
+
+Capacity PinnedMemory::capacity() {
   return memory_left();
 }
 
-size_t PinnedDriver::granularity() {
+size_t PinnedMemory::granularity() {
   return static_cast<size_t>(::getpagesize());
 }
 
-std::optional<Driver::Handle> PinnedDriver::create(size_t size) {
-  // With nothing to spare, the program's next malloc would be its end.
+bool PinnedMemory::has_room_for(size_t size) {
   const Capacity left = capacity();
-  const size_t margin = std::min(left.total / 64, 256 * kMiB);
-  return size + margin <= left.free ? std::optional<Handle>(0) : std::nullopt;
+  return size + std::min(left.total / 64, 256 * kMiB) <= left.free;
 }
 
-void PinnedDriver::map(Range range, Handle) {
-  void* const start = pointer_at(range.start);
-  try {
-    // Shared, as cudaHostAlloc's is. A fork would copy every private page that is pinned, or on
-    // some kernels leave the GPU with the child's.
-    if (::mmap(start, range.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED,
-               -1, 0) == MAP_FAILED) {
-      throw_errno("map host memory");
-    }
-    ::madvise(start, range.size, MADV_HUGEPAGE);
-    // Otherwise the faults would come inside the driver, one at a time.
-    fill_in_parallel(range);
-    gpu_.attach(start, range.size);
-  } catch (...) {
-    HostDriver::unmap(range);
-    throw;
+std::unique_ptr<Backing> PinnedMemory::create(size_t size) {
+  return has_room_for(size) ? std::make_unique<Pages>(*this) : nullptr;
+}
+
+void PinnedMemory::Timing::add(Duration time) {
+  shortest = shortest == Duration::zero() ? time : std::min(shortest, time);
+  longest = std::max(longest, time);
+  total += time;
+  ++count;
+}
+
+void PinnedMemory::note(Timing Timings::* timing, Time began) {
+  std::lock_guard lock(mutex_);
+  (timings_.*timing).add(Clock::now() - began);
+}
+
+PinnedMemory::Timings PinnedMemory::timings() {
+  std::lock_guard lock(mutex_);
+  return timings_;
+}
+
+void PinnedMemory::reset_extremes() {
+  std::lock_guard lock(mutex_);
+  for (Timing* one : {&timings_.pinning, &timings_.unpinning}) one->shortest = one->longest = {};
+}
+
+void PinnedMemory::reset_totals() {
+  std::lock_guard lock(mutex_);
+  for (Timing* one : {&timings_.pinning, &timings_.unpinning}) {
+    *one = {{}, one->shortest, one->longest};
   }
-}
-
-void PinnedDriver::unmap(Range range) noexcept {
-  gpu_.detach(pointer_at(range.start));
-  HostDriver::unmap(range);
 }
 
 }  // namespace ipcrc

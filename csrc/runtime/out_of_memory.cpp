@@ -1,9 +1,7 @@
-#include "heap/out_of_memory.h"
+#include "runtime/out_of_memory.h"
 
 #include <cmath>
 #include <cstdio>
-
-#include "heap/heap.h"
 
 namespace ipcrc {
 namespace {

@@ -1,0 +1,72 @@
+#include "runtime/allocate.h"
+
+#include "ipc/node.h"
+#include "ipc/owner/limbo_report.h"
+#include "runtime/reclaim.h"
+
+namespace ipcrc {
+namespace {
+
+// Only an ordinary request borrows, and only a block that the lender has free.
+Address borrow(Heap& heap, Request request, const std::vector<PoolSpec>& lenders) {
+  if (request.pool.id != kDefaultPool) return 0;
+  for (const PoolSpec& lender : lenders) {
+    request.pool = lender;
+    if (const Address address = heap.search(request)) return address;
+  }
+  return 0;
+}
+
+Address borrow_from_stock(Runtime& runtime, Heap& heap, const Request& request) {
+  StockAllocator* stock = runtime.platform().stock_allocator();
+  if (stock == nullptr || request.pool.id != kDefaultPool) return 0;
+  for (const PoolSpec& lender : heap.private_pools().lenders()) {
+    if (!lender.traits.foreign) continue;
+    const int device = heap.driver().index();
+    if (const Address address = stock->borrow(device, lender.id, request.bytes, request.stream)) {
+      return address;
+    }
+  }
+  return 0;
+}
+
+Address allocate_from_stock(Runtime& runtime, Heap& heap, const Request& request) {
+  StockAllocator& stock = *runtime.platform().stock_allocator();
+  if (const Address address = stock.try_allocate(request.bytes, request.stream)) return address;
+  make_room_for_stock(runtime, heap);
+  return stock.allocate(request.bytes, request.stream);
+}
+
+[[noreturn]] void fail_to_allocate(Runtime& runtime, Heap& heap, size_t bytes) {
+  heap.statistics().count(&Readings::failures);
+  runtime.journal().flush();
+  Node* node = runtime.find_node();
+  throw OutOfMemory(heap, bytes,
+                    node ? describe_limbo_of(node->owner().shared_blocks(), heap.driver()) : "");
+}
+
+}  // namespace
+
+Address allocate_slowly(Runtime& runtime, Heap& heap, const Request& request) {
+  if (request.bytes > FreeLists::kLargestSize) fail_to_allocate(runtime, heap, request.bytes);
+  if (request.pool.traits.foreign) return allocate_from_stock(runtime, heap, request);
+  // The fast path has not looked for these.
+  if (request.placement != Placement::kAnywhere) {
+    if (const Address address = heap.search(request)) return address;
+  }
+
+  reclaim_before_growing(runtime, heap);
+  if (const Address address = heap.grow(request)) return address;
+  if (const Address address = borrow(heap, request, heap.private_pools().lenders())) return address;
+
+  heap.statistics().count(&Readings::retries);
+  reclaim_before_failing(runtime, heap);
+  if (const Address address = heap.grow(request)) return address;
+  // The stock allocator gives a foreign graph's temporaries to later tensors of its stream, so a
+  // program that fits there counts on that.
+  if (const Address address = borrow(heap, request, {{kForeignGraphs, {}}})) return address;
+  if (const Address address = borrow_from_stock(runtime, heap, request)) return address;
+  fail_to_allocate(runtime, heap, request.bytes);
+}
+
+}  // namespace ipcrc

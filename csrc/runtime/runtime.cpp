@@ -1,0 +1,83 @@
+#include "runtime/runtime.h"
+
+#include "ipc/node.h"
+#include "pinned/pinned_heap.h"
+#include "window/windows.h"
+
+namespace ipcrc {
+
+Runtime::Runtime(Platform& platform, Settings settings)
+    : platform_(platform), settings_(std::move(settings)) {}
+
+Runtime::~Runtime() = default;
+
+Heap& Runtime::heap(Driver& driver) {
+  const auto make = [&] {
+    const bool host = driver.index() == Driver::kHostIndex;
+    auto made = std::make_unique<DeviceHeap>(*this, driver,
+                                             host ? ExtentPolicy::for_host() : settings_.policy);
+    if (!host) made->heap.supply().set_fraction(platform_.memory_fraction());
+    return made;
+  };
+  return heaps_.find_or(driver.index(), make).heap;
+}
+
+std::vector<Heap*> Runtime::all_heaps() const {
+  std::vector<Heap*> all;
+  for (DeviceHeap* one : heaps_.all()) all.push_back(&one->heap);
+  return all;
+}
+
+Node& Runtime::node() {
+  return node_.get_or(
+      [this] { return std::make_unique<Node>(platform_, fences_, settings_.sharing); });
+}
+
+Windows& Runtime::windows() {
+  Node& started = node();
+  return windows_.get_or([&] { return std::make_unique<Windows>(started); });
+}
+
+Workspaces& Runtime::workspaces(Workspaces::Client& client) {
+  return workspaces_.get_or([&] { return std::make_unique<Workspaces>(client); });
+}
+
+PinnedHeap& Runtime::pinned_heap(Driver& gpu, size_t idle_limit) {
+  return pinned_heap_.get_or([&] {
+    auto made = std::make_unique<PinnedHeap>(
+        gpu, captures_, pinned_journal_,
+        [this](Driver& capturing) -> PrivatePools& { return heap(capturing).private_pools(); });
+    made->set_idle_limit(idle_limit);
+    return made;
+  });
+}
+
+bool Runtime::can_send(Range bytes) const {
+  if (Heap::has_block(bytes) && !Heap::is_recycled(bytes.start)) return true;
+  Node* started = find_node();
+  return started && started->holder().has(bytes);
+}
+
+void Runtime::record_stream(Address address, Stream stream) const {
+  Heap::record_stream(address, stream);
+  if (Node* started = find_node()) started->holder().record_stream(address, stream);
+}
+
+void Runtime::stop_threads() {
+  if (PinnedHeap* pinned = find_pinned_heap()) pinned->stop_threads();
+  if (Windows* all = find_windows()) all->stop();
+  if (Node* started = find_node()) {
+    started->take_leave();
+    started->stop_serving();
+  }
+}
+
+void Runtime::entered_limbo(Slot slot) {
+  node().owner().entered_limbo(slot);
+}
+
+void Runtime::extents_released(std::span<const ExtentId> extents) {
+  if (Node* started = find_node()) started->server().withdraw(extents);
+}
+
+}  // namespace ipcrc

@@ -1,0 +1,45 @@
+#include "torch/allocator/platform.h"
+
+#include "driver/cuda_driver.h"
+#include "torch/allocator/stock_memory.h"
+#include "torch/devices.h"
+
+namespace ipcrc {
+namespace {
+
+class CudaPlatform final : public HostPlatform {
+ public:
+  Driver* find_driver(const Uuid& device) override {
+    Driver* host = HostPlatform::find_driver(device);
+    return host ? host : find_cuda_driver(device);
+  }
+  Driver& driver_at(int index) override {
+    return index == Driver::kHostIndex ? HostPlatform::driver_at(index) : cuda_driver(index);
+  }
+
+  StockAllocator* stock_allocator() override {
+    StockMemory& stock = StockMemory::get();
+    return stock.stock_if_started() ? &stock : nullptr;
+  }
+  double memory_fraction() override {
+    return cca::CUDAAllocatorConfig::per_process_memory_fraction();
+  }
+  void free_caches(Heap&, bool) override {
+    auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry();
+    for (const std::string& name : callbacks->Keys()) callbacks->Create(name)->Execute();
+  }
+};
+
+Streams::Current current_stream_in_torch(int index) {
+  const auto stream = c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(index));
+  return {stream.stream(), is_pytorchs_own(stream)};
+}
+
+}  // namespace
+
+std::unique_ptr<Platform> make_cuda_platform() {
+  set_current_stream_source(&current_stream_in_torch);
+  return std::make_unique<CudaPlatform>();
+}
+
+}  // namespace ipcrc
