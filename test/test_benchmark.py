@@ -12,7 +12,7 @@ def test_figures_are_printed_kept_and_drawn(tmp_path):
     figures, chart = tmp_path / "figures.jsonl", tmp_path / "chart.svg"
     small = "--mib=16", "--call-mib=1", "--rounds=1", "--only=flat", f"--folder={tmp_path}"
     out = run_command(
-        [sys.executable, ROOT / "tools/benchmark_kv.py", *small], BENCHMARK_FIGURES=figures
+        [sys.executable, "-m", "tools.benchmarks.kv", *small], cwd=ROOT, BENCHMARK_FIGURES=figures
     ).stdout
     kept = {figure["name"]: figure for figure in map(json.loads, figures.read_text().splitlines())}
     write = kept["s for a range write"]
@@ -38,7 +38,8 @@ def test_a_missing_package_is_named_before_anything_is_timed():
         import sys
         sys.path.insert(0, {str(ROOT / "tools")!r})
         sys.modules.update(matplotlib=None, torchvision=None)
-        import benchmark, workloads
+        import benchmark
+        from benchmarks import workloads
         assert workloads.runnable(["convolutions"]) == []
         sys.argv[1:] = "--chart", "unused.svg", "--only"
         benchmark.main()

@@ -315,8 +315,8 @@ def test_a_window_needs_a_group():
 
 def test_the_benchmark_runs_under_torchrun():
     command = [sys.executable, *torchrun(2)]
-    command += [ROOT / "tools/benchmark_windows.py", "--device=cpu", "--mib=1", "--trips=20"]
-    assert "round trip" in run_command(command).stdout
+    command += ["-m", "tools.benchmarks.windows", "--device=cpu", "--mib=1", "--trips=20"]
+    assert "round trip" in run_command(command, cwd=ROOT).stdout
 
 
 def test_the_end_of_a_window_tells_nccls_registry_whether_its_buffer_lives_on(spawn, tmp_path):

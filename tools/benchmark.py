@@ -1,6 +1,7 @@
 """Runs every benchmark that this machine can, and prints each figure beside its baseline.
 
-With a GPU that takes five to ten minutes. Each part is also a program, with options of its own.
+With a GPU that takes five to ten minutes. Each part is a module of tools/benchmarks/, which can be
+run by itself, with options of its own.
 """
 
 import argparse
@@ -13,9 +14,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-from report import FILE_VARIABLE, Figure
+from benchmarks.report import FILE_VARIABLE, Figure
 
-TOOLS = Path(__file__).resolve().parent
+ROOT = Path(__file__).resolve().parent.parent
 PARTS = "allocator", "sharing", "scale", "cublas", "pinned", "windows", "kv", "import"
 NEED_A_GPU = "allocator", "sharing", "cublas", "pinned"
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
@@ -27,8 +28,10 @@ def run(part: str, figures: Path) -> bool:
         print("This needs a GPU.")
         return True
     launcher = (*TORCHRUN, "--nproc-per-node=2") if part == "windows" else ()
-    command = [sys.executable, *launcher, str(TOOLS / f"benchmark_{part}.py")]
-    return subprocess.run(command, env={**os.environ, FILE_VARIABLE: str(figures)}).returncode == 0
+    module = "import_time" if part == "import" else part
+    command = [sys.executable, *launcher, "-m", f"tools.benchmarks.{module}"]
+    environment = {**os.environ, FILE_VARIABLE: str(figures.absolute())}
+    return subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
 
 
 def main() -> None:
@@ -47,7 +50,7 @@ def main() -> None:
         path = options.figures or Path(scratch.name)
         failed = [part for part in options.only if not run(part, path)]
         if options.chart:
-            from chart import draw
+            from benchmarks.chart import draw
 
             lines = path.read_text().splitlines()
             draw([Figure(**json.loads(line)) for line in lines], machine, options.chart)

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
 
 def run_here(name: str) -> dict[str, Any]:

@@ -17,11 +17,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from report import report
-from side_by_side import Figures, measure, started
-from workloads import WORKLOADS, module_of, runnable
 
-ROOT = Path(__file__).resolve().parent.parent
+from .report import report
+from .side_by_side import Figures, measure, started
+from .workloads import WORKLOADS, module_of, runnable
+
 STOCK = {"native": "", "expandable": "expandable_segments:True"}
 RMM = "RMM pool"
 WASTE = "reserved / allocated"
@@ -33,7 +33,7 @@ def compile_timer(folder: str) -> str:
     torch_folder, library = Path(torch.__file__).parent, f"{folder}/allocation_speed.so"
     includes = [torch_folder / "include", *_toolchain.cuda_include_folders()]
     command = [_toolchain.compiler_command(), "-O2", "-std=c++20", "-shared", "-fPIC"]
-    command += [str(ROOT / "tools/allocation_speed.cpp"), "-o", library]
+    command += [str(Path(__file__).with_name("allocation_speed.cpp")), "-o", library]
     command += [f"-isystem{include}" for include in includes]
     command += [f"-L{torch_folder}/lib", "-lc10", "-lc10_cuda"]
     subprocess.run(command, check=True)
@@ -91,7 +91,7 @@ def main() -> None:
                 report(name, ours, {allocator: others[allocator] for allocator in STOCK}, target)
                 if RMM in others:
                     report(f"{name}, beside RMM", ours, {RMM: others[RMM]})
-        # It keeps all that it has ever had.
+        # RMM's pool never gives memory back, and the workloads need it.
         if RMM in processes:
             processes[RMM].shutdown()
         for workload in workloads:

@@ -17,13 +17,11 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 from typing import Any
 
 import torch
-from report import report
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from .report import report
 
 MODEL_FIRST, MODEL_LATER = (f"ms to hand over an 8B model, {when}" for when in ("first", "later"))
 FEW, MANY = (f"us to hand over 4 KiB, {count:,} held" for count in (500, 20_000))
@@ -47,7 +45,7 @@ def start(ours: bool) -> None:
 
 
 def timed(action: Callable[[], Any]) -> tuple[float, Any]:
-    # Or a full collection, owed to earlier steps, would land in whichever is timed next.
+    # Otherwise the garbage of earlier steps could set off a full collection during this one.
     gc.collect()
     torch.cuda.synchronize()
     began = time.perf_counter()
@@ -123,7 +121,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     if not torch.cuda.is_available():
-        raise SystemExit("This needs a GPU. Without one, run tools/benchmark_scale.py.")
+        raise SystemExit("This needs a GPU. Without one, run python -m tools.benchmarks.scale.")
 
     rows: dict[tuple[str, str], list[list[float]]] = collections.defaultdict(list)
     with contextlib.ExitStack() as stack:

@@ -1,6 +1,6 @@
 """Times a window's put beside a plain copy, and its round trip beside the group's send and recv.
 
-    torchrun --nproc-per-node=2 tools/benchmark_windows.py
+    torchrun --nproc-per-node=2 -m tools.benchmarks.windows
 
 With one GPU both ranks share it, and NCCL then goes through sockets.
 """
@@ -8,17 +8,15 @@ With one GPU both ranks share it, and NCCL then goes through sockets.
 import argparse
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from report import report
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch_ipcrc as ipcrc
+
+from .report import report
 
 
 def compare(title: str, target: float, repeats: int, **actions: Callable[[], object]) -> None:
@@ -35,7 +33,7 @@ def compare(title: str, target: float, repeats: int, **actions: Callable[[], obj
                 action()
             finish()
             times[name].append((time.perf_counter() - began) / repeats * 1e6)
-            # Through the store, since a rank that waited on the GPU would take turns on it.
+            # A barrier on the host: a rank that waited on the GPU would take time from the other.
             with ipcrc.Window() as barrier:
                 barrier.tensor_register(torch.zeros(0))
     (baseline, theirs), (_, ours) = ((name, statistics.median(t)) for name, t in times.items())

@@ -10,31 +10,29 @@ import pickle
 import resource
 import select
 import statistics
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 from typing import Any
 
 import torch
-from process_memory import resident
-from report import report
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch_ipcrc as ipcrc
+
+from .process_memory import resident
+from .report import report
 
 BATCH = 2000
 # In a receiver: what it keeps, and what it has just opened.
 kept: list[Any] = []
 opened: list[Any] = []
-# In an owner.
+# In an owner: the process that it sends to.
 receivers: list[ProcessPoolExecutor] = []
 
 
 def start() -> None:
-    # A collection takes time in proportion to all objects, whoever's they are.
+    # A collection takes time in proportion to all objects, which would hide our own cost.
     gc.disable()
 
 

@@ -8,18 +8,15 @@ import collections
 import contextlib
 import os
 import statistics
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 
 import torch
 
 Figures = dict[str, float]
 Processes = dict[str, ProcessPoolExecutor]
 OURS = "ipcrc"
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 
 def _start(allocator: str) -> None:

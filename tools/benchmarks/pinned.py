@@ -3,9 +3,10 @@
 import time
 
 import torch
-from process_memory import resident
-from report import report
-from side_by_side import Figures, measure, started
+
+from .process_memory import resident
+from .report import report
+from .side_by_side import Figures, measure, started
 
 MIB, GIB = 2**20, 2**30
 TUNED = (

@@ -83,7 +83,7 @@ WORKLOADS: dict[str, Callable[[], float]] = {
 
 
 def module_of(workload: str) -> str:
-    """The one that has its model."""
+    """The module that defines the workload's model."""
     if workload == "convolutions":
         return "torchvision.models"
     return "transformers.models.llama.modeling_llama"

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from report import report
+from .report import report
 
 TIMED_IMPORT = """
 import time
@@ -33,7 +33,7 @@ def time_imports(cache: str) -> list[float]:
         "TORCH_IPCRC_ENABLE": "0",
     }
     output = subprocess.check_output(
-        [sys.executable, "-c", TIMED_IMPORT], env=environment, cwd=Path(__file__).parent.parent
+        [sys.executable, "-c", TIMED_IMPORT], env=environment, cwd=Path(__file__).parents[2]
     )
     return [float(seconds) for seconds in output.split()]
 

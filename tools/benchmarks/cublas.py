@@ -6,8 +6,9 @@ import time
 from functools import partial
 
 import torch
-from report import report
-from side_by_side import Figures, measure, started
+
+from .report import report
+from .side_by_side import Figures, measure, started
 
 MIB = 2**20
 
@@ -41,7 +42,7 @@ def memory_of_threads(rounds: int) -> Figures:
 
 
 def time_of_a_product(stream_count: int) -> Figures:
-    # Cores differ by more than the allocators do.
+    # Every process uses the same core, since cores differ by more than the allocators do.
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     x = torch.randn(64, 64, device="cuda")
     streams = [torch.cuda.Stream() for _ in range(stream_count)]

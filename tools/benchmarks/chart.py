@@ -5,9 +5,10 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure as Canvas
-from report import Figure
 
-# By the name of a figure.
+from .report import Figure
+
+# The label of each figure that the chart shows, by the figure's name.
 HEADLINES = {
     "ns to allocate and free, 1 thread(s)": "Allocate and free, one thread",
     "ns to allocate and free, 8 thread(s)": "Allocate and free, eight threads",

@@ -10,22 +10,20 @@ import contextlib
 import os
 import shutil
 import statistics
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 
 import torch
-from process_memory import anonymous
-from report import report
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from torch_ipcrc.kv import KVTensor
 from torch_ipcrc.kv._staging import bytes_of
+
+from .process_memory import anonymous
+from .report import report
 
 WIDTH, ROW_BYTES = 128, 512
 ROWS_PER_MIB = 2**20 // ROW_BYTES
@@ -81,7 +79,7 @@ def new_table(kind: type[Table], folder: str, rows: int) -> Iterator[Table]:
     try:
         yield table
     finally:
-        # In this order, so that closing has nothing to flush.
+        # The files are deleted first, so that closing has nothing to flush.
         shutil.rmtree(path)
         table.close()
 

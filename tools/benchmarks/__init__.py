@@ -1,0 +1,8 @@
+"""One benchmark to a module, and their helpers. `tools/benchmark.py` runs them all.
+
+To run one with options of its own, from the top of the checkout:
+
+    python -m tools.benchmarks.kv --help
+
+Each measures the checkout's torch_ipcrc, which that command puts first on the path.
+"""
