@@ -25,6 +25,10 @@ target_include_directories(ipcrc_core PUBLIC csrc)
 target_compile_definitions(ipcrc_core PUBLIC IPCRC_CHECKED IPCRC_STEPS)
 target_link_libraries(ipcrc_core PUBLIC Threads::Threads)
 set_target_properties(ipcrc_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+if(IPCRC_SANITIZE)
+  # One unit instruments each template once. So no two of these files may define the same name.
+  set_target_properties(ipcrc_core PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+endif()
 
 add_library(test_driver STATIC test/core/test_driver.cpp)
 target_include_directories(test_driver PUBLIC test/core)
@@ -35,17 +39,37 @@ target_link_libraries(replay PRIVATE test_driver)
 
 # The tests need doctest's header (Debian: doctest-dev).
 file(GLOB test_sources CONFIGURE_DEPENDS test/core/*_test.cpp)
-add_executable(core_tests test/core/main.cpp ${test_sources})
+add_executable(core_tests test/core/main.cpp)
 target_link_libraries(core_tests PRIVATE test_driver)
-# Parsing these is most of the time that a test file takes.
-target_precompile_headers(core_tests PRIVATE <doctest/doctest.h> <thread> test/core/test_driver.h
-                          csrc/ipc/node.h csrc/ipc/owner/owner.h)
-set_source_files_properties(test/core/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+target_compile_definitions(core_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+if(IPCRC_SANITIZE)
+  # Instrumenting the same templates for each file is most of this build, so the files are compiled
+  # as one. Each gets a namespace, so that their names can't clash. Their headers must come first,
+  # outside those namespaces.
+  foreach(source ${test_sources})
+    get_filename_component(name ${source} NAME_WE)
+    file(STRINGS ${source} includes REGEX "^#include")
+    list(JOIN includes "\n" includes)
+    string(APPEND headers "${includes}\n")
+    string(APPEND bodies "namespace ${name} {\n#include \"${source}\"\n}\n")
+  endforeach()
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${test_sources})
+  file(GENERATE OUTPUT all_tests.cpp CONTENT "${headers}${bodies}")
+  target_sources(core_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/all_tests.cpp)
+  # GCC takes a class in an included file for one that several units may share.
+  target_compile_options(core_tests PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+else()
+  # File by file, so that an edit compiles quickly.
+  target_sources(core_tests PRIVATE ${test_sources})
+  target_precompile_headers(core_tests PRIVATE <doctest/doctest.h> <thread> test/core/test_driver.h)
+  set_source_files_properties(test/core/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+endif()
 
 # A program of its own, since it forks, and so may have no other thread.
 add_executable(protocol_tests test/protocol/puppet.cpp test/protocol/steps_test.cpp
                test/protocol/checks_test.cpp)
 target_link_libraries(protocol_tests PRIVATE test_driver)
+target_compile_definitions(protocol_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 
 # These need clang, and IPCRC_SANITIZE to include fuzzer-no-link: see tools/fuzz/run.
 foreach(target message ticket server)
