@@ -11,6 +11,11 @@ from standin.build import library
 
 import torch_ipcrc as ipcrc
 
+# No test depends on how fast Inductor's CPU kernels are. This spares each process that compiles the
+# probes for vector instructions, and the pool of compilers.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
 if standin.ACTIVE:
     # A failure's report prints tensors. PyTorch does that with kernels, and may hang on their junk.
     describe = torch.Tensor.__repr__
@@ -31,6 +36,8 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     """Only a new process can preload a library, so this starts pytest again. Its children inherit it."""
+    # By default, a failure on a thread that a test has started is only a warning.
+    config.addinivalue_line("filterwarnings", "error::pytest.PytestUnhandledThreadExceptionWarning")
     when = config.getoption("standin")
     if standin.ACTIVE or not torch.version.cuda or when == "never":
         return
@@ -64,6 +71,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=f"the stand-in CUDA lacks {lack.args[0]}"))
 
 
+def pytest_collection_finish():
+    # Tests often collect garbage, and need not walk the objects of the imported modules each time.
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     """Both back ends: the same test runs through the same heap, ledger and sockets on each."""
@@ -93,7 +106,7 @@ def run(request, spawn):
 
 @pytest.fixture(autouse=True)
 def nothing_stays_shared(request):
-    """So each test starts with no holders, and shows that all that it shared has come back."""
+    """Checks that every block that a test shared comes back, so the next starts with none."""
     if ipcrc.holders():
         gc.collect()
     failures = request.session.testsfailed

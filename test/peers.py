@@ -9,6 +9,7 @@ import time
 import traceback
 from pathlib import Path
 
+import interpreters
 import standin
 import torch
 import torch.multiprocessing
@@ -18,6 +19,7 @@ import torch_ipcrc as ipcrc
 
 MIB = 2**20
 PATIENCE_S = 90
+COMMAND_PATIENCE_S = 600
 ROOT = Path(__file__).resolve().parent.parent
 
 # OpenMP hangs in a forked child once its parent has used it.
@@ -29,7 +31,7 @@ context.set_forkserver_preload(["torch", "torch_ipcrc", *{"pytest"} & sys.module
 
 
 def filled(value, device, nbytes=4 * MIB):
-    """Placed as any CUDA tensor is, if it can be: ipcrc.empty() would never span extents."""
+    """Uses torch.empty where that is our allocator, since ipcrc.empty() never spans extents."""
     ours = torch.device(device).type == "cuda" and ipcrc.is_installed()
     empty = torch.empty if ours else ipcrc.empty
     return empty(nbytes // 4, dtype=torch.int32, device=device).fill_(value)
@@ -114,7 +116,7 @@ class Peer:
         try:
             raise result
         finally:
-            # Or the traceback would keep the test's tensors alive through a cycle.
+            # Otherwise the traceback would keep the test's tensors alive through a cycle.
             del result
 
     def stop(self):
@@ -147,11 +149,13 @@ def python_command(source):
 
 def python_environment(**changes):
     paths = os.pathsep.join([str(ROOT), str(ROOT / "test"), *sys.path])
-    return {**os.environ, "PYTHONPATH": paths, **{k: str(v) for k, v in changes.items()}}
+    # Idle OpenMP threads spin, and would take the cores from other tests.
+    usual = {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+    return {**os.environ, **usual, **{name: str(value) for name, value in changes.items()}}
 
 
 def torchrun(ranks):
-    """Python's arguments for it. It stays on the loopback."""
+    """The arguments that make Python run torchrun, on the loopback interface only."""
     rendezvous = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
 
@@ -159,12 +163,21 @@ def torchrun(ranks):
 def run_command(command, check=True, cwd=None, **environment):
     changed = python_environment(**environment)
     done = subprocess.run(
-        command, cwd=cwd, env=changed, capture_output=True, text=True, timeout=600
+        command, cwd=cwd, env=changed, capture_output=True, text=True, timeout=COMMAND_PATIENCE_S
     )
     assert not check or done.returncode == 0, done.stderr
     return done
 
 
 def run_python(source, check=True, **environment):
-    """Runs source text in a new interpreter, for what happens once in a process."""
-    return run_command(python_command(source), check, **environment)
+    """Runs source text as a program, for what happens once in a process: import, settings, exit.
+
+    The interpreter is forked if the text and the variables leave `import torch` as it always is.
+    """
+    command = python_command(source)
+    only_settings = all(map(interpreters.READ_LATER.fullmatch, environment))
+    if not (only_settings and interpreters.begins_with_torch(command[-1])):
+        return run_command(command, check, **environment)
+    done = interpreters.run_in_fork(command, python_environment(**environment), COMMAND_PATIENCE_S)
+    assert not check or done.returncode == 0, done.stderr
+    return done

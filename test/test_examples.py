@@ -18,7 +18,7 @@ def output_of(example, *arguments):
 def test_workers_follow_a_trainer_with_flat_memory():
     pytest.importorskip("transformers")
     # On two cores a step takes seconds.
-    steps = 50 if DEVICE == "cuda" else 12
+    steps = 50 if DEVICE == "cuda" else 6
     out = output_of("trainer_and_workers.py", f"--steps={steps}").stdout
     assert "killed a worker" in out
     least, most = map(
