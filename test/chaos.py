@@ -24,15 +24,16 @@ import torch_ipcrc as ipcrc
 
 SEATS = 8
 MOST_HELD = 24
-# A block's number is its owner's life in the high bits, and a count in the low ones.
+# Each process that ever starts is numbered: that is its life. A block's number has its owner's life
+# in the high bits, and a count in the low ones.
 COUNT_BITS = 32
 MOST_LIVES = 4096
 CHECKS_IN_A_BATCH = 256
-# What the supervisor asks of all, in this order.
+# The phases that the supervisor takes every worker through, in this order.
 RUN, STOP_SENDING, DROP_ALL, SETTLE = range(4)
 
 
-class Board:
+class Progress:
     """Plain shared numbers, each with one writer: a lock could die with its process."""
 
     def __init__(self):
@@ -45,8 +46,8 @@ class Board:
 
 
 class Worker:
-    def __init__(self, life, seed, device, board, inbox, outboxes):
-        self.life, self.device, self.board = life, device, board
+    def __init__(self, life, seed, device, progress, inbox, outboxes):
+        self.life, self.device, self.progress = life, device, progress
         self.inbox, self.outboxes = inbox, outboxes
         self.random = random.Random(f"{seed} {life}")
         self.held, self.spent = [], collections.deque(maxlen=16)
@@ -97,7 +98,7 @@ class Worker:
             assert not has_read, "a block was freed under an unopened message"
             self.tally["stale"] += 1
         except ipcrc.PeerGoneError:
-            assert self.board.killed[number >> COUNT_BITS], "a living owner was taken for dead"
+            assert self.progress.killed[number >> COUNT_BITS], "a living owner was taken for dead"
             self.tally["owner gone"] += 1
         else:
             self.tally["opens"] += 1
@@ -121,13 +122,13 @@ class Worker:
 
     def judge(self):
         finish(self.device)
-        self.board.written[self.life] = self.made
+        self.progress.written[self.life] = self.made
         wrongs = torch.stack(self.verdicts).tolist() if self.verdicts else []
         for wrong, number in zip(wrongs, self.checked, strict=True):
             life, count = divmod(number, 1 << COUNT_BITS)
             # A GPU owner that is killed may never have run the kernel that fills a block.
             unwritten = (
-                self.streams and self.board.killed[life] and count > self.board.written[life]
+                self.streams and self.progress.killed[life] and count > self.progress.written[life]
             )
             assert unwritten or not wrong, f"block {number:#x} has a wrong byte"
             self.tally["unwritten"] += wrong
@@ -147,16 +148,16 @@ class Worker:
             ipcrc.empty_cache()
         elif not self.receive():
             return
-        self.board.operations[self.life] += 1
+        self.progress.operations[self.life] += 1
         if len(self.checked) >= CHECKS_IN_A_BATCH:
             self.judge()
 
     def await_phase_after(self, phase):
-        self.board.reached[self.life] = phase
-        eventually(lambda: self.board.phase.value > phase, PATIENCE_S)
+        self.progress.reached[self.life] = phase
+        eventually(lambda: self.progress.phase.value > phase, PATIENCE_S)
 
     def run(self, results):
-        while self.board.phase.value == RUN:
+        while self.progress.phase.value == RUN:
             self.step()
         self.await_phase_after(STOP_SENDING)
         while self.receive():
@@ -165,7 +166,7 @@ class Worker:
             self.drop()
         self.judge()
         self.await_phase_after(DROP_ALL)
-        # Only messages that died in a killed process's hands can be left.
+        # The only messages that can be left are those that a killed process had not yet passed on.
         eventually(lambda: all(block.unopened and not block.pids for block in ipcrc.holders()))
         self.tally["lost messages"] = sum(block.unopened for block in ipcrc.holders())
         ipcrc.revoke_unopened()
@@ -185,7 +186,7 @@ def work(results, *arguments):
 
 class Supervisor:
     def __init__(self, seed, device):
-        self.seed, self.device, self.board = seed, device, Board()
+        self.seed, self.device, self.progress = seed, device, Progress()
         self.random = random.Random(seed)
         # Datagrams, which no kill can leave half written. A seat's inbox outlives its process.
         pairs = [socket.socketpair(type=socket.SOCK_DGRAM) for _ in range(SEATS)]
@@ -197,7 +198,7 @@ class Supervisor:
         self.lives += 1
         ours, theirs = context.Pipe()
         sockets = self.inboxes[seat], self.outboxes
-        arguments = theirs, self.lives, self.seed, self.device, self.board, *sockets
+        arguments = theirs, self.lives, self.seed, self.device, self.progress, *sockets
         process = context.Process(target=work, args=arguments, daemon=True)
         process.start()
         return self.lives, process, ours
@@ -210,8 +211,8 @@ class Supervisor:
         eventually(ready, PATIENCE_S)
 
     def disturb(self, kill):
-        # One that has done nothing yet would be no loss.
-        working = [seat for seat in range(SEATS) if self.board.operations[self.seats[seat][0]]]
+        # Killing a process that has done nothing yet would test nothing.
+        working = [seat for seat in range(SEATS) if self.progress.operations[self.seats[seat][0]]]
         if not working:
             return
         seat = self.random.choice(working)
@@ -222,26 +223,26 @@ class Supervisor:
             self.tally["stops"] += 1
         if not kill:
             return os.kill(process.pid, signal.SIGCONT)
-        self.board.killed[life] = True
+        self.progress.killed[life] = True
         process.kill()
         process.join()
         self.tally["kills"] += 1
         self.seats[seat] = self.start(seat)
 
     def run(self, operations, kills):
-        self.wait_for(lambda: all(self.board.operations[life] for life, *_ in self.seats))
-        first = sum(self.board.operations)
+        self.wait_for(lambda: all(self.progress.operations[life] for life, *_ in self.seats))
+        first = sum(self.progress.operations)
         for turn in range(1, 3 * kills + 1):
-            # Counted from the last one, so that even slow restarts leave work between the kills.
-            due = max(first + operations * turn / (3 * kills), sum(self.board.operations) + 50)
-            self.wait_for(lambda due=due: sum(self.board.operations) >= due)
+            # Counted from the last kill, so that even slow restarts leave work between the kills.
+            due = max(first + operations * turn / (3 * kills), sum(self.progress.operations) + 50)
+            self.wait_for(lambda due=due: sum(self.progress.operations) >= due)
             self.disturb(kill=turn % 3 == 0)
         for phase in STOP_SENDING, DROP_ALL, SETTLE:
-            self.board.phase.value = phase
-            self.wait_for(lambda p=phase: all(self.board.reached[s[0]] == p for s in self.seats))
+            self.progress.phase.value = phase
+            self.wait_for(lambda p=phase: all(self.progress.reached[s[0]] == p for s in self.seats))
         for _, _, results in self.seats:
             self.tally.update(results.recv())
-        self.tally["operations"] = sum(self.board.operations)
+        self.tally["operations"] = sum(self.progress.operations)
         # A process has one message in hand at a time.
         assert self.tally["lost messages"] <= self.tally["kills"]
         return self.tally

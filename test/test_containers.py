@@ -19,10 +19,7 @@ pytestmark = pytest.mark.skipif(
 EVALUATE = """
     from peers import *
     for line in sys.stdin:
-        try:
-            print(repr(eval(line)), flush=True)
-        except ipcrc.IpcError as error:
-            print(repr(repr(error)), flush=True)
+        print(repr(eval(line)), flush=True)
     """
 
 
@@ -43,7 +40,9 @@ class Container:
 
     def get(self, expression):
         print(expression, file=self.process.stdin, flush=True)
-        return eval(self.process.stdout.readline())
+        answer = self.process.stdout.readline()
+        assert answer, "the container failed, and its error is on stderr"
+        return eval(answer)
 
     def kill(self):
         if self.process.poll() is None:
@@ -53,7 +52,7 @@ class Container:
 
 @pytest.fixture
 def folder():
-    """With a short path, as `tmp_path` has not."""
+    """Its path fits in a socket's address, which that of `tmp_path` may not."""
     with tempfile.TemporaryDirectory() as path:
         yield Path(path)
 

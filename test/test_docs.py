@@ -35,7 +35,7 @@ def test_the_docs_list_exactly_the_settings():
 
 def test_the_docs_name_every_public_call():
     page = (ROOT / "docs/api.md").read_text()
-    assert [name for name in ipcrc.__all__ if f"`{name}" not in page] == []
+    assert [name for name in ipcrc.__all__ if not re.search(rf"`{name}\b", page)] == []
 
 
 def test_every_link_leads_somewhere():

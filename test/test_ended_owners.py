@@ -2,8 +2,8 @@
 
 import os
 import signal
-import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 from peers import eventually
@@ -81,6 +81,14 @@ def test_no_descriptor_watches_an_owner_that_has_ended(spawn):
             kept.append(ipcrc.receive(os.read(ticket, 9999)))
             os.wait()
         """)
-    listing = ["ls", "-l", f"/proc/{holder.pid}/fd"]
-    eventually(lambda: b"pidfd" not in subprocess.run(listing, capture_output=True).stdout)
-    assert holder.get("all(holds(tensor, 7) for tensor in kept)")
+
+    def watches_a_process():
+        return any(
+            "pidfd" in os.path.realpath(fd) for fd in Path(f"/proc/{holder.pid}/fd").iterdir()
+        )
+
+    eventually(lambda: not watches_a_process())
+    assert holder.get("[holds(tensor, 7) for tensor in kept]") == [True] * 5
+    # An owner that still runs is watched, so the check above can tell the two apart.
+    holder.run("live = ipcrc.receive(k)", k=spawn().get("ipcrc.share(filled(7, 'cpu', 512))"))
+    eventually(watches_a_process)

@@ -16,9 +16,9 @@ def seconds_until_interrupted(call):
     began = time.monotonic()
     try:
         call()
-        time.sleep(5)
     except KeyboardInterrupt:
         return time.monotonic() - began
+    raise AssertionError("the call returned before the interrupt")
 """
 # Far below the limit of any of these waits.
 SOON_S = 10

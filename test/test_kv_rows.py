@@ -216,16 +216,18 @@ def test_a_long_write_reports_its_progress(tmp_path, monkeypatch, capsys):
 
 def test_a_large_range_streams_in_bounded_memory_without_numpy(tmp_path):
     run_python(f"""
-        import os, resource, shutil, sys
+        import os, re, shutil, sys
         sys.modules["numpy"] = None
         import torch
         from torch_ipcrc.kv import KVTensor
         assert not {{"lmdb", "torch.distributed.checkpoint"}} & set(sys.modules)
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
         table = KVTensor({str(tmp_path)!r}, (2**19, 128), shards=4)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        # ru_maxrss would start at the peak of the process that started this one.
+        peak_kib = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+        before = peak_kib()
         table.set_range(0, 0, 2**19, torch.ones(1, 128).expand(2**19, 128))
-        grown_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+        grown_kib = peak_kib() - before
         assert grown_kib < table.numel() * 4 / 1024 / 3, grown_kib
         assert table.get_weights_by_ids([0, 2**19 - 1]).all()
         shutil.rmtree(table.path)

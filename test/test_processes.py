@@ -71,7 +71,7 @@ def test_a_holder_that_execs_gives_its_blocks_back(spawn):
     eventually(lambda: ipcrc.holders() == [])
 
 
-def test_an_exit_with_everything_alive_is_clean_and_lingers_no_longer_than_told(device):
+def test_an_exit_with_everything_alive_is_clean_and_lingers_for_an_unopened_message(device):
     done = run_python(
         f"""
         from peers import *

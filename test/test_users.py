@@ -1,4 +1,4 @@
-"""Who is served, where the kernel's word on a socket's peer is ambiguous or false."""
+"""Who is served, where the credentials of a socket's peer are ambiguous or wrong."""
 
 import os
 import subprocess
