@@ -78,7 +78,7 @@ class GraphModel : public HeapFixture {
 
   Range allocate(PoolId pool, StreamHandle stream) {
     const size_t size = kBlockAlignment * (1 + pick(size_t{1} << pick(15)));
-    const Range range{allocate(size, stream), size};
+    const Range range{HeapFixture::allocate(size, stream), size};
     bool clash = false;
     for (const auto& [address, other] : live_) clash |= overlap(range, {address, other.size});
     for (const auto& [id, other] : pools_) {

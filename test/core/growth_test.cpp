@@ -124,7 +124,7 @@ TEST_CASE_FIXTURE(HeapFixture, "a huge block has few extents, and one too large 
   allocate(40 * kGiB, kMain);
   CHECK(current(Gauge::kExtents) == 32);
   // As if another process had the rest.
-  const OwnedHandle theirs(driver, driver.create(20 * kGiB).value());
+  const auto theirs = memory.create(20 * kGiB);
   driver.fail(TestDriver::Call::kMap);
   CHECK_THROWS_AS(allocate(5 * kGiB, kMain), OutOfMemory);
 }

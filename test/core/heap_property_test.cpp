@@ -121,7 +121,7 @@ class HeapModel : public HeapFixture {
     const auto requested = static_cast<size_t>(std::exp2(static_cast<double>(pick(2500)) / 100));
     const StreamHandle stream = any_stream();
     tolerating_failure([&] {
-      const Address address = allocate(requested, stream);
+      const Address address = HeapFixture::allocate(requested, stream);
       // The heap may have waited for the device, and freed what that let go.
       forget_finished();
       const Expected block{round_up(requested, kBlockAlignment), requested, stream, random_()};

@@ -61,10 +61,6 @@ class Process final : private Platform {
   }
   Driver& driver_at(int index) override { return index == 0 ? gpu : other_gpu; }
 };
-}
-void free_caches(Heap&, bool) override {}
-}
-;
 
 inline uint64_t& word_in(const std::unique_ptr<HoldRef>& lease) {
   return word_at(lease->bytes().start);

@@ -110,7 +110,7 @@ TEST_CASE_FIXTURE(Three,
   const auto add = [&](const Message& message) {
     const auto extent = Heap::export_extents(message.block.range).at(0);
     return imports.add(third.gpu, message.block.arena, {extent->id(), extent->range()},
-                       extent->export_file());
+                       extent->backing()->export_file());
   };
   add(before);
   CHECK(Imports::covers(imports.cached(before.block.range), before.block));

@@ -31,7 +31,7 @@ TEST_CASE_FIXTURE(HeapFixture, "threads allocate, free each other's blocks and e
       Held& held = shelf[random() % shelf.size()];
       std::unique_lock lock(held.mutex);
       if (held.address != 0) {
-        wrong += word_at(held.address) != held.pattern || !Heap::free(held.address);
+        wrong += word_at(held.address) != held.pattern || Heap::free(held.address).size == 0;
       }
       held.address = allocate(8 + random() % (size_t{1} << random() % 23), own);
       word_at(held.address) = held.pattern = random();
