@@ -9,6 +9,8 @@ import concurrent.futures, contextlib, ctypes, gc, threading, pytest
 from libcuda import call, output_of
 from torch_ipcrc.cublas import workspaces
 
+# Torch 2.15 and later keep workspaces between operations only if they are told to.
+os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = globals().get("cached", "0")
 stream = torch.cuda.Stream()
 a, b = torch.ones(64, 65536, device="cuda"), torch.ones(65536, 64, device="cuda")
 product = torch.zeros(64, 64, device="cuda")
@@ -64,6 +66,7 @@ def test_a_graph_that_leaves_its_pool_to_multiply_keeps_its_workspace(run, into)
         assert product_is_right()
         """,
         into=into,
+        cached="1",
     )
 
 
@@ -83,14 +86,20 @@ def test_a_stream_that_multiplies_and_then_joins_a_capture_brings_no_workspace_a
         torch.cuda.empty_cache()
         graph.replay()
         assert product_is_right()
-        """
+        """,
+        cached="1",
     )
 
 
 @pytest.mark.parametrize(
-    "multiply", ["torch.mm(a, b, out=product)", "torch.addmm(bias, a, b, out=product)"]
+    ("multiply", "cached"),
+    [
+        ("torch.mm(a, b, out=product)", "0"),
+        ("torch.mm(a, b, out=product)", "1"),
+        ("torch.addmm(bias, a, b, out=product)", "1"),
+    ],
 )
-def test_a_foreign_graph_that_allocates_nothing_keeps_its_workspace(run, multiply):
+def test_a_foreign_graph_that_allocates_nothing_keeps_its_workspace(run, multiply, cached):
     run(
         """
         bias = torch.zeros(64, device="cuda")
@@ -111,6 +120,7 @@ def test_a_foreign_graph_that_allocates_nothing_keeps_its_workspace(run, multipl
         eventually(lambda: reserved_after_emptying() <= before)
         """,
         multiply=multiply,
+        cached=cached,
     )
 
 

@@ -5,12 +5,13 @@ import textwrap
 import pytest
 from peers import run_python
 
-import torch_ipcrc as ipcrc
-
 PREAMBLE = """
 import concurrent.futures, gc, threading, pytest
 from peers import *
 from torch_ipcrc.cublas import clear, workspaces
+
+# Without this, torch 2.15 and later keep no workspace between operations.
+os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
 
 def operands():
     '''Their product is split along the long side, and summed through the workspace.'''
@@ -34,9 +35,31 @@ start = torch.cuda.memory_allocated()
 """
 
 
-def test_a_clear_leaves_none_outside_graphs_with_or_without_a_gpu():
-    ipcrc.cublas.clear()
-    assert [w for w in ipcrc.cublas.workspaces() if w.graph is None] == []
+def test_the_calls_work_with_any_build_of_torch_and_do_not_start_cuda(spawn):
+    spawn().run(
+        """
+        ipcrc.cublas.clear()
+        assert ipcrc.cublas.workspaces() == [] and not torch.cuda.is_initialized()
+        """
+    )
+
+
+@pytest.mark.cuda
+def test_a_clear_frees_those_outside_graphs_and_no_others(run):
+    run(
+        """
+        graph = torch.cuda.CUDAGraph()
+        a @ b
+        with torch.cuda.graph(graph):
+            a @ b
+        a @ b
+        assert {w.graph for w in workspaces()} == {None, graph.pool()}
+        allocated = torch.cuda.memory_allocated()
+        clear()
+        [kept] = workspaces()
+        assert kept.graph == graph.pool() and torch.cuda.memory_allocated() == allocated - kept.nbytes
+        """
+    )
 
 
 @pytest.mark.cuda

@@ -165,6 +165,7 @@ def test_a_capture_on_one_device_leaves_the_other_alone(run):
 def test_each_device_has_its_own_workspace(run):
     run(
         """
+        os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
         for a in [torch.ones(64, 64, device=d) for d in (0, 1)]:
             a @ a
         assert sorted(w.device.index for w in ipcrc.cublas.workspaces()) == [0, 1]

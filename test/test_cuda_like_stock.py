@@ -124,9 +124,11 @@ def test_a_raw_block_is_not_counted_while_caching_is_off(run):
 def test_a_kept_cublas_handle_works_after_its_workspace_is_given_up(run):
     run(
         """
+        os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
         a, b = torch.ones(64, 65536, device="cuda"), torch.ones(65536, 64, device="cuda")
         product = torch.zeros(64, 64, device="cuda")
         handle, pointer = ctypes.c_void_p(torch.cuda.current_blas_handle()), ctypes.c_void_p
+        assert len(ipcrc.cublas.workspaces()) == 1
         torch.cuda.empty_cache()
         assert ipcrc.cublas.workspaces() == []
         one, zero = (ctypes.byref(ctypes.c_float(value)) for value in (1, 0))

@@ -137,7 +137,8 @@ def test_a_pools_tensor_can_be_sent(peer, spawn):
 
 def test_idle_workspaces_go_before_a_pools_own_allocator_fails(spawn):
     spawn().run(
-        POOLS
+        'os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"'
+        + POOLS
         + """
 x, real_malloc = torch.ones(64, 64, device="cuda"), own_malloc
 with torch.cuda.stream(torch.cuda.Stream()):

@@ -96,17 +96,16 @@ def test_a_slow_copy_holds_up_its_own_block_and_no_other(run, view):
         """
         start, slow, block = count("reserved"), torch.cuda.Stream(), pin(7)
         source = eval(view)
+        other, let_go = torch.empty_like(target), hold(slow)
         with torch.cuda.stream(slow):
-            busy(1)
             target[: len(source)].copy_(source, non_blocking=True)
         del block, source
-        other = torch.empty_like(target)
         for _ in range(20):
             other.copy_(pin(-1), non_blocking=True)
             torch.cuda.current_stream().synchronize()
-        eventually(lambda: count("pending") <= 4 * MIB)
-        assert count("pending") == 4 * MIB or slow.query()
-        assert count("reserved") == start + 8 * MIB
+        eventually(lambda: count("pending") == 4 * MIB)
+        assert count("reserved") == start + 8 * MIB and not slow.query()
+        let_go()
         eventually(lambda: count("pending") == 0)
         assert slow.query() and holds(target[:-1], 7)
         """,

@@ -63,7 +63,7 @@ def test_a_ticket_of_thousands_of_tensors_opens_while_its_sender_stands_still(sp
 
 
 @pytest.mark.parametrize("sends", [600, 3000])
-def test_a_mark_far_behind_others_arrives_with_no_help_from_its_senders_threads(spawn, sends):
+def test_a_fence_far_behind_others_arrives_with_no_help_from_its_senders_threads(spawn, sends):
     owner, holder = spawn(), spawn()
     owner.run("tensor = filled(0, 'cuda'); torch.cuda.synchronize(); let_go = hold()")
     holder.run(PREAMBLE)

@@ -9,6 +9,8 @@ import concurrent.futures, ctypes, threading
 from ctypes import byref, c_int, c_uint64
 from libcuda import Error, call, output_of, result_of
 
+# Without this, torch 2.15 and later keep no workspace between operations.
+os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 tensor, stream, side = filled(1, "cuda", 512), torch.cuda.Stream(), torch.cuda.Stream()
 context = output_of("cuCtxGetCurrent")

@@ -12,6 +12,8 @@ import concurrent.futures, gc, pytest
 from libcuda import call, output_of
 from torch_ipcrc.cublas import clear, workspaces
 
+# Without this, torch 2.15 and later keep no workspace between operations.
+os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
 a, out = torch.ones(64, 64, device="cuda"), torch.ones(64, 64, device="cuda")
 stream, start = torch.cuda.Stream(), torch.cuda.memory_allocated()
 

@@ -13,6 +13,7 @@ std::vector<SegmentView> snapshot(Heap& heap, PoolId only) {
       if (!block.usable()) return;
       if (block.before == nullptr || !block.before->usable()) {
         segments.push_back({{block.address, 0},
+                            PoolArena::containing(block.address)->range(),
                             pool.parent().stream().handle,
                             pool.id(),
                             pool.size_class(),

@@ -17,6 +17,7 @@ struct SegmentView {
   };
 
   Range range;
+  Range arena;
   StreamHandle stream;
   PoolId pool;
   SizeClass size_class;

@@ -46,11 +46,11 @@ CUresult cuMemGetAllocationGranularity(size_t* size, const CUmemAllocationProp*,
   return call([&] { *size = kPage; });
 }
 
-CUresult cuMemAddressReserve(CUdeviceptr* start, size_t size, size_t alignment, CUdeviceptr,
+CUresult cuMemAddressReserve(CUdeviceptr* start, size_t size, size_t alignment, CUdeviceptr wanted,
                              unsigned long long) {
   return call([&] {
     require(size > 0 && size % kPage == 0 && (alignment & (alignment - 1)) == 0);
-    *start = reserve_addresses(size, std::max(alignment, kPage));
+    *start = reserve_addresses(size, std::max(alignment, kPage), wanted);
   });
 }
 

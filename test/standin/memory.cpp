@@ -70,14 +70,14 @@ bool is_device_address(CUdeviceptr address) {
   return address - first_address() < kAddressBytes;
 }
 
-// The lowest that fit, so freed addresses come back, as the driver's do.
-CUdeviceptr reserve_addresses(size_t size, size_t alignment) {
+// The lowest that fit from `wanted` on, so freed addresses come back, as the driver's do.
+CUdeviceptr reserve_addresses(size_t size, size_t alignment, CUdeviceptr wanted) {
   const auto aligned = [&](CUdeviceptr at) { return (at + alignment - 1) / alignment * alignment; };
   require(size < kAddressBytes, CUDA_ERROR_OUT_OF_MEMORY);
-  CUdeviceptr start = aligned(first_address());
+  CUdeviceptr start = aligned(is_device_address(wanted) ? wanted : first_address());
   for (const auto& [taken, span] : space().reserved) {
     if (start + size <= taken) break;
-    start = aligned(taken + span.size);
+    start = std::max(start, aligned(taken + span.size));
   }
   require(is_device_address(start + size), CUDA_ERROR_OUT_OF_MEMORY);
   space().reserved[start] = {size};

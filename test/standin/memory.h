@@ -71,7 +71,7 @@ inline CUdeviceptr address_of(const void* pointer) {
 
 // True of a device address after it has been freed, too.
 bool is_device_address(CUdeviceptr address);
-CUdeviceptr reserve_addresses(size_t size, size_t alignment);
+CUdeviceptr reserve_addresses(size_t size, size_t alignment, CUdeviceptr wanted = 0);
 
 // A copy reaches the classic memory of any device, since the driver would stage it on the host.
 enum class Use { kRead, kWrite, kCopyFrom, kCopyTo };

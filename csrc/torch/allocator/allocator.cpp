@@ -15,7 +15,9 @@
 #include "torch/allocator/stock_relay.h"
 #include "torch/allocator/uncached.h"
 #include "torch/allocator/workspaces.h"
+#include "torch/compat/cuda_blas_lookup.h"
 #include "torch/compat/cuda_blas_tables.h"
+#include "torch/compat/cuda_interfaces.h"
 #include "torch/compat/versions.h"
 #include "torch/devices.h"
 
@@ -33,6 +35,12 @@ struct PoolState : cca::AllocatorState {
 
 void free_uncached(void* pointer) noexcept {
   free_if_uncached(pointer);
+}
+
+// Whether the device's current stream is.
+[[maybe_unused]] bool is_capturing(DeviceIndex device) {
+  return driver_at(device).streams()->is_capturing(
+      c10::cuda::getCurrentCUDAStream(device).stream());
 }
 
 // The stock allocator, if the pool has an allocator of its own.
@@ -60,7 +68,7 @@ void stand_aside(const std::string& hook, int devices) {
          "process's tensors. Remove it from LD_PRELOAD to use ours.");
   cca::CUDAAllocator& stock = StockMemory::get().replaced();
   stock.init(devices);
-  cca::allocator.store(&stock);
+  put_in_charge(stock);
   relay_unless_installed();
 }
 
@@ -82,8 +90,8 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
     if (const std::optional<std::string>& hook = cuda_malloc_hook())
       return stand_aside(*hook, devices);
     c10::SetAllocator(c10::kCUDA, this);
-    configured_companions.workspaces =
-        configured_companions.workspaces && watch_workspace_lookups();
+    configured_companions.workspaces = configured_companions.workspaces &&
+                                       pytorch_caches_workspaces() && watch_workspace_lookups();
     initialized_ = true;
   }
 
@@ -117,10 +125,42 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   c10::DataPtr allocateWithAddress(size_t size, void* address) override {
     const auto stream = c10::cuda::getCurrentCUDAStream();
     const DeviceIndex device = stream.device_index();
-    if (auto* stock = stock_for(device, cuda_heap(device).private_pools().route(stream).id)) {
+    const PoolId pool = cuda_heap(device).private_pools().route(stream).id;
+    if (auto* stock = stock_for(device, pool)) {
       return cuda_data(stock->allocateWithAddress(size, address).release_context(), device);
     }
+    if (stock_if_started() && Heap::of(address_of(address)) == nullptr) {
+      return cuda_data(StockMemory::get().allocate_at(device, pool, address, size), device);
+    }
     return cuda_data(allocate_cuda_at(device, address, size, stream), device);
+  }
+#endif
+
+#if IPCRC_HAS_SEGMENT_RESTORE
+  // An arena can't be put at a given address, so the stock allocator has such segments.
+  void restoreExpandableSegment(DeviceIndex device, cudaStream_t stream, c10::MempoolId_t pool,
+                                bool is_small, size_t address, size_t reserved, size_t granularity,
+                                cca::Expandable_Segments_Handle_Type handle_type,
+                                const std::vector<std::pair<size_t, size_t>>& mapped) override {
+    cca::CUDAAllocator& stock = StockMemory::get().stock();
+    const bool exists = cuda_heap(device).private_pools().users(pool) > 0;
+    if (exists && !stock_for(device, pool)) StockMemory::get().mirror_pool(device, pool);
+    stock.restoreExpandableSegment(device, stream, pool, is_small, address, reserved, granularity,
+                                   handle_type, mapped);
+  }
+#endif
+
+#if IPCRC_HAS_ALLOCATION_STREAM
+  // With no answer a lazy clone is made at once, which is always right. So there is none for a
+  // block that a graph or a peer may write to, or during a capture, which may have allocated it.
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(
+      const void* pointer) const override {
+    const std::optional<BlockView> block = Heap::view(address_of(pointer));
+    if (!block || block->pool != kDefaultPool || block->slot != kNoSlot) return std::nullopt;
+    const DeviceIndex device = device_of(Heap::of(block->range.start)->driver()).index();
+    if (is_capturing(device)) return std::nullopt;
+    const auto stream = static_cast<cudaStream_t>(block->stream);
+    return c10::AllocationStreamInfo{c10::cuda::getStreamFromExternal(stream, device), 0, false};
   }
 #endif
 
@@ -192,7 +232,22 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   void releasePool(DeviceIndex device, c10::MempoolId_t pool) override {
     if (auto* stock = stock_for(device, pool)) stock->releasePool(device, pool);
     release_pool(device, pool);
+    if (stock_if_started() && getPoolUseCount(device, pool) == 0) {
+      StockMemory::get().release_mirror(device, pool);
+    }
   }
+
+#if IPCRC_HAS_CAPTURE_NOTICES
+  // The record of captures learns both from the capture's route and from its stream.
+  void markCaptureBegin(DeviceIndex) override {}
+  void markCaptureEnd(DeviceIndex) override {}
+#endif
+#if IPCRC_HAS_CAPTURE_QUERY
+  // As with the stock allocator, eager code pays for no driver call.
+  bool isCaptureContext(DeviceIndex device) override {
+    return cuda_heap(device).captures().under_way() && is_capturing(device);
+  }
+#endif
 
   int getPoolUseCount(DeviceIndex device, c10::MempoolId_t pool) override {
     return cuda_heap(device).private_pools().users(pool);
@@ -365,7 +420,7 @@ void configure_cuda(Companions companions) {
 }
 
 void install_companions() {
-  if (configured_companions.pinned) install_pinned();
+  if (configured_companions.pinned && pinned_virtuals_check.passes()) install_pinned();
 }
 
 const std::shared_ptr<cca::CUDAAllocator>& cuda_allocator() {

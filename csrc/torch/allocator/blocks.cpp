@@ -1,7 +1,5 @@
 #include "torch/allocator/blocks.h"
 
-#include <c10/core/impl/GPUTrace.h>
-
 #include "driver/cuda_driver.h"
 #include "os/mutex.h"
 #include "runtime/allocate.h"
@@ -10,7 +8,8 @@
 #include "torch/allocator/history.h"
 #include "torch/allocator/stock_memory.h"
 #include "torch/allocator/uncached.h"
-#include "torch/compat/versions.h"
+#include "torch/compat/cuda_fields.h"
+#include "torch/compat/cuda_tracing.h"
 #include "torch/devices.h"
 
 namespace ipcrc {
@@ -27,15 +26,12 @@ Observers& observers() {
 }
 
 bool anyone_watches() {
-  return c10::impl::GPUTrace::get_trace() != nullptr || c10::memoryProfilingEnabled();
+  return is_sanitizer_active() || c10::memoryProfilingEnabled();
 }
 
 // `change` is the block's size, and negative for a free.
 void tell_watchers(Heap& heap, void* block, int64_t change) {
-  if (const c10::impl::PyInterpreter* python = c10::impl::GPUTrace::get_trace()) {
-    if (change > 0) (*python)->trace_gpu_memory_allocation(c10::kCUDA, address_of(block));
-    if (change < 0) (*python)->trace_gpu_memory_deallocation(c10::kCUDA, address_of(block));
-  }
+  tell_sanitizer(address_of(block), /*allocated=*/change > 0);
   if (!c10::memoryProfilingEnabled()) return;
   Statistics& statistics = heap.statistics();
   c10::reportMemoryUsageToProfiler(block, change, statistics.current(Gauge::kAllocatedBytes),
@@ -69,13 +65,11 @@ void* announced(Heap& heap, Address block) {
   for (const auto& observer : always) {
     observer(device.index(), size, supply.limit(), error.capacity.free);
   }
-#if IPCRC_HAS_OOM_REJECTION
-  if (cca::CUDAAllocatorConfig::throw_on_cudamalloc_oom() && !supply.allows(size)) {
+  if (reports_rejections() && !supply.allows(size)) {
     for (const auto& observer : if_over_limit) {
       observer(device.index(), size, error.reserved, supply.total());
     }
   }
-#endif
   C10_THROW_ERROR(OutOfMemoryError, error.what());
 }
 

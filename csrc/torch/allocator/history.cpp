@@ -5,10 +5,30 @@
 #include "torch/devices.h"
 
 namespace ipcrc {
+namespace {
+
+// Gives a function that copies an entry, with its time in microseconds since the epoch.
+auto dater(c10::ApproximateClockToUnixTimeConverter& clock) {
+  return [to_nanoseconds = clock.makeConverter()](auto entry) {
+    entry.time_.t_ = to_nanoseconds(entry.time_.approx_t_) / 1000;
+    return entry;
+  };
+}
+
+}  // namespace
 
 History& History::get() {
-  static History* const history = new History;
+  static History* const history = new History(/*pinned=*/false);
   return *history;
+}
+
+History& History::of_pinned_memory() {
+  static History* const history = new History(/*pinned=*/true);
+  return *history;
+}
+
+Journal& History::journal() const {
+  return pinned_ ? runtime().pinned_journal() : runtime().journal();
 }
 
 std::vector<std::string>& History::compile_contexts() {
@@ -29,7 +49,7 @@ void History::configure(bool enabled, cca::CreateContextFn recorder, size_t most
   for (const std::string& name : skipped) {
     actions.push_back(c10::CachingDeviceAllocator::parseTraceEntryAction(name));
   }
-  runtime().journal().flush();
+  journal().flush();
   std::lock_guard lock(mutex_);
   skipped_ = std::move(actions);
   most_entries_ = std::max<size_t>(most_entries, 1);
@@ -46,12 +66,12 @@ void History::configure(bool enabled, cca::CreateContextFn recorder, size_t most
 void History::add_tracker(cca::AllocatorTraceTracker tracker) {
   std::lock_guard lock(mutex_);
   trackers_.push_back(std::move(tracker));
-  runtime().journal().note_tracker();
+  journal().note_tracker();
   attach_if_needed();
 }
 
 void History::attach_if_needed() {
-  runtime().journal().attach(enabled() || !trackers_.empty() ? this : nullptr);
+  journal().attach(enabled() || !trackers_.empty() ? this : nullptr);
 }
 
 Stack History::capture_stack(Occasion occasion) {
@@ -71,14 +91,15 @@ void History::trace(const TraceEvent& event) {
       Entry::ALLOC,        Entry::FREE_REQUESTED, Entry::FREE_COMPLETED, Entry::SEGMENT_ALLOC,
       Entry::SEGMENT_FREE, Entry::SEGMENT_MAP,    Entry::SEGMENT_UNMAP};
   const c10::Device device = device_of(*event.stream.driver);
-  if (!device.is_cuda()) return;
-  add(kActions[static_cast<size_t>(event.action)], device.index(), event.range, event.stream.handle,
-      event.pool, event.stack, *static_cast<const Moment*>(event.moment.get()));
+  if (!device.is_cuda() && !pinned_) return;
+  add(kActions[static_cast<size_t>(event.action)], pinned_ ? kHost : device.index(), event.range,
+      pinned_ ? nullptr : event.stream.handle, event.pool, event.stack,
+      *static_cast<const Moment*>(event.moment.get()));
 }
 
 void History::add(cca::TraceEntry::Action action, c10::DeviceIndex device, Range range,
                   void* stream, PoolId pool, const Stack& stack, const std::string& metadata) {
-  runtime().journal().flush();
+  journal().flush();
   add(action, device, range, stream, pool, stack, Moment{.metadata = metadata});
 }
 
@@ -106,21 +127,18 @@ void History::annotate(c10::DeviceIndex device,
 
 void History::merge_into(cca::SnapshotInfo& snapshot) {
   std::lock_guard lock(mutex_);
-  const auto to_nanoseconds = clock_.makeConverter();
-  const auto in_microseconds = [&](auto entry) {
-    entry.time_.t_ = to_nanoseconds(entry.time_.approx_t_) / 1000;
-    return entry;
-  };
   snapshot.device_traces.resize(c10::cuda::device_count());
-  for (const auto& [device, entries] : entries_) {
-    auto& trace = snapshot.device_traces.at(device);
-    const auto theirs = std::ssize(trace);
-    std::ranges::transform(entries, std::back_inserter(trace), in_microseconds);
-    std::inplace_merge(trace.begin(), trace.begin() + theirs, trace.end(),
-                       [](const auto& a, const auto& b) { return a.time_.t_ < b.time_.t_; });
-  }
+  for (const auto& [device, _] : entries_) merge_into(snapshot.device_traces.at(device), device);
   std::ranges::transform(annotations_, std::back_inserter(snapshot.external_annotations),
-                         in_microseconds);
+                         dater(clock_));
+}
+
+void History::merge_into(std::vector<cca::TraceEntry>& trace, c10::DeviceIndex device) {
+  std::lock_guard lock(mutex_);
+  const auto theirs = std::ssize(trace);
+  std::ranges::transform(entries_[device], std::back_inserter(trace), dater(clock_));
+  std::inplace_merge(trace.begin(), trace.begin() + theirs, trace.end(),
+                     [](const auto& a, const auto& b) { return a.time_.t_ < b.time_.t_; });
 }
 
 }  // namespace ipcrc

@@ -11,7 +11,9 @@ namespace ipcrc {
 
 class History final : public Tracer {
  public:
+  // PyTorch records the devices' memory and pinned memory apart, each with its own settings.
   static History& get();
+  static History& of_pinned_memory();
 
   // The calling thread's notes, which go on its entries.
   static std::vector<std::string>& compile_contexts();
@@ -34,8 +36,14 @@ class History final : public Tracer {
 
   // Adds ours to the traces that `snapshot` has, in the order of time.
   void merge_into(cca::SnapshotInfo& snapshot);
+  void merge_into(std::vector<cca::TraceEntry>& trace, c10::DeviceIndex device);
+
+  // What PyTorch gives as the device of pinned memory.
+  static constexpr c10::DeviceIndex kHost = -1;
 
  private:
+  explicit History(bool pinned) : pinned_(pinned) {}
+
   // When an event happened, and the notes that its thread had then.
   struct Moment {
     c10::approx_time_t time = c10::getApproximateTime();
@@ -46,7 +54,9 @@ class History final : public Tracer {
   void add(cca::TraceEntry::Action action, c10::DeviceIndex device, Range range, void* stream,
            PoolId pool, const Stack& stack, const Moment& moment);
   void attach_if_needed();
+  Journal& journal() const;
 
+  const bool pinned_;
   std::atomic<bool> enabled_ = false;
   // Sequentially consistent: the recorder is stored before the level that makes it be called.
   std::atomic<cca::RecordContext> when_ = cca::RecordContext::NEVER;

@@ -3,7 +3,10 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include "heap/snapshot.h"
 #include "pinned/pinned_heap.h"
+#include "torch/allocator/history.h"
+#include "torch/compat/cuda_fields.h"
 #include "torch/compat/cuda_stock.h"
 #include "torch/compat/versions.h"
 #include "torch/devices.h"
@@ -55,12 +58,31 @@ void add_timing(at::DurationStat& to, const PinnedMemory::Timing& timing) {
   to.count += timing.count;
 }
 
+#if IPCRC_HAS_PINNED_HISTORY
+// PyTorch's host segments have no blocks inside, so each of our blocks is listed as one.
+void add_segments(std::vector<at::HostSegmentInfo>& to, PinnedHeap& heap) {
+  for (const SegmentView& segment : snapshot(heap.heap())) {
+    Address address = segment.range.start;
+    for (const SegmentView::Part& block : segment.blocks) {
+      at::HostSegmentInfo& info = to.emplace_back();
+      info.address = std::exchange(address, address + block.size);
+      info.size = block.size;
+      info.allocated = block.allocated;
+      info.active = block.active;
+      info.context_when_allocated = context_of(block.stack);
+      set_requested_size(info, block.requested);
+    }
+  }
+}
+#endif
+
 class PinnedAllocator final : public at::HostAllocator {
  public:
   // `previous` still looks after what it has handed out.
   explicit PinnedAllocator(at::HostAllocator& previous) : previous_(previous) {}
 
   c10::DataPtr allocate(size_t size) override {
+    if (IPCRC_HAS_HOST_POOLS && host_pools_entered_ > 0) return previous_.allocate(size);
     if (size == 0) return {nullptr, nullptr, &free_pinned, c10::kCPU};
     PinnedHeap& heap = pinned_heap();
     try {
@@ -119,25 +141,55 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   // The device's allocator hears of each of these too, and the runtime tells the pinned heap.
-  void begin_allocate_to_pool(c10::MempoolId_t, std::function<bool(c10::Stream)>) override {}
-  void end_allocate_to_pool(c10::MempoolId_t) override {}
-  void release_pool(c10::MempoolId_t) override {}
+  // `previous_` needs them only for the blocks of its host pools.
+  void begin_allocate_to_pool(c10::MempoolId_t pool,
+                              std::function<bool(c10::Stream)> filter) override {
+    if (IPCRC_HAS_HOST_POOLS) previous_.begin_allocate_to_pool(pool, std::move(filter));
+  }
+  void end_allocate_to_pool(c10::MempoolId_t pool) override {
+    if (IPCRC_HAS_HOST_POOLS) previous_.end_allocate_to_pool(pool);
+  }
+  void release_pool(c10::MempoolId_t pool) override {
+    if (IPCRC_HAS_HOST_POOLS) previous_.release_pool(pool);
+  }
+
+#if IPCRC_HAS_HOST_POOLS
+  // A HostMemPool is left to PyTorch. Its purpose is that the thread which allocates a block also
+  // touches it first, and so places it on its own NUMA node, which our extents would not do.
+  void create_pool(c10::MempoolId_t pool) override { previous_.create_pool(pool); }
+  bool retain_pool(c10::MempoolId_t pool) override { return previous_.retain_pool(pool); }
+  bool is_host_mem_pool(c10::MempoolId_t pool) override { return previous_.is_host_mem_pool(pool); }
+  int get_pool_use_count(c10::MempoolId_t pool) override {
+    return previous_.get_pool_use_count(pool);
+  }
+  void begin_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
+    previous_.begin_allocate_current_thread_to_pool(pool);
+    ++host_pools_entered_;
+  }
+  void end_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
+    previous_.end_allocate_current_thread_to_pool(pool);
+    // The thread may have entered the pool before we were installed.
+    if (host_pools_entered_ > 0) --host_pools_entered_;
+  }
+#endif
 
 #if IPCRC_HAS_PINNED_HISTORY
   void record_history(bool enabled, c10::CachingDeviceAllocator::CreateContextFn recorder,
                       size_t most_entries, c10::CachingDeviceAllocator::RecordContext when,
                       bool clear) override {
-    if (enabled) {
-      TORCH_WARN_ONCE(
-          "torch_ipcrc's pinned memory has no history, so snapshots lack it. Set "
-          "TORCH_IPCRC_PINNED=0 to record PyTorch's own pinned allocator.");
-    }
+    History::of_pinned_memory().configure(enabled, recorder, most_entries, when, clear, {});
     previous_.record_history(enabled, recorder, most_entries, when, clear);
   }
   bool is_history_enabled() const override { return previous_.is_history_enabled(); }
-  std::vector<at::HostSegmentInfo> get_segments() override { return previous_.get_segments(); }
+  std::vector<at::HostSegmentInfo> get_segments() override {
+    std::vector<at::HostSegmentInfo> segments = previous_.get_segments();
+    if (PinnedHeap* heap = pinned_heap_if_made()) add_segments(segments, *heap);
+    return segments;
+  }
   std::vector<c10::CachingDeviceAllocator::TraceEntry> get_traces() override {
-    return previous_.get_traces();
+    std::vector<cca::TraceEntry> trace = previous_.get_traces();
+    History::of_pinned_memory().merge_into(trace, History::kHost);
+    return trace;
   }
   void record_external_register(void* pointer, size_t size) override {
     previous_.record_external_register(pointer, size);
@@ -148,6 +200,8 @@ class PinnedAllocator final : public at::HostAllocator {
 #endif
 
  private:
+  static inline thread_local size_t host_pools_entered_ = 0;
+
   at::HostAllocator& previous_;
 };
 

@@ -4,7 +4,7 @@
 #include "runtime/reclaim.h"
 #include "torch/allocator/history.h"
 #include "torch/allocator/stock_memory.h"
-#include "torch/compat/versions.h"
+#include "torch/compat/cuda_fields.h"
 #include "torch/devices.h"
 
 namespace ipcrc {
@@ -31,6 +31,7 @@ cca::SegmentInfo segment_info(c10::DeviceIndex device, const SegmentView& segmen
   info.stream = segment.stream;
   info.is_large = segment.size_class == SizeClass::kLarge;
   info.is_expandable = !segment.fixed;
+  if (!segment.fixed) set_reservation(info, segment.arena, 2 * kMiB);
   info.owner_private_pool_id = segment.pool;
   for (const SegmentView::Part& block : segment.blocks) {
     info.blocks.push_back(
@@ -52,10 +53,7 @@ cca::AllocatorConfigInfo config_info() {
   info.pinned_use_host_register = cca::CUDAAllocatorConfig::pinned_use_cuda_host_register();
   info.last_allocator_settings = Shared::last_allocator_settings();
   info.roundup_power2_divisions.resize(Shared::roundup_power2_divisions().size());
-#if IPCRC_HAS_PINNED_LIMITS
-  info.max_round_threshold = Shared::pinned_max_round_threshold();
-  info.max_cached_size = Shared::pinned_max_cached_size();
-#endif
+  set_pinned_limits(info);
   return info;
 }
 
@@ -87,11 +85,11 @@ cca::DeviceStats device_stats(c10::DeviceIndex device) {
   stats.num_sync_all_streams += readings.synchronizations;
   stats.num_device_alloc += readings(Gauge::kExtents).raised;
   stats.num_device_free += readings(Gauge::kExtents).lowered;
-#if IPCRC_HAS_PRIVATE_POOL_STATS
-  for (const auto& [pool, scopes] : readings.private_pools) {
-    add_readings(stats.reserved_bytes_by_private_pools[pool], scopes);
-  }
-#endif
+  with_private_pool_stats(stats, [&](auto& reserved_bytes) {
+    for (const auto& [pool, scopes] : readings.private_pools) {
+      add_readings(reserved_bytes[pool], scopes);
+    }
+  });
   return stats;
 }
 

@@ -19,6 +19,17 @@ bool has_free_block(const cca::SegmentInfo& segment, size_t size) {
          });
 }
 
+// Until the result is destroyed, the calling thread's allocations from `stock` go to `pool`.
+auto route_this_thread(cca::CUDAAllocator& stock, c10::DeviceIndex device, PoolId pool) {
+  stock.beginAllocateToPool(device, pool, [self = std::this_thread::get_id()](cudaStream_t) {
+    return std::this_thread::get_id() == self;
+  });
+  return c10::make_scope_exit([&stock, device, pool] {
+    stock.endAllocateToPool(device, pool);
+    stock.releasePool(device, pool);
+  });
+}
+
 }  // namespace
 
 StockMemory& StockMemory::get() {
@@ -70,15 +81,28 @@ Address StockMemory::borrow(int device, PoolId pool, size_t bytes, StreamHandle 
     return segment.stream == stream && has_free_block(segment, round_up(bytes, kBlockAlignment));
   };
   if (std::ranges::none_of(stock_.snapshot(pool, false).segments, fits)) return 0;
-  stock_.beginAllocateToPool(device, pool, [self = std::this_thread::get_id()](cudaStream_t) {
-    return std::this_thread::get_id() == self;
-  });
-  const auto end = c10::make_scope_exit([&] {
-    stock_.endAllocateToPool(device, pool);
-    stock_.releasePool(device, pool);
-  });
+  const auto route = route_this_thread(stock_, device, pool);
   return allocate(bytes, stream);
 }
+
+void StockMemory::mirror_pool(c10::DeviceIndex device, PoolId pool) {
+  std::lock_guard lock(mutex_);
+  if (mirrors_.emplace(device, pool).second) stock_.createOrIncrefPool(device, pool, nullptr);
+}
+
+void StockMemory::release_mirror(c10::DeviceIndex device, PoolId pool) {
+  std::lock_guard lock(mutex_);
+  if (mirrors_.erase({device, pool}) > 0) stock_.releasePool(device, pool);
+}
+
+#if IPCRC_HAS_ALLOCATE_WITH_ADDRESS
+void* StockMemory::allocate_at(c10::DeviceIndex device, PoolId pool, void* address, size_t size) {
+  if (pool == kDefaultPool) return stock_.allocateWithAddress(size, address).release_context();
+  mirror_pool(device, pool);
+  const auto route = route_this_thread(stock_, device, pool);
+  return stock_.allocateWithAddress(size, address).release_context();
+}
+#endif
 
 void StockMemory::record_stream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
   if (!stock_if_started()) return;
@@ -98,11 +122,11 @@ void StockMemory::follow_captures(int device, const Captures& captures) {
   if (capturing && capturing_.insert(device).second) {
     // It is never released: the stock allocator refuses to use a pool again that has had no users.
     stock_.beginAllocateToPool(device, kCaptureStandIn, [](cudaStream_t) { return false; });
-#if IPCRC_HAS_CAPTURE_MARKS
+#if IPCRC_HAS_CAPTURE_NOTICES
     stock_.markCaptureBegin(device);
 #endif
   } else if (!capturing && capturing_.erase(device) > 0) {
-#if IPCRC_HAS_CAPTURE_MARKS
+#if IPCRC_HAS_CAPTURE_NOTICES
     stock_.markCaptureEnd(device);
 #endif
     stock_.endAllocateToPool(device, kCaptureStandIn);

@@ -1,6 +1,7 @@
 #include "torch/allocator/stock_relay.h"
 
 #include "torch/allocator/blocks.h"
+#include "torch/compat/cuda_interfaces.h"
 #include "torch/compat/versions.h"
 #include "torch/devices.h"
 
@@ -51,6 +52,9 @@ class StockRelay final : public cca::CUDAAllocator {
   // The rest is only passed on.
   c10::DataPtr allocate(size_t size) override { return stock_.allocate(size); }
   c10::DeleterFnPtr raw_deleter() const override { return stock_.raw_deleter(); }
+  bool is_simple_data_ptr(const c10::DataPtr& data) const override {
+    return stock_.is_simple_data_ptr(data);
+  }
   void copy_data(void* to, const void* from, size_t size) const override {
     stock_.copy_data(to, from, size);
   }
@@ -148,7 +152,7 @@ class StockRelay final : public cca::CUDAAllocator {
     return stock_.getContextForPointer(pointer);
   }
 #endif
-#if IPCRC_HAS_CAPTURE_MARKS
+#if IPCRC_HAS_CAPTURE_NOTICES
   void markCaptureBegin(c10::DeviceIndex device) override { stock_.markCaptureBegin(device); }
   void markCaptureEnd(c10::DeviceIndex device) override { stock_.markCaptureEnd(device); }
 #endif
@@ -163,6 +167,26 @@ class StockRelay final : public cca::CUDAAllocator {
     stock_.annotateMemory(pointer, text);
   }
 #endif
+#if IPCRC_HAS_CAPTURE_QUERY
+  bool isCaptureContext(c10::DeviceIndex device) override {
+    return stock_.isCaptureContext(device);
+  }
+#endif
+#if IPCRC_HAS_SEGMENT_RESTORE
+  void restoreExpandableSegment(c10::DeviceIndex device, cudaStream_t stream, c10::MempoolId_t pool,
+                                bool is_small, size_t address, size_t reserved, size_t granularity,
+                                cca::Expandable_Segments_Handle_Type handle_type,
+                                const std::vector<std::pair<size_t, size_t>>& mapped) override {
+    stock_.restoreExpandableSegment(device, stream, pool, is_small, address, reserved, granularity,
+                                    handle_type, mapped);
+  }
+#endif
+#if IPCRC_HAS_ALLOCATION_STREAM
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(
+      const void* pointer) const override {
+    return stock_.allocation_stream_info(pointer);
+  }
+#endif
 
  private:
   cca::CUDAAllocator& stock_;
@@ -171,7 +195,7 @@ class StockRelay final : public cca::CUDAAllocator {
 }  // namespace
 
 void install_relay() {
-  cca::allocator.store(new StockRelay(*cca::get()));
+  if (allocator_interface_check.passes()) put_in_charge(*new StockRelay(*cca::get()));
 }
 
 }  // namespace ipcrc

@@ -8,6 +8,7 @@
 #include "os/mutex.h"
 #include "os/report.h"
 #include "torch/allocator/blocks.h"
+#include "torch/compat/cuda_blas_lookup.h"
 #include "torch/compat/cuda_blas_tables.h"
 #include "torch/devices.h"
 
@@ -48,9 +49,7 @@ TorchWorkspaces& torch_workspaces() {
 // before that handle goes back to PyTorch's pool, for another thread to find our entries under.
 struct WorkspaceThread {
   WorkspaceThread() {
-    char name[16] = "";
-    ::pthread_getname_np(::pthread_self(), name, sizeof(name));
-    if (std::string_view(name).starts_with("pt_autograd")) {
+    if (has_autograd_thread_name()) {
       std::lock_guard lock(torch_workspaces().mutex);
       torch_workspaces().autograd_threads.insert(Workspaces::calling_thread());
     }

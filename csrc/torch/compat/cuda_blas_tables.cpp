@@ -1,20 +1,17 @@
+// ATen/cuda/CUDAContextLight.h declares the tables, but it needs the headers of cuBLAS, cuSPARSE
+// and cuSOLVER, which many machines lack. So we declare them again, and use our declaration only if
+// that header's text says the same.
 #include "torch/compat/cuda_blas_tables.h"
 
-#include <dlfcn.h>
-#include <unwind.h>
+#include <c10/util/env.h>
 
+#include <fstream>
 #include <map>
 #include <shared_mutex>
 
-#include "torch/compat/cuda_call_slots.h"
-#include "torch/compat/versions.h"
-
-// What ATen/cuda/CUDAContextLight.h declares. That needs the headers of cuBLAS, cuSPARSE and
-// cuSOLVER, which many machines lack.
-struct cublasContext;
-
-// Weak, since a build of PyTorch may have cuBLAS inside it. The results are cublasStatus_t.
+// Weak, so that the library loads without them. A build of PyTorch may have cuBLAS inside it.
 extern "C" {
+// The results are cublasStatus_t.
 [[gnu::weak]] C10_IMPORT int cublasGetStream_v2(void* handle, void** stream);
 [[gnu::weak]] C10_IMPORT int cublasSetStream_v2(void* handle, void* stream);
 [[gnu::weak]] C10_IMPORT int cublasSetWorkspace_v2(void* handle, void* workspace, size_t size);
@@ -22,79 +19,49 @@ extern "C" {
 
 namespace at::cuda {
 
-struct WorkspaceMapWithMutex {
-#if IPCRC_HAS_WORKSPACE_SIZES
-  std::map<std::tuple<void*, void*>, std::pair<DataPtr, size_t>> map;
-#else
-  std::map<std::tuple<void*, void*>, DataPtr> map;
-#endif
-  std::shared_mutex mutex;
-};
-
-C10_IMPORT WorkspaceMapWithMutex& cublas_handle_stream_to_workspace();
-C10_IMPORT WorkspaceMapWithMutex& cublaslt_handle_stream_to_workspace();
-C10_IMPORT void clearCublasWorkspaces();
-C10_IMPORT void* getCUDABlasLtWorkspace();
-#if IPCRC_HAS_BARE_BLAS_HANDLE
-C10_IMPORT cublasContext* getCurrentCUDABlasHandle(bool setup);
-#else
-C10_IMPORT cublasContext* getCurrentCUDABlasHandle();
-#endif
+struct WorkspaceMapWithMutex;
+[[gnu::weak]] C10_IMPORT WorkspaceMapWithMutex& cublas_handle_stream_to_workspace();
+[[gnu::weak]] C10_IMPORT WorkspaceMapWithMutex& cublaslt_handle_stream_to_workspace();
+[[gnu::weak]] C10_IMPORT void clearCublasWorkspaces();
+[[gnu::weak]] C10_IMPORT bool isCUDABlasWorkspaceCachingEnabled();
 
 }  // namespace at::cuda
 
 namespace ipcrc {
 namespace {
 
-using BlasTable = at::cuda::WorkspaceMapWithMutex;
-using BlasEntries = decltype(BlasTable::map);
-
-const c10::DataPtr& data_of(const BlasEntries::value_type& entry) {
-#if IPCRC_HAS_WORKSPACE_SIZES
-  return entry.second.first;
-#else
-  return entry.second;
-#endif
-}
-
-struct StackWalk {
-  const Address caller;
-  // The look-up allocates through at most two helpers.
-  int frames_left = 3;
-  bool reached_caller = false;
-  bool found = false;
+// The key is a handle and a stream.
+template <class Value>
+struct BlasTable {
+  std::map<std::tuple<void*, void*>, Value> map;
+  std::shared_mutex mutex;
 };
 
-_Unwind_Reason_Code visit_frame(_Unwind_Context* frame, void* state) {
-  StackWalk& walk = *static_cast<StackWalk*>(state);
-  walk.reached_caller |= _Unwind_GetIP(frame) == walk.caller;
-  if (!walk.reached_caller) return _URC_NO_REASON;
-  const Address function = _Unwind_GetRegionStart(frame);
-  walk.found = function == reinterpret_cast<Address>(&at::cuda::getCurrentCUDABlasHandle) ||
-               function == reinterpret_cast<Address>(&at::cuda::getCUDABlasLtWorkspace);
-  return walk.found || --walk.frames_left == 0 ? _URC_END_OF_STACK : _URC_NO_REASON;
+// From 2.13 on an entry has its workspace's size.
+using SizedData = std::pair<c10::DataPtr, size_t>;
+
+const c10::DataPtr& data_of(const c10::DataPtr& value) {
+  return value;
+}
+const c10::DataPtr& data_of(const SizedData& value) {
+  return value.first;
 }
 
-// An allocator that wraps ours calls it from one place, for workspaces and tensors alike.
-bool is_in_torch_cuda(const void* code) {
-  Dl_info here, there;
-  return ::dladdr(code, &here) != 0 &&
-         ::dladdr(reinterpret_cast<void*>(&at::cuda::clearCublasWorkspaces), &there) != 0 &&
-         here.dli_fbase == there.dli_fbase;
-}
-
-const BlasEntry& our_entry(const BlasEntries::value_type& entry) {
-  return *static_cast<const BlasEntry*>(data_of(entry).get_context());
+const BlasEntry& our_entry(const auto& value) {
+  return *static_cast<const BlasEntry*>(data_of(value).get_context());
 }
 
 // The result's deleters must run without the table's lock.
-BlasEntries extract_entries(BlasTable& table, c10::DeleterFnPtr deleter,
-                            const std::function<bool(Workspaces::Entry)>& stays) {
-  BlasEntries removed;
+template <class Value>
+auto extract_entries(BlasTableGetter getter, c10::DeleterFnPtr deleter,
+                     const std::function<bool(Workspaces::Entry)>& stays) {
+  auto& table = *static_cast<BlasTable<Value>*>(getter());
+  decltype(table.map) removed;
   std::lock_guard lock(table.mutex);
   for (auto next = table.map.begin(); next != table.map.end();) {
     const auto entry = next++;
-    if (data_of(*entry).get_deleter() == deleter && !stays(our_entry(*entry).number)) {
+    if (data_of(entry->second).get_deleter() == deleter &&
+        !stays(our_entry(entry->second).number)) {
       removed.insert(table.map.extract(entry));
     }
   }
@@ -110,60 +77,90 @@ void detach_handle(void* handle, void* stream, bool stream_lasts) {
   stream_lasts ? cublasSetStream_v2(handle, stream) : cublasSetWorkspace_v2(handle, nullptr, 0);
 }
 
-// Set before the slots that lead to it.
-void (*before_lookup)() noexcept = nullptr;
+template <class Value>
+void filter_entries_as(c10::DeleterFnPtr deleter, Workspaces::Thread caller,
+                       const std::function<bool(Workspaces::Entry)>& stays) {
+  const auto [blas, blas_lt] = blas_table_getters();
+  for (const auto& [key, value] : extract_entries<Value>(blas, deleter, stays)) {
+    const auto [handle, stream] = key;
+    const BlasEntry& ours = our_entry(value);
+    if (ours.thread == caller) detach_handle(handle, stream, ours.stream_lasts);
+  }
+  extract_entries<Value>(blas_lt, deleter, stays);
+}
 
-// Every look-up begins by asking for its table.
-template <BlasTable& (*table)()>
-BlasTable& watched() {
-  before_lookup();
-  return table();
+std::string& torch_include_folder() {
+  static auto& folder = *new std::string;
+  return folder;
+}
+
+// The one for this build's layout. Relaxed: the check that sets it publishes it.
+std::atomic<decltype(&filter_blas_entries)> filter_for_layout = nullptr;
+
+// Without line comments and white space.
+std::string bare_text(std::istream& source) {
+  std::string text;
+  for (std::string line; std::getline(source, line);) text += line.substr(0, line.find("//"));
+  std::erase_if(text, [](unsigned char letter) { return std::isspace(letter); });
+  return text;
+}
+
+Check::Failure probe_blas_tables() {
+  if (std::ranges::count(blas_table_getters(), nullptr) > 0 || !at::cuda::clearCublasWorkspaces) {
+    return "PyTorch doesn't export them";
+  }
+  const std::string path = torch_include_folder() + "/ATen/cuda/CUDAContextLight.h";
+  std::ifstream file(path);
+  if (!file) return path + ", which declares them, can't be read";
+  const std::string header = bare_text(file);
+  const auto has = [&](const std::string& text) { return header.find(text) != header.npos; };
+  const auto declares_tables_of = [&](const std::string& value) {
+    return has("structWorkspaceMapWithMutex{std::map<std::tuple<void*,void*>," + value +
+               ">map;std::shared_mutexmutex;};") &&
+           has("WorkspaceMapWithMutex&cublas_handle_stream_to_workspace();") &&
+           has("WorkspaceMapWithMutex&cublaslt_handle_stream_to_workspace();");
+  };
+  if (declares_tables_of("at::DataPtr")) {
+    filter_for_layout.store(&filter_entries_as<c10::DataPtr>, std::memory_order_relaxed);
+  } else if (declares_tables_of("std::pair<at::DataPtr,size_t>")) {
+    filter_for_layout.store(&filter_entries_as<SizedData>, std::memory_order_relaxed);
+  } else {
+    return path + " declares them with a layout that torch_ipcrc doesn't know";
+  }
+  return std::nullopt;
 }
 
 }  // namespace
 
-bool BlasLookup::inspect(const void* caller) {
-  static std::atomic<const void*> lookups[1 << kSlotBits];
-  // Two busy places with one slot would otherwise push each other out for ever.
-  size_t slot = slot_of(caller);
-  for (size_t tries = 0; tries < 4; ++tries, slot = (slot + 1) % std::size(others_)) {
-    const void* other = others_[slot].load(std::memory_order_relaxed);
-    const void* lookup = lookups[slot].load(std::memory_order_relaxed);
-    if (other == caller || lookup == caller) return lookup == caller;
-    if (other == nullptr && lookup == nullptr) break;
-  }
-  StackWalk walk{address_of(caller)};
-  _Unwind_Backtrace(&visit_frame, &walk);
-  const bool found = walk.found && is_in_torch_cuda(caller);
-  (found ? lookups : others_)[slot].store(caller, std::memory_order_relaxed);
-  return found;
+constinit Check blas_tables_check{"the layout of the tables of cuBLAS workspaces",
+                                  "cuBLAS workspaces are left to PyTorch", &probe_blas_tables};
+
+void set_torch_include_folder(std::string folder) {
+  torch_include_folder() = std::move(folder);
 }
 
-bool BlasLookup::watch(void (*before)() noexcept) {
-  constexpr auto blas = &at::cuda::cublas_handle_stream_to_workspace;
-  constexpr auto blas_lt = &at::cuda::cublaslt_handle_stream_to_workspace;
-  void** const blas_slot = call_slot_of(reinterpret_cast<void*>(blas));
-  void** const blas_lt_slot = call_slot_of(reinterpret_cast<void*>(blas_lt));
-  if (blas_slot == nullptr || blas_lt_slot == nullptr) return false;
-  before_lookup = before;
-  *blas_slot = reinterpret_cast<void*>(&watched<blas>);
-  *blas_lt_slot = reinterpret_cast<void*>(&watched<blas_lt>);
-  return true;
+bool pytorch_caches_workspaces() {
+  // Calling that function would fix its answer, and the program may yet set the variable.
+  return at::cuda::isCUDABlasWorkspaceCachingEnabled == nullptr ||
+         c10::utils::check_env("TORCH_CUBLAS_WORKSPACE_CACHE") == true;
+}
+
+std::array<BlasTableGetter, 2> blas_table_getters() {
+  // A reference is returned as a pointer is.
+  const auto erased = [](auto* getter) {
+    return reinterpret_cast<BlasTableGetter>(reinterpret_cast<void*>(getter));
+  };
+  return {erased(&at::cuda::cublas_handle_stream_to_workspace),
+          erased(&at::cuda::cublaslt_handle_stream_to_workspace)};
 }
 
 void filter_blas_entries(c10::DeleterFnPtr deleter, Workspaces::Thread caller,
                          const std::function<bool(Workspaces::Entry)>& stays) {
-  for (const auto& entry :
-       extract_entries(at::cuda::cublas_handle_stream_to_workspace(), deleter, stays)) {
-    const auto [handle, stream] = entry.first;
-    const BlasEntry& ours = our_entry(entry);
-    if (ours.thread == caller) detach_handle(handle, stream, ours.stream_lasts);
-  }
-  extract_entries(at::cuda::cublaslt_handle_stream_to_workspace(), deleter, stays);
+  filter_for_layout.load(std::memory_order_relaxed)(deleter, caller, stays);
 }
 
 void clear_blas_tables() {
-  at::cuda::clearCublasWorkspaces();
+  if (at::cuda::clearCublasWorkspaces != nullptr) at::cuda::clearCublasWorkspaces();
 }
 
 }  // namespace ipcrc

@@ -1,39 +1,24 @@
-// PyTorch's two tables of workspaces, for cuBLAS and cuBLASLt, and the look-up that fills them.
+// PyTorch's two tables of workspaces, for cuBLAS and cuBLASLt.
 #pragma once
 
 #include <c10/core/Allocator.h>
 
-#include <atomic>
-
 #include "cublas/workspaces.h"
+#include "torch/compat/check.h"
 
 namespace ipcrc {
 
-// Tells the allocation of a workspace from that of a tensor. PyTorch makes both with the same call,
-// so only the caller can: it is the look-up, or a helper of that. If a build of PyTorch hides this,
-// its workspaces are ordinary blocks, as with the stock allocator.
-class BlasLookup {
- public:
-  // `caller` is the return address of the allocator's method. Once a place is known to be something
-  // else, this is one load. Relaxed: an address publishes nothing.
-  static bool is_at(const void* caller) {
-    return others_[slot_of(caller)].load(std::memory_order_relaxed) != caller && inspect(caller);
-  }
+// The folder of the headers that PyTorch was installed with. Set at import, before the check runs.
+void set_torch_include_folder(std::string folder);
+extern Check blas_tables_check;
 
-  // Has `before` called as each look-up begins, with no lock held, and at times when none does.
-  // Returns false, and changes nothing, if this build of PyTorch does not allow it.
-  static bool watch(void (*before)() noexcept);
+// Whether PyTorch keeps workspaces in these tables. From 2.15 on, unless it is told to, each
+// operation allocates a workspace and frees it again, which leaves nothing for us to improve.
+bool pytorch_caches_workspaces();
 
- private:
-  static constexpr unsigned kSlotBits = 10;
-
-  static size_t slot_of(const void* caller) {
-    return (address_of(caller) * 0x9e3779b97f4a7c15) >> (64 - kSlotBits);
-  }
-  static bool inspect(const void* caller);
-
-  static inline std::atomic<const void*> others_[1 << kSlotBits];
-};
+// The functions that return the tables, each null if PyTorch doesn't export it.
+using BlasTableGetter = void* (*)();
+std::array<BlasTableGetter, 2> blas_table_getters();
 
 // The context of each of our entries.
 struct BlasEntry {
@@ -44,9 +29,10 @@ struct BlasEntry {
 
 // Removes those of the entries with this deleter that `stays` refuses. A handle of `caller`'s that
 // still points at such a workspace goes back to cuBLAS's own, since a program may keep a handle.
+// blas_tables_check must have passed.
 void filter_blas_entries(c10::DeleterFnPtr deleter, Workspaces::Thread caller,
                          const std::function<bool(Workspaces::Entry)>& stays);
-// Erases every entry, ours or not.
+// Erases every entry, ours or not. PyTorch does that itself, so it needs no check.
 void clear_blas_tables();
 
 }  // namespace ipcrc

@@ -30,13 +30,17 @@ void** call_slot_of(void* function) {
                         tags[DT_PLTRELSZ] / sizeof(Elf64_Rela));
   for (const Elf64_Rela& call : calls) {
     const Elf64_Sym& callee = symbols[ELF64_R_SYM(call.r_info)];
-    if (library->l_addr + callee.st_value != address_of(function)) continue;
-    const Address slot = library->l_addr + call.r_offset;
-    const auto page = static_cast<size_t>(::getpagesize());
-    if (::mprotect(pointer_at(slot - slot % page), page, PROT_READ | PROT_WRITE) != 0) break;
-    return static_cast<void**>(pointer_at(slot));
+    if (library->l_addr + callee.st_value == address_of(function)) {
+      return static_cast<void**>(pointer_at(library->l_addr + call.r_offset));
+    }
   }
   return nullptr;
+}
+
+bool make_writable(void** slot) {
+  const auto page = static_cast<size_t>(::getpagesize());
+  const Address start = address_of(slot) - address_of(slot) % page;
+  return ::mprotect(pointer_at(start), page, PROT_READ | PROT_WRITE) == 0;
 }
 
 }  // namespace ipcrc

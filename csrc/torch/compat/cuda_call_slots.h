@@ -6,8 +6,10 @@
 
 namespace ipcrc {
 
-// The slot through which the library that defines `function` calls it, made writable. Null if that
-// library was linked to call it directly.
+// The slot through which the library that defines `function` calls it. Null if that library was
+// linked to call it directly.
 void** call_slot_of(void* function);
+// Returns false if the system refuses.
+bool make_writable(void** slot);
 
 }  // namespace ipcrc

@@ -1,15 +1,29 @@
-// The interface of PyTorch's CUDA allocators, under a short name.
+// The interface of PyTorch's CUDA allocators, under a short name, and the internals around it.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
+
+#include "torch/compat/check.h"
 
 namespace ipcrc {
 
 namespace cca = c10::cuda::CUDACachingAllocator;
 
-// PyTorch never destroys the default stream or those of its pool. Any other's id is its address.
+extern Check stream_ids_check;
+
+// Whether `stream` is the default stream or one of PyTorch's pool, which are never destroyed. The
+// id of any other is its address, which is even.
 inline bool is_pytorchs_own(c10::cuda::CUDAStream stream) {
+  if (!stream_ids_check.passes()) return stream.stream() == nullptr;
   return stream.id() == 0 || stream.id() % 2 != 0;
 }
+
+// Unlike change_current_allocator(), this works after CUDA has started. `allocator` must have been
+// initialised, and allocator_interface_check must have passed.
+void put_in_charge(cca::CUDAAllocator& allocator);
+
+// Whether the calling thread is one of the autograd engine's. A wrong "no" is safe: it only keeps a
+// cleared workspace reserved for longer.
+bool has_autograd_thread_name();
 
 }  // namespace ipcrc

@@ -1,7 +1,6 @@
 #include "torch/python/bindings.h"
 
 #include <torch/csrc/Exceptions.h>
-#include <torch/csrc/utils/device_lazy_init.h>
 
 #include "ipc/owner/owner.h"
 #include "ipc/wire/envelope.h"
@@ -9,6 +8,7 @@
 #include "os/interrupt.h"
 #include "runtime/out_of_memory.h"
 #include "runtime/reclaim.h"
+#include "torch/compat/python_objects.h"
 #include "torch/devices.h"
 #include "torch/python/storages.h"
 
@@ -166,7 +166,7 @@ void start_cuda_for(std::span<const Message> messages) {
   if (const auto first = std::ranges::find_if(messages, on_gpu); first != messages.end()) {
     // First, since PyTorch's error would not say which GPU is missing.
     home_of(runtime().platform(), first->block);
-    torch::utils::device_lazy_init(at::kCUDA);
+    start_cuda();
   }
 }
 
@@ -184,7 +184,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using namespace ipcrc;
   py::register_local_exception_translator(&translate_error);
   set_interrupt_check(&run_signal_handlers);
-  if (torch::utils::is_device_in_bad_fork(at::kCUDA)) leave_contexts_after_fork();
+  if (was_forked_after_cuda_started()) leave_contexts_after_fork();
   // Runs after all of Python's exit handlers, and before the CUDA driver's.
   Py_AtExit([] {
     if (Runtime* made = find_runtime()) made->stop_threads();
@@ -198,6 +198,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
                                   {.fixed = fixed_segments}},
                                  &make_platform);
              });
+  bind_checks(module);
   bind_messages(module);
   bind_reducers(module);
   bind_share(module);

@@ -79,6 +79,10 @@ inline std::optional<Duration> from_optional_seconds(std::optional<double> secon
 
 void release_done_windows();
 
+// Why the CUDA allocator can't be installed on this build of PyTorch, if a check says so.
+std::optional<std::string> install_obstacle();
+
+void bind_checks(py::module_& module);
 void bind_reducers(py::module_& module);
 void bind_share(py::module_& module);
 void bind_receive(py::module_& module);

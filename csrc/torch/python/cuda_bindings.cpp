@@ -2,34 +2,14 @@
 #include "torch/allocator/pinned.h"
 #include "torch/allocator/workspaces.h"
 #include "torch/compat/cuda_blas_tables.h"
+#include "torch/compat/python_threads.h"
 #include "torch/python/bindings.h"
 
 namespace ipcrc {
 namespace {
 
-#if PY_VERSION_HEX < 0x030d0000
-// It is the same function for every thread that `threading` starts. Relaxed: it orders nothing.
-std::atomic<void (*)(void*)> wake_joiners = nullptr;
-
-// Only a thread itself sets this field of its state, so it needs no GIL.
-void end_workspaces_before_join() {
-  constexpr auto on_delete = +[](void* data) {
-    end_threads_workspaces();
-    wake_joiners.load(std::memory_order_relaxed)(data);
-  };
-  PyThreadState* state = PyGILState_GetThisThreadState();
-  if (state == nullptr || state->on_delete == nullptr) return;
-  void (*known)(void*) = nullptr;
-  wake_joiners.compare_exchange_strong(known, state->on_delete, std::memory_order_relaxed);
-  if (state->on_delete == wake_joiners.load(std::memory_order_relaxed))
-    state->on_delete = on_delete;
-}
-#endif
-
 void bind_workspaces(py::module_& module) {
-#if PY_VERSION_HEX < 0x030d0000
-  set_thread_end_hook(&end_workspaces_before_join);
-#endif
+  set_thread_end_hook(&run_before_join<&end_threads_workspaces>);
   module.def(
       "workspaces",
       [] {
@@ -94,7 +74,11 @@ void bind_cuda(py::module_& module) {
   module.def("configure_cuda", [](bool workspaces, bool pinned) {
     configure_cuda({.workspaces = workspaces, .pinned = pinned});
   });
-  module.def("allocator", &cuda_allocator);
+  module.def("allocator", [] {
+    const std::optional<std::string> obstacle = install_obstacle();
+    TORCH_CHECK(!obstacle, "torch_ipcrc's allocator can't be installed: ", *obstacle);
+    return cuda_allocator();
+  });
   module.def("is_installed", &is_installed);
   module.def("can_install", &can_install);
   module.def("install_companions", &install_companions);

@@ -1,8 +1,8 @@
 // Carries the order of one thread's streams to the thread that pickles for it, as a queue's does.
 #include <c10/cuda/CUDAStream.h>
-#include <torch/csrc/autograd/python_variable.h>
 
 #include "os/mutex.h"
+#include "torch/compat/python_objects.h"
 #include "torch/devices.h"
 #include "torch/python/bindings.h"
 
@@ -29,7 +29,8 @@ bool may_hold_cuda_tensor(PyObject* object, int& budget) {
     }
     return false;
   }
-  return !THPVariable_CheckExact(object) || !THPVariable_Unpack(object).is_cpu();
+  const at::Tensor* tensor = exact_tensor_in(object);
+  return tensor == nullptr || !tensor->is_cpu();
 }
 
 // The calling thread's current streams, but for the default ones. Needs the GIL.

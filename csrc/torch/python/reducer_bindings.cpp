@@ -1,29 +1,13 @@
 // The usual case of reduce_tensor and rebuild_cuda_tensor. For any other, each returns None.
-#include <torch/csrc/Size.h>
-#include <torch/csrc/autograd/python_variable.h>
 
+#include "torch/compat/python_objects.h"
+#include "torch/compat/rebuild_arguments.h"
 #include "torch/devices.h"
 #include "torch/python/bindings.h"
 #include "torch/python/storages.h"
 
 namespace ipcrc {
 namespace {
-
-// The arguments of rebuild_cuda_tensor.
-enum Item {
-  kClass = 0,
-  kSizes = 1,
-  kStrides = 2,
-  kOffset = 3,
-  kDtype = 5,
-  kDevice = 6,
-  kHandle = 7,
-  kRequiresGrad = 10,
-  kDelivery = 11,
-  // PyTorch has the offset of its reference counter here.
-  kLazyBits = 12,
-  kItems = 15,
-};
 
 py::object tuple_of(PyTypeObject& type, at::IntArrayRef numbers) {
   py::object tuple = checked_object(type.tp_alloc(&type, std::ssize(numbers)));
@@ -63,12 +47,12 @@ Message send_with_one_read(const c10::Storage& storage) {
 
 py::object reduce(py::handle object, py::handle storage_class, bool plain_sizes) {
   const at::Tensor* tensor = plain_tensor(object);
-  if (tensor == nullptr && THPVariable_Check(object.ptr()) &&
-      lacks_memory(THPVariable_Unpack(object.ptr()))) {
+  if (const at::Tensor* other = tensor ? nullptr : tensor_in(object.ptr());
+      other && lacks_memory(*other)) {
     // PyTorch would send it, and the receiver would read memory that nobody has written.
     throw ShareError(ShareError::Kind::kOther,
                      "this tensor has no storage for its elements: its storage was resized to " +
-                         std::to_string(THPVariable_Unpack(object.ptr()).storage().nbytes()) +
+                         std::to_string(other->storage().nbytes()) +
                          " bytes, as FSDP does between uses. Send it while it has its memory.");
   }
   if (tensor == nullptr || !is_shareable(tensor->storage())) return py::none();
@@ -76,9 +60,9 @@ py::object reduce(py::handle object, py::handle storage_class, bool plain_sizes)
   if (tensor->requires_grad() && !object.attr("_backward_hooks").is_none()) return py::none();
   const c10::Storage storage = tensor->storage();
   const Message message = send_with_one_read(storage);
-  const py::handle dtype(reinterpret_cast<PyObject*>(torch::getTHPDtype(tensor->scalar_type())));
+  const py::handle dtype = dtype_object(tensor->scalar_type());
   return py::make_tuple(py::type::handle_of(object),
-                        tuple_of(plain_sizes ? PyTuple_Type : THPSizeType, tensor->sizes()),
+                        tuple_of(plain_sizes ? PyTuple_Type : torch_size_class(), tensor->sizes()),
                         tuple_of(PyTuple_Type, tensor->strides()), tensor->storage_offset(),
                         storage_class, dtype, message.delivery.device_index,
                         py::bytes(message.encode_handle()), message.storage.size, 0,
@@ -87,30 +71,29 @@ py::object reduce(py::handle object, py::handle storage_class, bool plain_sizes)
 }
 
 py::object rebuild(const py::tuple& arguments, double timeout) {
-  if (arguments.size() != kItems) return py::none();
-  const auto item = [&](Item index) { return PyTuple_GET_ITEM(arguments.ptr(), index); };
+  if (arguments.size() != kRebuildArguments) return py::none();
+  const auto item = [&](RebuildArgument index) { return PyTuple_GET_ITEM(arguments.ptr(), index); };
   const auto sizes = numbers_in(item(kSizes)), strides = numbers_in(item(kStrides));
   const auto offset = number_in(item(kOffset)), device = number_in(item(kDevice));
   const auto lazy_bits = number_in(item(kLazyBits));
-  const bool is_parameter = item(kClass) == ParameterClass;
+  const bool is_parameter = is_parameter_class(item(kClass));
+  const std::optional<at::ScalarType> dtype = dtype_in(item(kDtype));
   if (!EnvelopeReader::recognizes(bytes_in(item(kHandle))) || !sizes || !strides || !offset ||
-      !device || !lazy_bits || !THPDtype_Check(item(kDtype)) ||
+      !device || !lazy_bits || !dtype || c10::isQIntType(*dtype) ||
       !PyBool_Check(item(kRequiresGrad))) {
     return py::none();
   }
-  const at::ScalarType dtype = reinterpret_cast<THPDtype*>(item(kDtype))->scalar_type;
-  if (c10::isQIntType(dtype)) return py::none();
 
   const Message message = Message::decode(bytes_in(item(kHandle)), bytes_in(item(kDelivery)));
-  const Geometry geometry{*sizes, *strides, *offset, c10::elementSize(dtype)};
+  const Geometry geometry{*sizes, *strides, *offset, c10::elementSize(*dtype)};
   require_in_range((*lazy_bits & ~int64_t{TensorRecord::kConjugate | TensorRecord::kNegative}) ==
                    0);
   const uint32_t flags = *lazy_bits | TensorRecord::kParameter * is_parameter |
                          TensorRecord::kRequiresGrad * (item(kRequiresGrad) == Py_True);
-  check_tensor(dtype, geometry, flags, message.storage.size);
+  check_tensor(*dtype, geometry, flags, message.storage.size);
   require_in_range(*device >= Driver::kHostIndex && *device <= INT8_MAX);
   auto refs = open_messages({&message, 1}, timeout, static_cast<int>(*device));
-  return make_tensor(shared_storage_for(std::move(refs[0])), dtype, geometry, flags);
+  return make_tensor(shared_storage_for(std::move(refs[0])), *dtype, geometry, flags);
 }
 
 }  // namespace

@@ -1,10 +1,10 @@
 // From a structure of tensors to a ticket. What is not a plain value, container or tensor goes to
 // torch_ipcrc/_structure.py, which takes it apart or says why it can't be sent.
 #include <c10/util/flat_hash_map.h>
-#include <torch/csrc/autograd/python_variable.h>
 
 #include <bit>
 
+#include "torch/compat/python_objects.h"
 #include "torch/devices.h"
 #include "torch/python/bindings.h"
 #include "torch/python/storages.h"
@@ -110,7 +110,7 @@ class Flattener {
         storage_index_.emplace(tensor.storage().unsafeGetStorageImpl(), storages.size());
     if (is_new) storages.push_back(tensor.storage());
     const uint32_t flags =
-        TensorRecord::kParameter * py::type::handle_of(object).is(py::handle(ParameterClass)) |
+        TensorRecord::kParameter * is_parameter_class(py::type::handle_of(object)) |
         TensorRecord::kRequiresGrad * tensor.requires_grad() | lazy_bits_of(tensor);
     tree.add({entry->second, flags, static_cast<uint32_t>(tensor.scalar_type())},
              geometry_of(tensor));

@@ -4,6 +4,7 @@
 
 #include "runtime/allocate.h"
 #include "runtime/host_data.h"
+#include "torch/compat/weak_storage.h"
 #include "torch/devices.h"
 
 #ifdef IPCRC_WITH_CUDA
@@ -132,9 +133,8 @@ c10::Storage received_storage_for(std::unique_ptr<HoldRef> ref) {
 }
 
 c10::Storage shared_storage_for(std::unique_ptr<HoldRef> ref) {
-  namespace weak = c10::raw::weak_intrusive_ptr;
-  if (auto* noted = static_cast<c10::StorageImpl*>(ref->note())) {
-    c10::Storage earlier(c10::intrusive_ptr<c10::StorageImpl>::reclaim(weak::lock(noted)));
+  if (void* noted = ref->note()) {
+    c10::Storage earlier = lock_weak_storage(noted);
     // One that has been resized lies elsewhere, since the block is still held.
     if (earlier && bytes_of(earlier) == ref->bytes() &&
         earlier.device() == device_of(ref->driver())) {
@@ -144,8 +144,7 @@ c10::Storage shared_storage_for(std::unique_ptr<HoldRef> ref) {
   }
   const HoldRef& kept = *ref;
   c10::Storage storage = received_storage_for(std::move(ref));
-  kept.set_note(c10::raw::intrusive_ptr::make_weak(storage.unsafeGetStorageImpl()),
-                [](void* note) { weak::decref(static_cast<c10::StorageImpl*>(note)); });
+  kept.set_note(make_weak_storage(storage), &drop_weak_storage);
   return storage;
 }
 

@@ -1,7 +1,7 @@
 // Between Python's tensors and geometries on a storage, without the dispatcher.
 #include <c10/util/safe_numerics.h>
-#include <torch/csrc/autograd/python_variable.h>
 
+#include "torch/compat/python_objects.h"
 #include "torch/python/bindings.h"
 
 namespace ipcrc {
@@ -18,8 +18,9 @@ bool is_dense(const at::Tensor& tensor) {
 }  // namespace
 
 const at::Tensor* plain_tensor(py::handle object) {
-  if (!THPVariable_CheckExact(object.ptr())) return nullptr;
-  const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
+  const at::Tensor* exact = exact_tensor_in(object.ptr());
+  if (exact == nullptr) return nullptr;
+  const at::Tensor& tensor = *exact;
   const bool plain = is_dense(tensor) && (!tensor.requires_grad() || tensor.is_leaf()) &&
                      geometry_of(tensor).fits_in(tensor.storage().nbytes());
   return plain ? &tensor : nullptr;
@@ -52,19 +53,13 @@ void check_tensor(at::ScalarType dtype, const Geometry& geometry, uint32_t flags
 
 py::object make_tensor(c10::Storage storage, at::ScalarType dtype, const Geometry& geometry,
                        uint32_t flags) {
-  const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
-  at::TensorBase tensor = at::detail::make_tensor_base<c10::TensorImpl>(
-      std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
   const size_t dims = geometry.sizes.size();
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(
-      at::IntArrayRef(geometry.sizes.data(), dims), at::IntArrayRef(geometry.strides.data(), dims),
-      geometry.offset);
+  at::TensorBase tensor = tensor_on(std::move(storage), dtype, {geometry.sizes.data(), dims},
+                                    {geometry.strides.data(), dims}, geometry.offset);
   if (flags & TensorRecord::kConjugate) tensor._set_conj(true);
   if (flags & TensorRecord::kNegative) tensor._set_neg(true);
   if (flags & TensorRecord::kRequiresGrad) tensor.set_requires_grad(true);
-  if (!(flags & TensorRecord::kParameter))
-    return checked_object(THPVariable_Wrap(std::move(tensor)));
-  return checked_object(THPVariable_Wrap(tensor, reinterpret_cast<PyTypeObject*>(ParameterClass)));
+  return checked_object(wrap_tensor(std::move(tensor), flags & TensorRecord::kParameter));
 }
 
 }  // namespace ipcrc
