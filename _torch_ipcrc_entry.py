@@ -6,6 +6,7 @@ Every program pays for this, so it is outside the package, whose import may comp
 import importlib
 import os
 import sys
+import warnings
 from typing import Any
 
 # Whether the package was imported only to open a message. It then installs nothing.
@@ -42,32 +43,51 @@ def is_enabled() -> bool:
     try:
         return bool(text) and flag(text)
     except ValueError:
-        # Not a warning, which a filter could turn into a failure of `import torch`.
-        print(
-            f"torch_ipcrc: TORCH_IPCRC_ENABLE={text!r} is not valid, so it switches nothing on. "
-            f"Give {FLAG_FORM}.",
-            file=sys.stderr,
+        say(
+            f"TORCH_IPCRC_ENABLE={text!r} is not valid, so it switches nothing on. "
+            f"Give {FLAG_FORM}."
         )
         return False
 
 
 def load() -> None:
-    if is_enabled():
-        importlib.import_module("torch_ipcrc")
-    else:
+    """Never raises, since that would fail ``import torch``."""
+    if not is_enabled():
         _watch_for_handles()
+    # Otherwise the program is importing the package itself, and gets any error from that.
+    elif "torch_ipcrc" not in sys.modules:
+        _switch_on()
+
+
+def _switch_on() -> None:
+    global switched_on
+    switched_on = True
+    try:
+        with warnings.catch_warnings():
+            # Our own warnings are shown, and no filter of the program's turns one into an error.
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("default", RuntimeWarning)
+            importlib.import_module("torch_ipcrc")
+    except Exception as error:
+        cause = str(error).removeprefix("torch_ipcrc: ")
+        if not isinstance(error, (ImportError, ValueError)):
+            cause = f"{type(error).__name__}: {cause}"
+        say(f"TORCH_IPCRC_ENABLE has no effect, and this process runs on stock PyTorch: {cause}")
 
 
 def _watch_for_handles() -> None:
+    """Its private name can't be in ``torch_ipcrc/_compat/``, whose import is the package's."""
     from torch import UntypedStorage
 
-    stock = UntypedStorage._new_shared_cuda
+    stock = getattr(UntypedStorage, "_new_shared_cuda", None)
+    if stock is None:
+        return
 
-    def _new_shared_cuda(*items: Any) -> Any:
+    def _new_shared_cuda(*items: Any, **options: Any) -> Any:
         global met_a_handle
         # The start of each of our handles, as in csrc/ipc/wire/envelope.cpp.
         if len(items) != 8 or not (isinstance(items[1], bytes) and items[1].startswith(b"\x7fipc")):
-            return stock(*items)
+            return stock(*items, **options)
         met_a_handle = True
         return importlib.import_module("torch_ipcrc._sharing._stock_calls").open_first(*items)
 

@@ -5,13 +5,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from peers import eventually, python_command, python_environment, run_python
 
+import _torch_ipcrc_entry
 from torch_ipcrc import _build
-from torch_ipcrc._build import _toolchain
+from torch_ipcrc._build import _attempts, _cache, _compile, _toolchain
 
 TINY_MODULE = """
 #include <Python.h>
@@ -123,11 +127,94 @@ def test_a_cache_that_is_read_only_serves_another_compiler_too(project, monkeypa
     assert [_build.find(project.sources)] == list(project.cache.glob("*/*/*.so"))
 
 
-def test_a_compile_that_fails_shows_why_and_keeps_nothing(project):
+def test_a_compile_that_fails_shows_why_and_a_second_in_that_process_gives_a_good_library(project):
     project.write('" broken "')
-    error = project.load(check=False).stderr
-    assert "bindings.cpp" in error and "or set CXX to a C++20 compiler" in error
-    assert not list(project.cache.rglob("*.so"))
+    done = run_python(
+        f"""
+        import os, pathlib, pytest
+        from torch_ipcrc import _build
+        os.environ.update(TORCH_EXTENSIONS_DIR={str(project.cache)!r})
+        sources = pathlib.Path({str(project.sources)!r})
+        with pytest.raises(ImportError, match="bindings.cpp.* error: .* or set CXX to a C"):
+            _build.load(sources)
+        assert not list(_build.cache_folder().rglob("*.so"))
+        assert "broken" in _build.failure_record(sources).read_text()
+        (sources / "torch/python/bindings.cpp").write_text({TINY_MODULE % "mended"!r})
+        print(_build.load(sources).__doc__)
+        """
+    )
+    assert done.stdout == "mended\n"
+
+
+class FailingCompile:
+    def __init__(self, sources):
+        self.sources, self.output, self.count = sources, "error: no such member", 0
+
+    def __call__(self, *_):
+        self.count += 1
+        raise _compile.CompileError(self.output)
+
+    def is_tried(self):
+        before = self.count
+        with pytest.raises(ImportError, match=self.output):
+            _build.load(self.sources)
+        return self.count > before
+
+
+@pytest.fixture
+def failing(project, monkeypatch):
+    """As under TORCH_IPCRC_ENABLE=1."""
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(project.cache))
+    monkeypatch.setattr(_torch_ipcrc_entry, "switched_on", True)
+    monkeypatch.setattr(_compile, "run", FailingCompile(project.sources))
+    return _compile.run
+
+
+CURES = {
+    "an explicit import": lambda patch, _: patch.setattr(_torch_ipcrc_entry, "switched_on", False),
+    "another compiler": lambda patch, project: patch.setenv("CXX", str(project.compiler)),
+    "other headers": lambda patch, _: patch.setenv("CPATH", "include"),
+    "other sources": lambda _, project: project.write("second"),
+    "time": lambda patch, _: patch.setattr(_attempts, "REMEMBERED_FOR", 0),
+    "a damaged record": lambda _, project: _build.failure_record(project.sources).write_text("?"),
+}
+
+
+@pytest.mark.parametrize("cure", CURES)
+def test_a_failed_compile_is_repeated_only_after_a_change(failing, project, monkeypatch, cure):
+    assert failing.is_tried() and not failing.is_tried()
+    CURES[cure](monkeypatch, project)
+    assert failing.is_tried()
+
+
+def test_a_compile_that_ran_out_of_space_is_repeated(failing):
+    failing.output = "error: No space left on device"
+    assert failing.is_tried() and failing.is_tried()
+
+
+def test_an_import_that_waits_for_a_compile_shares_its_failure(failing, monkeypatch):
+    monkeypatch.setattr(_torch_ipcrc_entry, "switched_on", False)
+    waiting = threading.Event()
+    monkeypatch.setattr(_attempts, "say", lambda _: waiting.set())
+    monkeypatch.setattr(_compile, "run", lambda *_: waiting.wait(60) and failing())
+    with ThreadPoolExecutor(2) as threads:
+        for attempt in [threads.submit(failing.is_tried) for _ in range(2)]:
+            attempt.result()
+    assert failing.count == 1
+
+
+def test_the_key_covers_sources_at_any_depth_and_the_modules_that_choose_flags(
+    project, monkeypatch
+):
+    recipe = shutil.copytree(Path(_cache.__file__).parent, project.cache / "recipe")
+    monkeypatch.setattr(_cache, "__file__", str(recipe / "_cache.py"))
+    deep = project.sources / "a/b/c/d.h"
+    deep.parent.mkdir(parents=True)
+    libraries = {_cache.library_for(project.sources)}
+    for path in deep, recipe / "_compile.py", recipe / "_toolchain.py":
+        path.write_text("changed")
+        libraries.add(_cache.library_for(project.sources))
+    assert len(libraries) == 4
 
 
 @pytest.mark.parametrize(

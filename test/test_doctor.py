@@ -7,6 +7,10 @@ import pytest
 import torch
 from peers import run_command
 
+from torch_ipcrc import _native
+from torch_ipcrc._cli import _doctor
+from torch_ipcrc._compat import _all, _queues, _storages
+
 DOCTOR = [sys.executable, "-m", "torch_ipcrc", "doctor"]
 
 
@@ -20,6 +24,9 @@ def test_a_sound_machine_has_nothing_to_fix():
     assert {"torch", "compiler", "driver", "GPU", "huge pages", "pidfds", "limits"} <= set(found)
     assert torch.__version__ in found["torch"][1] and done.stdout.endswith("Nothing to fix.\n")
     assert found["GPU"][0] == ("ok" if torch.cuda.is_available() else "note")
+    subjects = [one.what for one in _all.checks()] + [row[0] for row in _native.compat_checks()]
+    checked = [line for line in done.stdout.splitlines() if line[5:18].strip().endswith(" check")]
+    assert [(line[:5].strip(), line[18:]) for line in checked] == [("ok", one) for one in subjects]
     built = run_command([sys.executable, "-m", "torch_ipcrc", "build"]).stdout.strip()
     assert found["library"] == ("ok", built) and Path(built).is_file()
 
@@ -33,13 +40,40 @@ def test_it_runs_where_the_import_fails_and_names_each_cure():
     assert "Set TORCH_EXTENSIONS_DIR" in to_fix["library"] and "ulimit -n 1024" in to_fix["limits"]
 
 
-@pytest.mark.parametrize(
-    ("setting", "status", "text"),
-    [
-        ({"TORCH_IPCRC_LINGER": "soon"}, 1, "TORCH_IPCRC_LINGER='soon' is not valid"),
-        ({"CXX": "no-such-compiler"}, 0, "while the compiled library is there"),
-    ],
-)
-def test_a_fault_is_told_once(setting, status, text):
-    done = run_command(DOCTOR, check=False, **setting)
-    assert (done.returncode, done.stdout.count(text)) == (status, 1)
+@pytest.fixture
+def diagnose(monkeypatch, capsys):
+    """Runs the doctor in this process, with only the named checks of the machine."""
+
+    def diagnose(*names):
+        monkeypatch.setattr(_doctor, "_CHECKS", {name: _doctor._CHECKS[name] for name in names})
+        return _doctor.run(), capsys.readouterr().out
+
+    monkeypatch.setattr(_all, "checks", lambda: [_queues.pool_tasks, _storages.ipc_methods])
+    return diagnose
+
+
+def test_a_bad_setting_is_told_once():
+    done = run_command(DOCTOR, check=False, TORCH_IPCRC_LINGER="soon")
+    assert (done.returncode, done.stdout.count("TORCH_IPCRC_LINGER='soon' is not valid")) == (1, 1)
+
+
+def test_a_compiled_library_needs_no_compiler(diagnose, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    status, said = diagnose("compiler")
+    assert status == 0 and "while the compiled library is there" in said
+
+
+@pytest.mark.parametrize(("version", "text"), [("2.12.1", "has been"), ("2.99.0", "has not been")])
+def test_it_says_whether_this_torch_has_been_tried(diagnose, monkeypatch, version, text):
+    monkeypatch.setattr(torch, "__version__", version)
+    status, said = diagnose("torch")
+    assert status == 0 and f"{text} tried" in said
+
+
+@pytest.mark.parametrize(("check", "status"), [(_queues.pool_tasks, 0), (_storages.ipc_methods, 1)])
+def test_a_failed_check_names_its_loss_and_needs_a_fix_only_if_the_import_does(
+    diagnose, monkeypatch, check, status
+):
+    monkeypatch.setitem(vars(check), "failure", "it has moved")
+    returned, said = diagnose()
+    assert returned == status and f"{check.what}: it has moved. So {check.loss}." in said

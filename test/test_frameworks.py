@@ -30,7 +30,7 @@ def test_the_tuple_travels_without_its_function(device, spawn):
 
 
 @pytest.mark.no_standin("kernels")
-def test_the_stand_ins_give_what_pytorchs_own_code_would(device):
+def test_our_reducers_give_what_pytorchs_own_code_would(device):
     stock = ipcrc._sharing._reducers._stock
     tensor = torch.nn.Parameter(filled(7, device).float()[3:].view(-1, 1).t())
     ipcrc.share(tensor).revoke()

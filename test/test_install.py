@@ -24,7 +24,7 @@ def test_a_later_import_is_silent_and_starts_nothing():
         assert started() == before
         assert not torch.cuda.is_initialized()
         assert "/dev/nvidia" not in open("/proc/self/maps").read()
-        assert not {"torch._dynamo", "torch.utils.cpp_extension"} & set(sys.modules)
+        assert not {"torch._dynamo", "torch._inductor.ir", "torch.utils.cpp_extension"} & set(sys.modules)
         """
     )
     assert done.stdout + done.stderr == ""

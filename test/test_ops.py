@@ -6,6 +6,7 @@ from expecttest import assert_expected_inline
 from peers import filled, holds
 
 import torch_ipcrc as ipcrc
+from torch_ipcrc import _native
 
 pytestmark = pytest.mark.filterwarnings("ignore:dynamo_pgo", "ignore::DeprecationWarning")
 ops = torch.ops.ipcrc
@@ -114,7 +115,11 @@ def test_compile_keeps_collect(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_compile_keeps_the_clear_of_workspaces():
+def test_compile_keeps_the_clear_of_workspaces(monkeypatch):
+    # Newer versions of torch keep no workspace after a product, so an empty list alone would show nothing.
+    calls, clear = [], _native.clear_workspaces
+    monkeypatch.setattr(_native, "clear_workspaces", lambda: calls.append(1) or clear())
+
     @torch.compile(fullgraph=True)
     def clear_and_add(x):
         ops.clear_cublas_workspaces()
@@ -122,7 +127,7 @@ def test_compile_keeps_the_clear_of_workspaces():
 
     x = numbers("cuda").view(4, 4)
     assert torch.equal(clear_and_add(x @ x).cpu(), x.cpu() @ x.cpu() + 1)
-    assert ipcrc.cublas.workspaces() == []
+    assert calls == [1] and ipcrc.cublas.workspaces() == []
 
 
 @pytest.mark.no_standin("Triton")

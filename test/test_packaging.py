@@ -5,6 +5,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import textwrap
 import venv
 import zipfile
@@ -18,6 +19,8 @@ from peers import ROOT, filled, run_command, torchrun
 import torch_ipcrc as ipcrc
 
 pytest.importorskip("build")
+# No file of the project names it.
+NEW_PACKAGE = "torch_ipcrc/_sharing/nested/__init__.py"
 
 
 class Environment:
@@ -46,6 +49,8 @@ def clone(tmp_path_factory):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in "_torch_ipcrc_entry.py", "pyproject.toml", "README.md", "setup.py":
         shutil.copy(ROOT / name, folder)
+    (folder / NEW_PACKAGE).parent.mkdir()
+    (folder / NEW_PACKAGE).touch()
     return folder
 
 
@@ -79,8 +84,16 @@ def check_demo(environment):
 def test_the_wheel_has_every_module_and_the_types_and_runs_the_demo(dist, installed):
     names = set(zipfile.ZipFile(*dist.glob("*-py3-none-any.whl")).namelist())
     modules = {str(path.relative_to(ROOT)) for path in ROOT.glob("torch_ipcrc/**/*.py")}
-    assert modules | {"torch_ipcrc/py.typed", "torch_ipcrc/_native.pyi"} <= names
+    assert modules | {NEW_PACKAGE, "torch_ipcrc/py.typed", "torch_ipcrc/_native.pyi"} <= names
     check_demo(installed)
+
+
+def test_the_wheel_and_the_source_package_have_the_cpp_at_every_depth(dist):
+    files = {str(path.relative_to(ROOT)) for path in ROOT.glob("csrc/**/*.*")}
+    assert any(name.count("/") >= 3 for name in files)
+    with zipfile.ZipFile(*dist.glob("*.whl")) as wheel, tarfile.open(*dist.glob("*.gz")) as source:
+        for names in wheel.namelist(), source.getnames():
+            assert files <= {name.partition("/")[2] for name in names}
 
 
 def test_the_source_package_runs_the_demo(dist, tmp_path):

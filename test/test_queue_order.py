@@ -12,7 +12,7 @@ import pytest
 import torch
 from peers import PATIENCE_S, context, filled, held, holds, run_python
 
-from torch_ipcrc._compat import _queues
+from torch_ipcrc._sharing import _queue_order
 
 pytestmark = pytest.mark.cuda
 NOT_YET = queue.Empty, PoolTimeout, FutureTimeout
@@ -148,10 +148,10 @@ def test_a_put_during_a_capture_or_just_before_one_breaks_nothing():
 def test_nothing_is_recorded_for_plain_values_or_the_default_stream():
     side, tensor = torch.cuda.Stream(), filled(7, "cuda")
     with held(side), torch.cuda.stream(side):
-        assert _queues._order_for(("step", 3, {"loss": torch.ones(1)})) is None
-        assert _queues._order_for(("step", 3, {"loss": tensor})) is not None
+        assert _queue_order._order_for(("step", 3, {"loss": torch.ones(1)})) is None
+        assert _queue_order._order_for(("step", 3, {"loss": tensor})) is not None
     with held():
-        assert _queues._order_for(tensor) is None
+        assert _queue_order._order_for(tensor) is None
 
 
 def test_a_put_makes_no_context():

@@ -129,7 +129,7 @@ def test_the_wire_form_is_plain_and_only_item_11_changes(device, wire_form):
     assert holds(reductions.rebuild_cuda_tensor(*pickle.loads(pickle.dumps(first))), 7)
 
 
-def test_a_hit_in_pytorchs_cache_spends_the_message(device, wire_form):
+def test_a_second_message_for_an_open_storage_gives_that_storage_and_is_spent(device, wire_form):
     tensor = filled(7, device)
     first, second = (reductions.rebuild_cuda_tensor(*wire_form(tensor)) for _ in range(2))
     assert first.untyped_storage() is second.untyped_storage()

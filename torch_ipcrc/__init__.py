@@ -14,12 +14,11 @@ if _sys.argv[:2] in (["-m", "doctor"], ["-m", "--help"], ["-m", "-h"]) and (
 
     _main()
 
-from . import _install, _ops, cublas, pinned
-from ._compat import _queues
+from . import _startup, cublas, pinned
 from ._errors import BadMessageError, IpcError, PeerGoneError, PeerTimeoutError, StaleMessageError
 from ._install import allocator, install, is_installed
 from ._memory import SharedBlock, collect, empty, empty_cache, holders, ref_count, stats
-from ._sharing import Ticket, _exit, _stock_calls, drain, receive, revoke_unopened, share
+from ._sharing import Ticket, drain, receive, revoke_unopened, share
 from ._window import Window
 from .kv import KVTensor
 
@@ -52,8 +51,4 @@ __all__ = [
     "stats",
 ]
 
-_stock_calls.take_over()
-_queues.keep_stream_order()
-_ops.register()
-_exit.linger_at_exit()
-_install.at_import()
+_startup.run()

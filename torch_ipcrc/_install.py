@@ -4,17 +4,22 @@ import functools
 import os
 import sys
 import warnings
+from typing import Any
 
 import torch
 
 from . import _graph_registration, _native
+from ._compat import _versions
 from ._settings import settings
 
 
 class _Allocator(torch.cuda.memory.CUDAPluggableAllocator):
     def __init__(self) -> None:
-        # The base class would load two C functions, which is all that its allocators can be.
+        # The base class would build an allocator from two C functions in a shared library.
         self._allocator = _native.allocator()
+
+    def allocator(self) -> Any:
+        return self._allocator
 
 
 def allocator() -> torch.cuda.memory.CUDAPluggableAllocator:
@@ -24,8 +29,9 @@ def allocator() -> torch.cuda.memory.CUDAPluggableAllocator:
             f"torch {torch.__version__} is built without CUDA, so it takes no CUDA allocator. "
             "Install a CUDA build; CPU tensors can be shared as it is."
         )
+    made = _Allocator()
     _graph_registration.make_safe(os.environ, settings().fixed_segments)
-    return _Allocator()
+    return made
 
 
 def is_installed() -> bool:
@@ -53,6 +59,12 @@ def install() -> None:
 def at_import() -> None:
     entry = sys.modules.get("_torch_ipcrc_entry")
     if settings().auto_install and not (entry and entry.met_a_handle):
+        if obstacle := _native.install_obstacle():
+            raise ImportError(
+                f"torch_ipcrc can't install its allocator on torch {torch.__version__} "
+                f"({obstacle}). {_versions.CURE} To import it without the allocator, set "
+                "TORCH_IPCRC_AUTO_INSTALL=0."
+            )
         install()
 
 

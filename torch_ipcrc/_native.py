@@ -6,7 +6,14 @@ import sys
 import torch
 
 from . import _build
+from ._build import _toolchain
+from ._compat import _needed
 from ._settings import settings
+
+# These come first, since the compile takes a minute.
+_toolchain.check_supported()
+for _check in _needed.CHECKS:
+    _check.require(ImportError)
 
 _module = _build.load(_build.source_folder())
 _module.configure(

@@ -1,23 +1,15 @@
 """The workspaces of cuBLAS and cuBLASLt. ``docs/cublas.md`` says how long each lives."""
 
 import dataclasses
-import sys
 import threading
 from typing import Any
 
 import torch
 
 from . import _native
+from ._compat import _threads
 
 __all__ = ["Workspace", "clear", "workspaces"]
-
-# A thread whose innermost frame is one of these is waiting in Python, and so is not inside an op.
-_WAITS = {
-    ("concurrent.futures.thread", "_worker"),
-    ("threading", "_wait_for_tstate_lock"),
-    ("threading", "join"),
-    ("threading", "wait"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +41,12 @@ def clear() -> None:
     """Releases every workspace that no graph needs. Other threads may be multiplying meanwhile."""
     if torch.version.cuda is None:
         return
-    # Other threads' count as free now, but are not reused until those are seen outside cuBLAS.
+    # Another thread's workspace counts as free now. It is reused only once that thread has been
+    # seen outside cuBLAS.
     awaiting = _native.clear_workspaces()
     if not awaiting:
         return
-    outside = _waiting_threads()
+    outside = _threads.waiting_threads()
     for device in {device for _, _, device, is_autograd in awaiting if is_autograd}:
         outside |= _visit_autograd_thread(device)
     for entry, thread, _, _ in awaiting:
@@ -61,22 +54,14 @@ def clear() -> None:
             _native.confirm_workspace_unused(entry)
 
 
-def _waiting_threads() -> set[int]:
-    return {
-        thread
-        for thread, frame in sys._current_frames().items()
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _WAITS
-    }
-
-
 def _visit_autograd_thread(device: int) -> set[int]:
     """Runs a backward pass that launches nothing, and returns the thread that it ran on."""
     seen: set[int] = set()
-    # Inside an op or a transform there may be no autograd, and the workspace then waits on.
+    # Inside an op or a transform there may be no autograd. The workspace then stays unused.
     with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(True):
         leaf = torch.empty(0, device=torch.device("cuda", device), requires_grad=True)
         view = leaf.view(0)
-        if view.grad_fn is not None and not torch._C._are_functorch_transforms_active():
+        if view.grad_fn is not None and not _threads.may_be_in_transform():
             view.register_hook(lambda _: seen.add(threading.get_ident()))
             torch.autograd.grad(view, leaf, leaf.detach())
     return seen

@@ -6,9 +6,9 @@ from types import ModuleType
 from _torch_ipcrc_entry import say
 
 from . import _toolchain
-from ._cache import cache_folder, find, import_library, is_whole, library_for
+from ._cache import cache_folder, failure_record, find, import_library, is_whole, library_for
 
-__all__ = ["cache_folder", "find", "import_library", "load", "source_folder"]
+__all__ = ["cache_folder", "failure_record", "find", "import_library", "load", "source_folder"]
 
 
 def source_folder() -> Path:

@@ -18,7 +18,7 @@ from _torch_ipcrc_entry import say
 
 from .._compat import _versions
 from . import _compile, _toolchain
-from ._cache import is_whole
+from ._cache import failure_record, is_whole
 
 # Seconds for which TORCH_IPCRC_ENABLE=1 does not repeat a compile that has failed. Without this,
 # every rank and loader worker of a job would wait for the same failure in turn.
@@ -37,10 +37,10 @@ def compile_once(sources: Path, library: Path) -> None:
         if is_whole(library):
             return
         recipe = _compile.Recipe.for_this_machine()
-        record, conditions = library.with_suffix(".failed"), _conditions(recipe)
+        record, conditions = failure_record(sources), _conditions(recipe)
         if (output := _recall(record, conditions, began)) is not None:
             raise ImportError(
-                f"{_report(output, library)} This is the result of an earlier compile. "
+                f"{_report(output, record)} This is the result of an earlier compile. "
                 "`python -m torch_ipcrc build` tries again."
             )
         try:
@@ -48,7 +48,7 @@ def compile_once(sources: Path, library: Path) -> None:
         except _compile.CompileError as error:
             with contextlib.suppress(OSError):
                 record.write_text(f"{conditions}\n{time.time()}\n{error}", errors="replace")
-            raise ImportError(_report(str(error), library)) from error
+            raise ImportError(_report(str(error), record)) from error
         record.unlink(missing_ok=True)
 
 
@@ -69,24 +69,19 @@ def _recall(record: Path, conditions: str, began: float) -> str | None:
     if recorded != conditions:
         return None
     failed_while_we_waited = began - time.time() <= age <= 0
-    remembered = _torch_ipcrc_entry.switched_on and 0 < age < REMEMBERED_FOR
-    return (
-        output if failed_while_we_waited or (remembered and not _SHORTAGE.search(output)) else None
-    )
+    lasts = 0 < age < REMEMBERED_FOR and not _SHORTAGE.search(output)
+    return output if failed_while_we_waited or (lasts and _torch_ipcrc_entry.switched_on) else None
 
 
-def _report(output: str, library: Path) -> str:
+def _report(output: str, record: Path) -> str:
     lines = output.strip().splitlines() or ["no output"]
     first_error = next((line for line in lines if "error:" in line), lines[-1]).strip()[:500]
-    cure = f"Check that {library.parent} has free space. {_toolchain.GET_A_COMPILER}"
+    cure = f"Check that {record.parent} has free space. {_toolchain.GET_A_COMPILER}"
     if not _versions.is_tried():
-        cure = (
-            f"It has not been tried with torch {torch.__version__}: upgrade torch_ipcrc, or use a "
-            f"release up to {_versions.spell(_versions.NEWEST_TRIED)}. Otherwise: {cure}"
-        )
+        cure += f" Torch {torch.__version__} is untried, and may be the cause. {_versions.CURE}"
     return (
         f"torch_ipcrc did not compile with `{_toolchain.compiler_command()}` ({first_error}). "
-        f"The whole output is in {library.with_suffix('.failed')}. {cure}"
+        f"The whole output is in {record}. {cure}"
     )
 
 

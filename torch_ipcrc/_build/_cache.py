@@ -43,6 +43,11 @@ def library_for(sources: Path) -> Path:
     return cache_folder() / _key(sources) / f"{compiler[:12]}.so"
 
 
+def failure_record(sources: Path) -> Path:
+    """Where a compile that has failed leaves its output."""
+    return library_for(sources).with_suffix(".failed")
+
+
 def _key(sources: Path) -> str:
     abi = importlib.machinery.EXTENSION_SUFFIXES[0]
     builds = (torch.__version__, torch.version.git_version, torch.version.cuda, abi)

@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     revoke = add("revoke", "_ps.run_revoke", "give up a running process's unopened messages")
     revoke.add_argument("process", help="its PID or its id, as ps shows them")
     revoke.add_argument(
-        "--older-than", type=seconds, default=0.0, metavar="SECONDS", help="spare younger messages"
+        "--older-than", type=seconds, default=0.0, metavar="SECONDS", help="keep younger messages"
     )
     return parser
 

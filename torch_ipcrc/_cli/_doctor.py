@@ -8,7 +8,7 @@ import platform
 import resource
 import shlex
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -16,15 +16,16 @@ from _torch_ipcrc_entry import is_enabled
 
 from .. import _build, _settings
 from .._build import _toolchain
+from .._compat import _all, _needed, _versions
 
-# Everything works; it works, with a loss that is named; it does not work.
+# The verdicts: it works; it works, with a loss that the line names; it does not work.
 OK, NOTE, FIX = "ok", "note", "FIX"
 Finding = tuple[str, str]
 
 # Constants of cuda.h: mapped memory, its export as a descriptor, and streams' 64-bit stores.
 _NEEDED_ATTRIBUTES = 102, 103, 122
 _NO_DEVICE, _STUB_LIBRARY = 100, 34
-# Of Linux. Not every build of Python has them.
+# Constants of Linux that some builds of Python lack.
 _MADV_COLLAPSE, _PIDFD_OPEN = 25, 434
 _HUGE_PAGE = 2**21
 _NEEDS_CXX20 = (
@@ -41,10 +42,15 @@ def _check_settings() -> Finding:
 
 def _check_torch() -> Finding:
     _toolchain.check_supported()
-    text = f"{torch.__version__}, on Python {platform.python_version()}"
+    tried = _versions.is_tried()
+    text = f"{torch.__version__}, on Python {platform.python_version()}. " + (
+        f"Torch {_versions.spell(_versions.release())} has been tried with this package."
+        if tried
+        else "It has not been tried with this package, and is used if it passes the checks below."
+    )
     if torch.version.cuda is None:
-        return NOTE, f"{text}. It is built without CUDA, so only CPU tensors can be shared."
-    return OK, text
+        return NOTE, f"{text} It is built without CUDA, so only CPU tensors can be shared."
+    return OK if tried else NOTE, text
 
 
 def _check_compiler() -> Finding:
@@ -79,6 +85,11 @@ def _check_library() -> Finding:
     existing = next(folder for folder in (cache, *cache.parents) if os.path.exists(folder))
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         return FIX, f"{cache} can't be written. Set TORCH_EXTENSIONS_DIR to a folder that can."
+    if (record := _build.failure_record(_build.source_folder())).exists():
+        return FIX, (
+            f"the last compile failed, and its output is in {record}. "
+            "`python -m torch_ipcrc build` tries again."
+        )
     return NOTE, "not compiled yet. The first import does it, or `python -m torch_ipcrc build`."
 
 
@@ -130,7 +141,7 @@ def _check_gpus() -> Finding:
 
 
 def _check_huge_pages() -> Finding:
-    """Asks for one as the pinned allocator does."""
+    """Asks for a huge page as the pinned allocator does."""
     with mmap.mmap(-1, 2 * _HUGE_PAGE) as memory:
         start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     libc = ctypes.CDLL(None)
@@ -198,14 +209,44 @@ _CHECKS: dict[str, Callable[[], Finding]] = {
 }
 
 
+def _compat_finding(what: str, loss: str, failure: str | None, needed: bool) -> Finding:
+    if failure is None:
+        return OK, what
+    return FIX if needed else NOTE, f"{what}: {failure}. So {loss}. {_versions.CURE}"
+
+
+def _compiled_checks() -> Iterator[Finding]:
+    try:
+        library = _build.find(_build.source_folder())
+        native = library and _build.import_library(library)
+    except (ImportError, OSError, ValueError):
+        # The line about the settings or the library has said why.
+        native = None
+    if not native:
+        yield NOTE, "not checked, since the compiled library is not there or does not load."
+        return
+    obstacle = native.install_obstacle()
+    for what, loss, failure in native.compat_checks():
+        yield _compat_finding(what, loss, failure, needed=failure == obstacle)
+
+
+def _findings() -> Iterator[tuple[str, Finding]]:
+    for name, check in _CHECKS.items():
+        try:
+            yield name, check()
+        except (ImportError, OSError, ValueError) as error:
+            yield name, (FIX, str(error))
+    for one in _all.checks():
+        needed = one in _needed.CHECKS
+        yield "Python check", _compat_finding(one.what, one.loss, one.failure, needed)
+    for finding in _compiled_checks():
+        yield "C++ check", finding
+
+
 def run() -> int:
     """Returns the exit status."""
     faults = set()
-    for name, check in _CHECKS.items():
-        try:
-            verdict, text = check()
-        except (ImportError, OSError, ValueError) as error:
-            verdict, text = FIX, str(error)
+    for name, (verdict, text) in _findings():
         if text in faults:
             verdict, text = NOTE, "not checked, because of the fault above."
         if verdict == FIX:

@@ -11,11 +11,27 @@ from typing import Any
 import torch
 
 from . import _inductor
+from ._checks import check, expect_attributes, expect_parameters, expect_uses
+
+
+@check("Inductor's scheduling", "a window's ops run only outside torch.compile")
+def scheduling() -> None:
+    from torch._inductor import ir
+    from torch._inductor.fx_passes import post_grad
+    from torch._inductor.graph import GraphLowering
+
+    expect_uses(GraphLowering.__init__, "graph_inputs name_to_users")
+    expect_parameters(GraphLowering.register_operation, "self op")
+    expect_attributes(ir.ExternKernel, "require_contiguous get_outputs get_operation_name")
+    expect_parameters(post_grad.reorder_for_locality, "graph")
+    expect_uses(post_grad.post_grad_passes, "reorder_for_locality")
 
 
 def prepare(*_: Any, **__: Any) -> None:
-    """The fake kernel of each."""
+    """The fake kernel of each of the windows' ops."""
     if _inductor.is_in_use():
+        _inductor.lowering_hooks.require()
+        scheduling.require()
         _register_lowerings()
         _forbid_reordering()
 
@@ -42,7 +58,7 @@ def _register_lowerings() -> None:
         earlier = [buffer.get_name() for one in graph.operations for buffer in one.get_outputs()]
         result = lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
         barrier = graph.operations[-1]
-        graph.additional_star_deps[barrier.get_operation_name()].update(earlier)
+        _inductor.run_after(graph, barrier.get_operation_name(), earlier)
         _order_all_after(graph, barrier.get_name())
         graph.disable_cudagraphs_reason = f"{op} may act on the host, so a replay could skip it"
         return result
@@ -54,7 +70,7 @@ def _register_lowerings() -> None:
 def _order_all_after(graph: Any, barrier: str) -> None:
     def register_operation(operation: Any) -> Any:
         name = type(graph).register_operation(graph, operation)
-        graph.additional_star_deps[name].add(barrier)
+        _inductor.run_after(graph, name, [barrier])
         return name
 
     graph.register_operation = register_operation
@@ -62,7 +78,7 @@ def _order_all_after(graph: Any, barrier: str) -> None:
 
 @functools.cache
 def _forbid_reordering() -> None:
-    """That pass moves each node down to its first user."""
+    """The pass ``reorder_for_locality`` moves each node down to its first user."""
     from torch._inductor.fx_passes import post_grad
 
     reorder, ours = post_grad.reorder_for_locality, _overloads()

@@ -20,3 +20,8 @@ def is_tried() -> bool:
 
 def spell(version: tuple[int, ...]) -> str:
     return ".".join(map(str, version))
+
+
+CURE = (
+    f"Upgrade torch_ipcrc, or use a release of torch from {spell(OLDEST)} to {spell(NEWEST_TRIED)}."
+)

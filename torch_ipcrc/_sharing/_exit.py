@@ -2,23 +2,23 @@
 
 import contextlib
 import time
-from multiprocessing import parent_process, util
+from multiprocessing import parent_process
 
 from torch.utils.data import get_worker_info
 
 from .. import _native
+from .._compat import _finalizers
+from .._compat._patches import Patches
 from .._compat._queues import Feeders
 from .._settings import settings
 from ._tickets import wait_until
 
-# After a multiprocessing queue has joined its feeder thread (-5), which may still be sending.
-_EXIT_PRIORITY = -50
 # Seconds, for messages that the program is not expected to open.
 _SHORT_PATIENCE = 0.1
 
 
 def _patience() -> float:
-    """How long somebody may yet come to open a message."""
+    """Seconds to wait for the messages that are still unopened."""
     only_queues = _native.sent_only_into_queues()
     # Only the children could have read these queues, and they have been joined.
     if only_queues and parent_process() is None:
@@ -31,7 +31,7 @@ def _patience() -> float:
 
 def _linger() -> None:
     deadline = time.monotonic() + settings().linger
-    # A broken GPU has been reported to the program already, and nothing more will arrive from it.
+    # A CUDA error has been raised in the program already, and no stream will finish after it.
     with contextlib.suppress(RuntimeError):
         wait_until(lambda: _native.unopened() == 0, _patience())
         wait_until(_native.fences_passed, deadline - time.monotonic())
@@ -40,12 +40,5 @@ def _linger() -> None:
         _native.leave_folder()
 
 
-def _register(_: object = None) -> None:
-    util.Finalize(None, _linger, exitpriority=_EXIT_PRIORITY)
-
-
-def linger_at_exit() -> None:
-    """Through multiprocessing's finalizers, since its forked children skip ``atexit``."""
-    _register()
-    # A child starts by clearing the finalizers.
-    util.register_after_fork(_linger, _register)
+def linger_at_exit(patches: Patches) -> None:
+    _finalizers.at_exit(patches, _linger)

@@ -1,4 +1,4 @@
-"""Moves CPU storages into shareable memory, and says if that parts them from other users."""
+"""Moves CPU storages into shareable memory, and warns if that ends their sharing with others."""
 
 import bisect
 import contextlib
@@ -21,10 +21,10 @@ from .. import _native
 _stock_is_shared = UntypedStorage.is_shared
 # The start of the name of each file of PyTorch's shared memory.
 _TORCH_FILES = "/dev/shm/torch_"
-# A sender drops its tensor a moment after it was received.
+# Seconds to wait for a sender to drop its tensor, which it often does just after the send.
 _DROP_WAIT = 0.25
-# Looking for other users reads /proc, which takes milliseconds for each process. It may take so
-# many seconds, and this share of the time since the import.
+# Looking for a mapping's other users reads /proc, which takes milliseconds for each process. Its
+# budget is this many seconds, plus this fraction of the time since the import.
 _LOOKING_ALLOWANCE, _LOOKING_SHARE = 1.0, 0.01
 
 
@@ -45,8 +45,9 @@ os.register_at_fork(after_in_child=_make_locks)
 
 
 def move_lock(storage: UntypedStorage) -> threading.RLock:
-    """Held by whoever may move it, PyTorch too: a move frees what another would be copying."""
-    return _locks[int(storage._cdata) % len(_locks)]
+    """Taken for each move of a storage, PyTorch's too: one move frees what another is copying."""
+    # A storage has only one Python object at a time.
+    return _locks[id(storage) % len(_locks)]
 
 
 def make_shareable(storages: Sequence[UntypedStorage]) -> None:
@@ -128,7 +129,7 @@ def _is_pinned(storage: UntypedStorage) -> bool:
 
 
 def _may_be_shared(storage: UntypedStorage) -> bool:
-    """Spares most storages the reading of all mappings, which takes milliseconds."""
+    """False for most storages, without reading all mappings, which takes milliseconds."""
     if _stock_is_shared(storage):
         return True
     # It then has memory of its own, from an allocator.

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .. import _native
+from .._compat import _tensors
 from .._errors import IpcError
 
 HOST_INDEX = -1
@@ -26,7 +27,7 @@ _COLUMN_LAYOUTS = {str(layout): layout for layout in (torch.sparse_csc, torch.sp
 
 
 class _Place:
-    """Where an object lies in a structure. Only an error spells it out: a key can be huge."""
+    """Where an object lies in a structure. It is formatted only for an error: keys can be huge."""
 
     def __init__(self, path: Sequence[object]) -> None:
         self._path = path
@@ -97,24 +98,22 @@ def take_apart(obj: object, path: Sequence[object]) -> tuple[Any, ...]:
 def _tensor_parts(tensor: Any, name: _Place) -> tuple[Any, ...]:
     layout = str(tensor.layout)
     if tensor.layout is torch.jagged:
-        return tensor.values(), tensor.offsets(), tensor.lengths(), tensor._ragged_idx, "jagged"
+        dimension = _tensors.jagged_dimension(tensor)
+        return tensor.values(), tensor.offsets(), tensor.lengths(), dimension, "jagged"
     if tensor.is_nested and tensor.size(0) == 0:
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device), "empty nested"
     if tensor.is_nested:
-        shapes = [
-            tensor._nested_tensor_size(),
-            tensor._nested_tensor_strides(),
-            tensor._nested_tensor_storage_offsets(),
-        ]
-        return tensor.values(), *(shape.tolist() for shape in shapes), "nested"
+        return tensor.values(), *_tensors.nested_shapes(tensor), "nested"
     if tensor.is_quantized:
+        # What the receiver could not rebuild must not be sent.
+        _tensors.quantized.require()
         data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
             tensor.untyped_storage()
         )
         geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
         return data, str(tensor.dtype), *geometry, *_quantizer(tensor), "quantized"
     if tensor.layout is torch.sparse_coo:
-        return tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced(), "coo"
+        return *_tensors.coo_parts(tensor), tensor.shape, tensor.is_coalesced(), "coo"
     if layout in _ROW_LAYOUTS:
         return tensor.crow_indices(), tensor.col_indices(), tensor.values(), tensor.shape, layout
     if layout in _COLUMN_LAYOUTS:
@@ -158,11 +157,10 @@ def _tensor_from(kind: str, parts: list[Any]) -> Tensor:
     if kind == "empty nested":
         return torch.nested.nested_tensor([], dtype=parts[0].dtype, device=parts[0].device)
     if kind == "nested":
-        shapes = (torch.tensor(part, dtype=torch.int64, device="cpu") for part in parts[1:])
-        return torch._nested_view_from_buffer(parts[0], *shapes)
+        return _tensors.nested_view(parts[0], parts[1:])
     if kind == "quantized":
         data, dtype, offset, size, stride, *quantizer = parts
-        tensor = _empty_quantized(_DTYPES[dtype], data.device, *quantizer)
+        tensor = _tensors.empty_quantized(_DTYPES[dtype], data.device, *quantizer)
         _check_quantized_fits(tensor, data.numel(), offset, size, stride)
         return tensor.set_(data.untyped_storage(), offset, size, stride)
     where: dict[str, Any] = {"device": parts[1].device, "check_invariants": False}
@@ -181,26 +179,8 @@ def _check_quantized_fits(
         raise ValueError("a quantized tensor has no storage for its elements.")
 
 
-def _empty_quantized(
-    dtype: torch.dtype,
-    device: torch.device,
-    scale: Any,
-    zero: Any,
-    axis: Any = None,
-) -> Tensor:
-    # With no elements: an expanded tensor can have more than any memory holds.
-    size = [0]
-    if axis is None:
-        return torch._empty_affine_quantized(
-            size, scale=scale, zero_point=zero, dtype=dtype, device=device
-        )
-    return torch._empty_per_channel_affine_quantized(
-        size, scales=scale, zero_points=zero, axis=axis, dtype=dtype, device=device
-    )
-
-
 def shareable_copy(storage: UntypedStorage) -> UntypedStorage:
-    """Cudagraph trees overwrite their outputs at the next step, whoever still has them."""
+    """Copies an output of cudagraph trees, which overwrite it at the next step, shared or not."""
     copy: UntypedStorage = storage.clone() if _native.is_recycled(storage) else storage
     if _native.is_recycled(copy):
         raise IpcError(

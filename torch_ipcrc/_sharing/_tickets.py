@@ -74,8 +74,8 @@ def share(obj: Any, readers: int = 1, ttl: float | None = None) -> Ticket:
     The memory stays alive until ``readers`` calls of ``receive`` have been made and their tensors
     dropped. After ``ttl`` seconds, reads that have not been made are given up.
 
-    A CPU tensor that is not in shareable memory moves there, as with ``share_memory_()``. That
-    parts it from whoever else had its memory, so one from ``from_file(shared=True)`` is refused.
+    A CPU tensor that is not in shareable memory moves there, as with ``share_memory_()``. It then
+    no longer shares its old memory with anybody, so one from ``from_file(shared=True)`` is refused.
     """
     return Ticket(send(obj, readers, ttl))
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 _Result = TypeVar("_Result")
 _STEP = 0.1
-# Called again and again during a wait, which it ends by raising.
+# Called at intervals during a wait. It ends the wait by raising.
 Watch = Callable[[], None]
 
 
@@ -26,7 +26,7 @@ def start(call: Callable[[], _Result]) -> "Future[_Result]":
 
 
 def run(call: Callable[[], _Result], watch: Watch = lambda: None) -> _Result:
-    """If the wait is ended, the call goes on."""
+    """If ``watch`` or Ctrl-C ends the wait, the call goes on running on its thread."""
     future = start(call)
     while not wait([future], _STEP).done:
         watch()

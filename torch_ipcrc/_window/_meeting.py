@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
 from .._errors import IpcError, PeerGoneError, PeerTimeoutError
 from .._sharing import wait_until
 from . import _interruptible
 
-# The errors that one rank can make all the others raise.
+# The types of error that are raised on every rank when one rank meets them.
 _ERRORS = [PeerGoneError, PeerTimeoutError, IpcError, TypeError, ValueError, RuntimeError]
 # Seconds that a rank may stay in a collective call that another has left.
 LAG = 10.0
@@ -43,7 +42,8 @@ class Meeting:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size = group.rank(), group.size()
-        self._store: Any = PrefixStore("torch_ipcrc", group.get_group_store())
+        store = group.get_group_store()
+        self._store: Any = dist.PrefixStore("torch_ipcrc", store)  # type: ignore[attr-defined]
         self._identity = _identity(os.getpid())
         self._attempt = self._round = 0
         self._own_keys: list[str] = []
@@ -53,8 +53,8 @@ class Meeting:
     def attempt(self) -> Iterator[None]:
         """Encloses the rounds of one registration.
 
-        An error or a Ctrl-C takes this rank's part in the next round, which then raises on the
-        others. The next attempt starts in step, wherever each rank has left this one.
+        An error or a Ctrl-C is posted as this rank's value for the next round, so the other ranks
+        raise there. Each attempt has its own keys, so the next one starts with all ranks in step.
         """
         self._attempt, self._round = self._attempt + 1, 0
         try:
@@ -145,7 +145,7 @@ class Meeting:
             if given_up.is_set():
                 raise InterruptedError
             while missing:
-                # Asked first, since a rank may answer and end at once.
+                # Before the check of its key, since a rank may answer and then end at once.
                 ended = self._has_ended(missing[-1])
                 if not self._store.check([keys[missing[-1]]]):
                     if ended:
@@ -165,7 +165,7 @@ class Meeting:
             )
 
     def _has_ended(self, rank: int) -> bool:
-        """Known only of a rank in this PID namespace that has made a Window."""
+        """False unless that rank is in this PID namespace, and has made a Window."""
         if self._identity is None or not self._store.check([f"who/{rank}"]):
             return False
         theirs = json.loads(self._store.get(f"who/{rank}"))

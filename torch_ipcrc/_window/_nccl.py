@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from .._build import _toolchain
+from .._compat import _distributed
 from .._sharing import wait_until
 from . import _interruptible
 from ._interruptible import Watch
@@ -52,16 +53,8 @@ def _beside_captures(device: torch.device) -> Iterator[None]:
             _cuda().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
-def backend_of(group: dist.ProcessGroup) -> Any:
-    """The group's NCCL back end, or None."""
-    with contextlib.suppress(RuntimeError):
-        backend = group._get_backend(torch.device("cuda"))
-        return backend if hasattr(backend, "_comm_ptr") else None
-    return None
-
-
 class Communicator:
-    """That of one group on one device. It decides nothing."""
+    """The communicator of one group on one device. ``Registry`` decides what it registers."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group, self._device = weakref.ref(group), device
@@ -80,15 +73,15 @@ class Communicator:
     def address(self) -> int:
         """0 before the group's first collective on this device, and after its end."""
         group = self._group()
-        if group is not None and group in dist.distributed_c10d._world.pg_map:
-            with torch.cuda.device(self._device), contextlib.suppress(RuntimeError):
-                return int(backend_of(group)._comm_ptr())
-        return 0
+        if group is None or not _distributed.is_alive(group):
+            return 0
+        with torch.cuda.device(self._device):
+            return _distributed.communicator_address(group)
 
     def blocks(self) -> bool:
         group = self._group()
         assert group is not None
-        configured = backend_of(group).options.config.blocking
+        configured = _distributed.configured_blocking(group)
         return os.environ.get("NCCL_COMM_BLOCKING", str(configured)) != "0"
 
     def start(self, watch: Watch) -> None:
@@ -106,8 +99,7 @@ class Communicator:
     ) -> tuple[int, str | None]:
         """Collective. The handle, or 0, and why NCCL has no window there, or None if it has."""
         stream = torch.cuda.current_stream(self._device)
-        # PyTorch's own streams, which are never destroyed, have the id 0 or an odd one.
-        if stream.stream_id == 0 or stream.stream_id % 2:
+        if _distributed.is_never_destroyed(stream):
             self._streams.add(stream)
         handle = self._last_handle = _POINTER()
         communicator, flags = _POINTER(self.address()), _COLL_SYMMETRIC if symmetric else 0
@@ -134,13 +126,13 @@ class Communicator:
         return handle.value or 0, None if kind.value == _DEVICE_MEMORY else unsupported
 
     def deregister(self, handle: int) -> None:
-        # A communicator's end takes its windows along.
+        # A communicator that has been destroyed has no windows left.
         if communicator := self.address():
             with _beside_captures(self._device):
                 _nccl().ncclCommWindowDeregister(_POINTER(communicator), _POINTER(handle))
 
     def fence(self) -> Callable[[], bool]:
-        """Tells whether the streams that may use a buffer have finished what they have now."""
+        """Returns a test of whether the streams that may use a buffer have passed this point."""
         events = []
         with _beside_captures(self._device):
             for stream in {torch.cuda.current_stream(self._device), *self._streams}:

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from .._compat import _storages
 from .._sharing import wait_until
 from ._release import before_release
 
@@ -29,13 +30,13 @@ if TYPE_CHECKING:
     from ._nccl import Communicator
 
 ALIGNMENT = 4096
-# Seconds that the last drop of a buffer waits for the streams, in a Window and elsewhere.
+# Seconds to wait for the streams at a buffer's last drop: by its Window, and by the program.
 CLOSING_PATIENCE, DROPPING_PATIENCE = 0.05, 10.0
 
 
 class Request(NamedTuple):
     tensor: torch.Tensor
-    # Those under the tensor, each as its address and size.
+    # The extents under the tensor, each as its address and size.
     extents: list[tuple[int, int]]
     symmetric: bool
     # During a capture, tells whether a graph still uses the window. Otherwise None.
@@ -62,7 +63,7 @@ class Registration:
     # A graph's pool reuses a dropped buffer, so one from a capture ends with its graphs instead.
     in_graphs: Callable[[], bool] | None = None
     storage: Callable[[], torch.UntypedStorage | None] = lambda: None
-    # Set once no new work can use it.
+    # Set once no new work can use the buffer. Tells whether the earlier work has finished.
     fence: Callable[[], bool] | None = None
 
 
@@ -83,7 +84,7 @@ class Registry:
         """Collective. All ranks get a registration, or the same reason why there is none."""
         self.sweep()
         try:
-            # Nothing may end between a rank's description and NCCL's call.
+            # No registration may end between this rank's description and its call of NCCL.
             with self._lock:
                 ranks = meeting.gather(self._describe(request))
                 return _obstacle(ranks) or self._add_agreed(request, ranks, meeting)
@@ -112,7 +113,7 @@ class Registry:
             "same": [one.number for one in same],
             "live": [one.number for one in self._live],
             "symmetric": request.symmetric,
-            # Other tensors must not come to lie in a symmetric window: before it, or after a reuse.
+            # A symmetric window must hold no other tensor, in front of the buffer or after a reuse.
             "exclusive": offset % ALIGNMENT == 0 and request.in_graphs is None,
         }
 
@@ -145,7 +146,7 @@ class Registry:
         symmetric = wanted and in_step and all(rank["exclusive"] for rank in ranks)
         span = request.span
         self._count += 1
-        # This stays set if either call raises.
+        # The flag stays set if either of the next two calls raises.
         self._abandoned = True
         if not ranks[0]["started"]:
             self._communicator.start(meeting.watch())
@@ -172,7 +173,7 @@ class Registry:
         """For the end of a ``Window``, with the storage that it owned. It waits for no peer."""
         if registration.in_graphs:
             registration.fence = self._communicator.fence()
-        elif storage is not None and torch._C._storage_Use_Count(storage._cdata) == 1:
+        elif storage is not None and _storages.has_no_tensor(storage):
             fence = self._communicator.fence()
             if not wait_until(fence, CLOSING_PATIENCE):
                 self._kept.append((storage, fence))
@@ -210,7 +211,7 @@ class Registry:
             self._lock.release()
 
     def _note_released(self) -> None:
-        """Gives a fence to those whose storage we let go of, or has been moved to another block."""
+        """Gives a fence to each registration whose storage we drop now, or that has a new block."""
         done = {id(storage): (storage, fence) for storage, fence in self._kept if fence()}
         self._kept = [entry for entry in self._kept if id(entry[0]) not in done]
         for one in self._live:

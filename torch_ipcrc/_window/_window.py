@@ -1,4 +1,4 @@
-"""Registering and deregistering."""
+"""The ``Window`` class: registering a buffer on every rank, using it, and deregistering it."""
 
 import functools
 import os
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
+from .._compat import _distributed
 from .._errors import IpcError
 from .._sharing import PEER_TIMEOUT
 from . import _buffers
@@ -44,7 +45,7 @@ class Window:
         from ._meeting import meeting_of
 
         self._group, self._meeting, self._symmetric = group, meeting_of(group), bool(symmetric)
-        #: What ``torch.ops.ipcrc.window_*`` know it by. It is 0 while no tensor is registered.
+        #: The first argument of ``torch.ops.ipcrc.window_*``. 0 while no tensor is registered.
         self.handle = 0
         #: Why NCCL has not taken the buffer, or None if it has.
         self.nccl_reason: str | None = "no tensor is registered"
@@ -74,8 +75,6 @@ class Window:
 
         An owning window keeps the tensor alive. That is the default, except under graph capture.
         """
-        from . import _nccl
-
         handle = 0
         try:
             with self._meeting.attempt():
@@ -89,7 +88,7 @@ class Window:
                     "device": tensor.device.type,
                     "shape": tensor.shape,
                     "offer": _native.window_offer(handle).hex(),
-                    "nccl": tensor.is_cuda and _nccl.backend_of(self._group) is not None,
+                    "nccl": tensor.is_cuda and _distributed.nccl_backend(self._group) is not None,
                 }
                 ranks = self._meeting.gather(own)
                 _check_agreement(ranks)
@@ -113,15 +112,12 @@ class Window:
             _warn_not_owning()
 
     def _check(self, tensor: Tensor, owning: bool | None) -> None:
-        from . import _nccl
-
         if self.handle:
             raise IpcError("this window has a tensor registered already. Deregister it first.")
         if owning not in (None, True, False):
             raise TypeError(f"owning must be True, False or None, and is {owning!r}.")
         _buffers.check_dense("the tensor", tensor)
-        has_nccl, bound = _nccl.backend_of(self._group), self._group.bound_device_id
-        for_host = not has_nccl or torch.device("cpu") in self._group._device_types
+        for_host, bound = not _distributed.has_only_nccl(self._group), self._group.bound_device_id
         if not (tensor.is_cpu and for_host) and not (
             tensor.is_cuda and bound in (None, tensor.device)
         ):
@@ -230,7 +226,7 @@ def sweep_registrations() -> None:
 def _warn_not_owning() -> None:
     warnings.warn(
         "a window that is registered during a graph capture does not keep its tensor alive, so "
-        "that the graph's pool can reuse the memory. You now answer for the buffer's life: keep it "
+        "that the graph's pool can reuse the memory. You must keep the buffer alive yourself "
         "until the last put into it has been waited for. Pass owning=True or False to choose.",
         UserWarning,
         stacklevel=3,

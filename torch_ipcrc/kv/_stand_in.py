@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .._compat import _tensors
+
 S = TypeVar("S", bound="StandIn")
 
 
@@ -16,14 +18,11 @@ class StandIn(Tensor):
     and seem to have worked.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _tensors.NO_TORCH_FUNCTION
 
     @classmethod
     def _of(cls: type[S], shape: Sequence[int], dtype: torch.dtype) -> S:
-        # With strides of zero, no count of bytes can overflow.
-        made: S = Tensor._make_wrapper_subclass(
-            cls, shape, strides=[0] * len(shape), dtype=dtype, device=torch.device("cpu")
-        )
+        made: S = _tensors.without_elements(cls, shape, dtype)
         return made
 
     @classmethod
