@@ -12,7 +12,8 @@
 
 namespace ipcrc {
 
-// Never used twice in a process, so a holder can tell a new extent from one that was there before.
+// Names one backing at one address, and is never used twice in a process. So a holder can tell
+// whether the memory that it has mapped is still what the owner has there.
 using ExtentId = uint64_t;
 
 class Extent {
@@ -40,6 +41,7 @@ class Extent {
     unback();
     backing->map(range_);
     backing_ = std::move(backing);
+    id_ = last_id_.fetch_add(1, std::memory_order_relaxed) + 1;
   }
 
   // Whether a peer may have it mapped.
@@ -51,7 +53,7 @@ class Extent {
   // Relaxed: it orders nothing.
   static inline std::atomic<ExtentId> last_id_ = 0;
 
-  const ExtentId id_ = last_id_.fetch_add(1, std::memory_order_relaxed) + 1;
+  ExtentId id_ = 0;
   const Range range_;
   // Shared only while memory that has moved is still mapped at its old addresses.
   std::shared_ptr<Backing> backing_;

@@ -24,7 +24,7 @@ struct OneExtent {
 }  // namespace
 
 TEST_CASE_FIXTURE(OneExtent,
-                  "an extent keeps its address and its id when its backing is replaced") {
+                  "an extent keeps its address, and has a new id, when its backing is replaced") {
   const ExtentId id = extent.id();
   word_at(start) = 1;
   std::shared_ptr<Backing> first = extent.unback();
@@ -34,7 +34,7 @@ TEST_CASE_FIXTURE(OneExtent,
 
   extent.back(std::move(first));
   CHECK(word_at(start) == 1);
-  CHECK(extent.id() == id);
+  CHECK(extent.id() != id);
   CHECK(driver.created_bytes() == kSize);
 }
 

@@ -15,7 +15,7 @@ struct SmallDevice : HeapFixture {
 TEST_CASE_FIXTURE(HeapFixture, "a freed block is reused at once by its stream, and by no other") {
   const Address first = allocate(4 * kMiB, kMain);
   driver.launch(kMain);
-  CHECK(Heap::free(first));
+  CHECK(Heap::free(first).size);
   CHECK(allocate(4 * kMiB, kSide) != first);
   CHECK(allocate(4 * kMiB, kMain) == first);
 }
@@ -50,11 +50,11 @@ TEST_CASE_FIXTURE(HeapFixture, "the number of extents grows far slower than the 
 
 TEST_CASE_FIXTURE(HeapFixture, "freeing what is not a live block is refused") {
   const Address block = allocate(4096, kMain);
-  CHECK_FALSE(Heap::free(block + 512));
-  CHECK_FALSE(Heap::free(reinterpret_cast<Address>(this)));
-  CHECK_FALSE(Heap::free(UINTPTR_MAX));
-  CHECK(Heap::free(block));
-  CHECK_FALSE(Heap::free(block));
+  CHECK_FALSE(Heap::free(block + 512).size);
+  CHECK_FALSE(Heap::free(reinterpret_cast<Address>(this)).size);
+  CHECK_FALSE(Heap::free(UINTPTR_MAX).size);
+  CHECK(Heap::free(block).size);
+  CHECK_FALSE(Heap::free(block).size);
   validate();
 }
 
