@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 from peers import run_python
+from torch_faults import needs_failed_captures_released
 
 PREAMBLE = """
 import concurrent.futures, gc, threading, pytest
@@ -310,6 +311,7 @@ def test_a_capture_leaves_other_threads_theirs(run):
 
 
 @pytest.mark.gpu
+@needs_failed_captures_released
 def test_that_of_a_failed_capture_is_freed_and_a_mem_pool_gets_none(run):
     run(
         """

@@ -1,6 +1,7 @@
 """CUDA graphs on our heap. Each test has a process of its own, with an empty heap."""
 
 import pytest
+from torch_faults import needs_failed_captures_released
 
 pytestmark = pytest.mark.cuda
 
@@ -107,6 +108,7 @@ def test_graphed_callables_train_as_eager_code_does(spawn):
     )
 
 
+@needs_failed_captures_released
 def test_memory_comes_back_after_a_capture_that_failed(spawn):
     spawn().run(
         """

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 import torch
 from peers import run_python
+from torch_faults import needs_failed_captures_released
 
 import torch_ipcrc as ipcrc
 
@@ -141,6 +142,7 @@ def test_a_graph_keeps_what_it_pinned_or_copied_from(run):
 
 
 @pytest.mark.cuda
+@needs_failed_captures_released
 def test_pinning_goes_on_after_a_capture_that_failed(run):
     run(
         """

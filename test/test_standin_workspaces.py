@@ -4,6 +4,7 @@ test_cuda_cublas.py checks the products themselves, and so mostly needs a GPU.
 """
 
 import pytest
+from torch_faults import needs_failed_captures_released
 
 pytestmark = pytest.mark.standin
 
@@ -63,6 +64,7 @@ def test_a_graph_keeps_its_own_through_clears_and_frees_it_at_its_end(run):
     )
 
 
+@needs_failed_captures_released
 def test_that_of_a_destroyed_stream_or_a_failed_capture_is_freed(run):
     run(
         """
