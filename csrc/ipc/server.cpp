@@ -1,6 +1,7 @@
 #include "ipc/server.h"
 
 #include "ipc/transport/identity.h"
+#include "ipc/transport/watch_files.h"
 #include "os/interrupt.h"
 
 namespace ipcrc {
@@ -29,7 +30,7 @@ Server::Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, StreamFences
 }
 
 void Server::accept_peer(const Socket& listener) {
-  Socket socket = listener.accept();
+  PacketSocket socket = listener.accept();
   if (!socket) return;
   try {
     // So that other users can't take up the places of strangers. The proof decides.
@@ -70,7 +71,7 @@ void Server::serve(const SessionPtr& session) {
   if (ended) session->outbox.clear();
   flush(*session);
   for (int turn = 0; session->outbox.empty(); ++turn) {
-    if (turn == Socket::kPacketsInATurn) return;
+    if (turn == PacketSocket::kPacketsInATurn) return;
     lock.unlock();
     std::optional<Packet> request, reply;
     try {
@@ -137,15 +138,15 @@ Packet Server::welcome(const SessionPtr& session, Packet& hello) {
   const auto [peer, watch_files] = hello.as<Hello>();
   const pid_t pid = session->socket.other_pid();
   auto handles = ProcessWatch::Handles::of_this_process();
-  Packet welcome(Welcome{self_, handles.which()});
+  Packet welcome(Welcome{self_, watch_files_of(handles)});
   welcome.files.push_back(Descriptor::duplicate(owner_.ledger_file().get()));
   welcome.files.emplace_back();
   welcome.files.push_back(Descriptor::duplicate(fences_.file().get()));
   welcome.files.push_back(Descriptor::duplicate(board_.get()));
-  handles.move_to(welcome);
+  append_watch_files(welcome, std::move(handles));
 
-  auto watch = std::make_shared<ProcessWatch>(ProcessWatch::Handles::take(hello, 1, watch_files),
-                                              peer.name, pid);
+  auto watch =
+      std::make_shared<ProcessWatch>(take_watch_files(hello, 1, watch_files), peer.name, pid);
   if (watch->pidfd() >= 0) loop_.watch(watch->pidfd(), [this, session] { serve(session); });
   session->watch = watch;
   welcome.files[1] = owner_.admit(peer, pid, std::move(watch));

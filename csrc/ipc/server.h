@@ -23,7 +23,7 @@ class Server {
 
  private:
   struct Session {
-    Socket socket;
+    PacketSocket socket;
     // Null until the peer has said hello.
     std::shared_ptr<ProcessWatch> watch;
     // Only the service thread uses it.

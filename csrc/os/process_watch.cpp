@@ -72,18 +72,6 @@ ProcessWatch::Handles ProcessWatch::Handles::of_this_process() {
           ContextProbe::open_device()};
 }
 
-ProcessWatch::Handles ProcessWatch::Handles::take(Packet& packet, size_t first, WatchFiles which) {
-  Handles handles;
-  if (which.has_pidfd) handles.pidfd = packet.take_file(first++);
-  if (which.has_device) handles.device = packet.take_file(first);
-  return handles;
-}
-
-void ProcessWatch::Handles::move_to(Packet& packet) {
-  if (pidfd) packet.files.push_back(std::move(pidfd));
-  if (device) packet.files.push_back(std::move(device));
-}
-
 ProcessWatch::ProcessWatch(Handles handles, uint64_t name, pid_t pid, Duration grace)
     : pid_(pid),
       grace_(grace),

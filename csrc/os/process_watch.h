@@ -10,9 +10,9 @@
 #include <atomic>
 #include <optional>
 
-#include "ipc/wire/packets.h"
 #include "os/context_lock.h"
 #include "os/mutex.h"
+#include "os/units.h"
 
 namespace ipcrc {
 
@@ -27,10 +27,6 @@ class ProcessWatch {
   // (gVisor, Linux before 5.3).
   struct Handles {
     static Handles of_this_process();
-    // From `packet`'s descriptors, beginning with number `first`.
-    static Handles take(Packet& packet, size_t first, WatchFiles which);
-    WatchFiles which() const { return {static_cast<bool>(pidfd), static_cast<bool>(device)}; }
-    void move_to(Packet& packet);
 
     Descriptor pidfd = {};
     Descriptor device = {};

@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstddef>
+#include <cstring>
 
 #include "os/step.h"
 
@@ -22,7 +23,7 @@ struct SocketName {
   socklen_t size;
 };
 
-// One buffer of bytes, and room for as many descriptors as a packet can carry.
+// One buffer of bytes, and room for as many descriptors as a datagram can carry.
 struct Frame {
   Frame(void* bytes, size_t size) : data{bytes, size} {
     header.msg_iov = &data;
@@ -33,7 +34,7 @@ struct Frame {
 
   iovec data;
   msghdr header{};
-  alignas(cmsghdr) char control[CMSG_SPACE(kExtentsInAPacket * sizeof(int))] = {};
+  alignas(cmsghdr) char control[CMSG_SPACE(Socket::Datagram::kMostFiles * sizeof(int))] = {};
 };
 
 }  // namespace
@@ -66,33 +67,34 @@ Socket Socket::accept() const {
   return Socket(Descriptor(checked(accepted, "accept a peer")));
 }
 
-Socket::Sent Socket::send(const Packet& packet) const {
+Socket::Sent Socket::send_datagram(std::string_view bytes,
+                                   std::span<const Descriptor> files) const {
   step();
-  Frame frame(const_cast<char*>(packet.bytes().data()), packet.bytes().size());
-  const size_t count = packet.files.size();
+  Frame frame(const_cast<char*>(bytes.data()), bytes.size());
+  const size_t count = files.size();
   cmsghdr* rights = CMSG_FIRSTHDR(&frame.header);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   rights->cmsg_len = CMSG_LEN(count * sizeof(int));
   for (size_t i = 0; i < count; ++i) {
-    const int file = packet.files[i].get();
+    const int file = files[i].get();
     std::memcpy(CMSG_DATA(rights) + i * sizeof(int), &file, sizeof(int));
   }
   frame.header.msg_controllen = count == 0 ? 0 : CMSG_SPACE(count * sizeof(int));
 
   if (::sendmsg(fd(), &frame.header, MSG_NOSIGNAL) >= 0) return Sent::kYes;
   if (errno == EPIPE || errno == ECONNRESET || errno == ENOTCONN) return Sent::kClosed;
-  // The last means too many descriptors in flight, which passes as peers read theirs.
+  // ETOOMANYREFS means too many descriptors in flight, which passes as peers read theirs.
   if (errno == EAGAIN || errno == ENOBUFS || errno == ETOOMANYREFS) return Sent::kFull;
   throw_errno("write to a peer");
 }
 
-std::optional<Packet> Socket::receive() const {
+std::optional<Socket::Datagram> Socket::receive_datagram() const {
   step();
-  char bytes[Packet::kLargest];
+  char bytes[Datagram::kLargest];
   Frame frame(bytes, sizeof(bytes));
   ssize_t size = ::recvmsg(fd(), &frame.header, MSG_CMSG_CLOEXEC);
-  // A peer that closes with packets unread causes this once, ahead of what it had sent.
+  // A peer that closes with datagrams unread causes ECONNRESET once, ahead of what it had sent.
   if (size < 0 && errno == ECONNRESET) size = ::recvmsg(fd(), &frame.header, MSG_CMSG_CLOEXEC);
   if (size < 0 && (errno == EAGAIN || errno == ECONNRESET)) return std::nullopt;
   if (size < 0) throw_errno("read from a peer");
@@ -107,7 +109,7 @@ std::optional<Packet> Socket::receive() const {
     }
   }
   if (size == 0) return std::nullopt;
-  return Packet(std::string(bytes, size), std::move(files));
+  return Datagram{std::string(bytes, size), std::move(files)};
 }
 
 bool Socket::hung_up() const {

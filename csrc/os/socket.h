@@ -1,11 +1,15 @@
-// Unix sockets that carry whole packets and descriptors. No call here blocks.
+// Unix sockets that carry whole datagrams, with descriptors. No call here blocks.
 #pragma once
 
 #include <sys/socket.h>
 
 #include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
 
-#include "ipc/wire/packets.h"
+#include "os/descriptor.h"
 
 namespace ipcrc {
 
@@ -13,8 +17,13 @@ class Socket {
  public:
   enum class Sent { kYes, kFull, kClosed };
 
-  // How many a handler reads before it lets the other sockets have a turn.
-  static constexpr int kPacketsInATurn = 64;
+  struct Datagram {
+    static constexpr size_t kLargest = 32 * 1024;
+    static constexpr size_t kMostFiles = 32;
+
+    std::string bytes;
+    std::vector<Descriptor> files;
+  };
 
   Socket() = default;
   // An address is a path, or an abstract name after a zero byte. It has at most this many bytes.
@@ -25,15 +34,16 @@ class Socket {
   // Empty if nobody is waiting.
   Socket accept() const;
 
-  Sent send(const Packet& packet) const;
-  // Nothing if no packet is waiting. Throws BadMessage for a damaged one, which is used up.
-  std::optional<Packet> receive() const;
+  // `files` has at most Datagram::kMostFiles.
+  Sent send_datagram(std::string_view bytes, std::span<const Descriptor> files) const;
+  // Nothing if no datagram is waiting. One that is over Datagram::kLargest is cut short.
+  std::optional<Datagram> receive_datagram() const;
   // Whether the other side has closed. What it sent before can still be received.
   bool hung_up() const;
 
-  // Who is on the other side, in our namespaces. Older gVisor names the asker instead.
+  // The other side's ids, in our namespaces. Older gVisor returns the caller's own instead.
   ucred credentials() const;
-  // For watching that process. 0 if it can't be seen from here, or if we seem to be it.
+  // The other side's pid, for a ProcessWatch. 0 if it is not visible here, or equals ours.
   pid_t other_pid() const;
 
   int fd() const { return file_.get(); }

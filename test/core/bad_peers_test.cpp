@@ -15,14 +15,14 @@ using Kind = ShareError::Kind;
 namespace {
 
 struct Served {
-  Socket connect() const { return Rendezvous("").connect(message.block.id.owner); }
+  PacketSocket connect() const { return Rendezvous("").connect(message.block.id.owner); }
 
   Packet with_proof(Packet packet) const {
     packet.files.push_back(make_proof(message.block.id.owner));
     return packet;
   }
 
-  static Packet next_packet(const Socket& socket) {
+  static Packet next_packet(const PacketSocket& socket) {
     std::optional<Packet> packet;
     REQUIRE(eventually([&] { return (packet = socket.receive()).has_value(); }));
     return std::move(*packet);
@@ -36,7 +36,7 @@ struct Served {
 }  // namespace
 
 TEST_CASE_FIXTURE(Served, "silent clients hold nobody up, and the oldest are turned away") {
-  std::vector<Socket> silent;
+  std::vector<PacketSocket> silent;
   while (silent.size() < 140) silent.push_back(connect());
   CHECK(word_in(holder.open(message)) == 7);
   CHECK(error_of([&] { next_packet(silent.front()).as<Welcome>(); }) == Kind::kTimeout);
@@ -44,13 +44,13 @@ TEST_CASE_FIXTURE(Served, "silent clients hold nobody up, and the oldest are tur
 }
 
 TEST_CASE_FIXTURE(Served, "a client that asks and never reads holds nobody up") {
-  const Socket deaf = connect();
+  const PacketSocket deaf = connect();
   CHECK(eventually([&] { return deaf.send(Packet(Survey{})) == Socket::Sent::kFull; }));
   CHECK(word_in(holder.open(message)) == 7);
 }
 
 TEST_CASE_FIXTURE(Served, "a damaged, cut or oversized packet is refused, and the next is served") {
-  const Socket client = connect();
+  const PacketSocket client = connect();
   const std::string good = Packet(Survey{}).bytes();
   for (const std::string& bad : {good.substr(0, 20), good + "x", std::string("GET /"),
                                  good + std::string(Packet::kLargest, 0)}) {
@@ -62,7 +62,7 @@ TEST_CASE_FIXTURE(Served, "a damaged, cut or oversized packet is refused, and th
 }
 
 TEST_CASE_FIXTURE(Served, "a client gets nothing without a proof that was made for this server") {
-  const Socket client = connect();
+  const PacketSocket client = connect();
   Packet hello(Hello{Peer::random()});
   SUBCASE("none") {}
   SUBCASE("one for another server") {
@@ -82,7 +82,7 @@ TEST_CASE("a question to a stopped process leaves no descriptor in flight") {
   const Peer stopped = Peer::random();
   const std::vector<Socket> listeners = rendezvous.listen(stopped.name, false);
   CHECK(error_of([&] { revoke_in(rendezvous, stopped, {}, {}); }) == Kind::kTimeout);
-  const Socket unread = listeners[0].accept();
+  const PacketSocket unread = listeners[0].accept();
   CHECK(unread.receive().value().files.empty());
   CHECK_FALSE(unread.receive());
 }
@@ -91,7 +91,7 @@ TEST_CASE("notices that found a socket full arrive later, merged") {
   const std::string address = '\0' + Peer::format_name(Peer::random().name);
   const Socket listener = Socket::listen(address);
   int error = 0;
-  const Socket client = Socket::connect(address, error), server = listener.accept();
+  const PacketSocket client = Socket::connect(address, error), server = listener.accept();
   while (client.send(Packet(Survey{})) == Socket::Sent::kYes) {
   }
   Notices notices;
@@ -114,7 +114,7 @@ TEST_CASE("notices that found a socket full arrive later, merged") {
 }
 
 TEST_CASE_FIXTURE(Served, "nonsense in a holder's table frees nothing, and harms nobody") {
-  const Socket client = connect();
+  const PacketSocket client = connect();
   client.send(with_proof(Packet(Hello{Peer::random()})));
   Packet welcome = next_packet(client);
   PeerRecords records(message.block.id.owner, welcome, 0);

@@ -28,7 +28,7 @@ struct Client {
   Process owner;
   const Address block = owner.make(7);
   const Message message = owner.send(block);
-  const Socket socket = Rendezvous("").connect(message.block.id.owner);
+  const PacketSocket socket = Rendezvous("").connect(message.block.id.owner);
   std::optional<PeerRecords> records;
 };
 

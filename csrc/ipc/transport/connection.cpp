@@ -1,6 +1,7 @@
 #include "ipc/transport/connection.h"
 
 #include "ipc/transport/identity.h"
+#include "ipc/transport/watch_files.h"
 #include "os/interrupt.h"
 
 namespace ipcrc {
@@ -11,8 +12,7 @@ PeerRecords::PeerRecords(const Peer& peer, Packet& welcome, pid_t pid)
       table(welcome.take_file(1)),
       counters(welcome.take_file(2), MappedCounters::kBytes, SharedMemory::Access::kRead),
       board(std::make_shared<SharedMemory>(welcome.take_file(3), Endpoint::kChannelTableBytes)),
-      watch(ProcessWatch::Handles::take(welcome, 4, welcome.as<Welcome>().watch_files), peer.name,
-            pid) {}
+      watch(take_watch_files(welcome, 4, welcome.as<Welcome>().watch_files), peer.name, pid) {}
 
 std::shared_ptr<Connection> Connection::connect(Endpoint& endpoint, const Peer& peer,
                                                 OnForget on_forget) {
@@ -20,9 +20,9 @@ std::shared_ptr<Connection> Connection::connect(Endpoint& endpoint, const Peer& 
   const std::shared_ptr<Connection> link(new Connection(service, peer, std::move(on_forget)));
   // First, since a server keeps only so many connections that have not said hello.
   auto handles = ProcessWatch::Handles::of_this_process();
-  Packet hello(Hello{endpoint.self, handles.which()});
+  Packet hello(Hello{endpoint.self, watch_files_of(handles)});
   hello.files.push_back(make_proof(peer));
-  handles.move_to(hello);
+  append_watch_files(hello, std::move(handles));
   link->socket_ = endpoint.rendezvous.connect(peer);
   if (!link->socket_) {
     link->closed_ = true;
@@ -132,7 +132,7 @@ void Connection::on_ready() {
   // Asked first, so that nothing which the peer sent before hanging up is missed.
   const bool ended = socket_.hung_up() || (records_ && records_->watch.exited());
   // A talkative peer must not keep the thread from the others.
-  for (int turn = 0; turn < Socket::kPacketsInATurn; ++turn) {
+  for (int turn = 0; turn < PacketSocket::kPacketsInATurn; ++turn) {
     try {
       std::optional<Packet> packet = socket_.receive();
       if (!packet) return ended ? close() : void();

@@ -97,7 +97,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Mutex<LockRank::kPeer> mutex_;
   Condition changed_;
   // Only the service thread changes these two, so it reads them without the lock.
-  Socket socket_;
+  PacketSocket socket_;
   std::shared_ptr<PeerRecords> records_;
   std::exception_ptr failure_;
   // Until it is sent. Linux refuses descriptors while their user has `ulimit -n` of them in flight.

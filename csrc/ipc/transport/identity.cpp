@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <fstream>
 
+#include "ipc/wire/open_errors.h"
+
 namespace ipcrc {
 namespace {
 

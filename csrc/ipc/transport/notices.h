@@ -6,7 +6,7 @@
 
 #include <map>
 
-#include "os/socket.h"
+#include "ipc/transport/packet_socket.h"
 
 namespace ipcrc {
 
@@ -23,7 +23,7 @@ class Notices {
   bool empty() const { return !bell_ && forgot_ == 0 && spends_.empty(); }
 
   // Sends as many as fit. Those for a peer that has hung up count as sent.
-  void send(const Socket& socket) {
+  void send(const PacketSocket& socket) {
     const auto sent = [&](const auto& body) {
       return socket.send(Packet(body)) != Socket::Sent::kFull;
     };

@@ -83,7 +83,7 @@ void Rendezvous::leave(uint64_t name) const noexcept try {
   // The next process to use the folder sweeps it.
 }
 
-Socket Rendezvous::connect(const Peer& peer) const {
+PacketSocket Rendezvous::connect(const Peer& peer) const {
   int error = 0;
   Socket socket = Socket::connect('\0' + socket_name(peer.name), error);
   if (error == ECONNREFUSED && !folder_.empty()) {

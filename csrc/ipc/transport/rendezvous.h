@@ -6,7 +6,7 @@
 
 #include <set>
 
-#include "os/socket.h"
+#include "ipc/transport/packet_socket.h"
 
 namespace ipcrc {
 
@@ -20,7 +20,7 @@ class Rendezvous {
   // Removes the file of `name`, and those of processes that were killed.
   void leave(uint64_t name) const noexcept;
   // Empty if nobody listens under the peer's name.
-  Socket connect(const Peer& peer) const;
+  PacketSocket connect(const Peer& peer) const;
 
   // All that seem to be listening.
   std::set<uint64_t> names() const;

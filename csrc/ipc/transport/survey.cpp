@@ -14,7 +14,7 @@ namespace {
 // So many are asked at once, which `ulimit -n 1024` allows.
 constexpr size_t kAskedAtOnce = 512;
 
-Packet await_answer(const Socket& socket, const Peer& peer, Time deadline) {
+Packet await_answer(const PacketSocket& socket, const Peer& peer, Time deadline) {
   while (true) {
     const bool ended = socket.hung_up();
     if (std::optional<Packet> answer = socket.receive()) return std::move(*answer);
@@ -29,7 +29,7 @@ Packet await_answer(const Socket& socket, const Peer& peer, Time deadline) {
 // For a socket into which a Doorbell was sent. A proof that a stopped peer never read would stay in
 // flight after we have ended. Enough of those keep all of this user's programs from passing
 // descriptors, so the request waits for the bell's return.
-void send_with_proof(const Socket& socket, const Peer& peer, Packet request, Time deadline) {
+void send_with_proof(const PacketSocket& socket, const Peer& peer, Packet request, Time deadline) {
   await_answer(socket, peer, deadline).as<Doorbell>();
   request.files.push_back(make_proof(peer));
   while (socket.send(request) == Socket::Sent::kFull) {
@@ -43,7 +43,7 @@ void send_with_proof(const Socket& socket, const Peer& peer, Packet request, Tim
 
 std::vector<Surveyed> survey(const Rendezvous& rendezvous, Duration timeout) {
   std::vector<Surveyed> all;
-  std::vector<std::pair<Surveyed, Socket>> asked;
+  std::vector<std::pair<Surveyed, PacketSocket>> asked;
   // One deadline serves all, so silent ones don't add up. Whoever fails the step leaves `asked`.
   const auto with_each = [&](auto step) {
     const Time deadline = Clock::now() + timeout;
@@ -59,10 +59,10 @@ std::vector<Surveyed> survey(const Rendezvous& rendezvous, Duration timeout) {
     }
   };
   const auto take_answers = [&] {
-    with_each([](Surveyed&, const Socket& socket, const Peer& peer, Time deadline) {
+    with_each([](Surveyed&, const PacketSocket& socket, const Peer& peer, Time deadline) {
       send_with_proof(socket, peer, Packet(Survey{}), deadline);
     });
-    with_each([](Surveyed& one, const Socket& socket, const Peer& peer, Time deadline) {
+    with_each([](Surveyed& one, const PacketSocket& socket, const Peer& peer, Time deadline) {
       one.report = await_answer(socket, peer, deadline).as<Report>();
       // Older gVisor names the asker.
       if (one.pid == ::getpid()) one.pid = static_cast<pid_t>(one.report->pid);
@@ -73,7 +73,7 @@ std::vector<Surveyed> survey(const Rendezvous& rendezvous, Duration timeout) {
   rendezvous.sweep();
   for (const uint64_t name : rendezvous.names()) {
     try {
-      Socket socket = rendezvous.connect({name, 0, 0});
+      PacketSocket socket = rendezvous.connect({name, 0, 0});
       if (!socket) continue;
       socket.send(Packet(Doorbell{}));
       asked.emplace_back(Surveyed{name, socket.credentials().pid}, std::move(socket));
@@ -88,7 +88,7 @@ std::vector<Surveyed> survey(const Rendezvous& rendezvous, Duration timeout) {
 
 uint64_t revoke_in(const Rendezvous& rendezvous, const Peer& peer, Duration older_than,
                    Duration timeout) {
-  const Socket socket = rendezvous.connect(peer);
+  const PacketSocket socket = rendezvous.connect(peer);
   if (!socket) throw peer_gone(peer);
   const Time deadline = Clock::now() + timeout;
   socket.send(Packet(Doorbell{}));

@@ -1,4 +1,4 @@
-// Why a message did not open. Each kind becomes a Python exception of its own.
+// The exception of sharing. Each kind becomes a Python exception of its own.
 #pragma once
 
 #include <cstdint>
@@ -18,18 +18,6 @@ class ShareError : public std::runtime_error {
   Kind kind_;
 };
 
-struct BlockRef;
-struct Message;
-struct Peer;
-
-ShareError stale_message(const BlockRef& block);
-ShareError owner_gone(const BlockRef& block);
-// What to say in place of `error`, which stopped the open of a message whose time limit has passed.
-ShareError after_expiry(const ShareError& error, const Message& message);
-ShareError peer_gone(const Peer& peer);
-ShareError peer_silent(const Peer& peer);
-ShareError another_user(const Peer& peer, unsigned asking_uid);
-ShareError unmapped_user(const Peer& peer, unsigned seen_uid);
 // `fault` completes "this message ...".
 ShareError bad_message(const std::string& fault);
 

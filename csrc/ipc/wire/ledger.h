@@ -13,8 +13,6 @@
 
 namespace ipcrc {
 
-inline constexpr Slot kMostSlots = 1 << 24;
-
 // One word for each shared block: its generation, and whether the owner is closing it.
 class Ledger {
  public:

@@ -7,7 +7,6 @@
 #include <cstdio>
 
 #include "driver/mapped_counters.h"
-#include "ipc/wire/ledger.h"
 
 namespace ipcrc {
 namespace {

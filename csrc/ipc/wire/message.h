@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "driver/driver.h"
+#include "heap/block.h"
 #include "ipc/wire/envelope.h"
 #include "memory/extent.h"
 
@@ -25,6 +26,8 @@ struct Peer {
   std::string describe() const { return "process " + std::to_string(pid); }
   bool operator==(const Peer&) const = default;
 };
+
+inline constexpr Slot kMostSlots = 1 << 24;
 
 // Names a shared block for ever: a slot's generation rises each time that it is retired.
 struct BlockId {

@@ -9,6 +9,7 @@
 #include "ipc/wire/credits.h"
 #include "ipc/wire/envelope.h"
 #include "ipc/wire/message.h"
+#include "ipc/wire/open_errors.h"
 
 namespace ipcrc {
 

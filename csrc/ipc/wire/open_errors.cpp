@@ -1,0 +1,67 @@
+#include "ipc/wire/open_errors.h"
+
+namespace ipcrc {
+namespace {
+
+std::string message_for(const BlockRef& block) {
+  return "this message is for a " + format_size(block.range.size) + " block";
+}
+
+}  // namespace
+
+ShareError stale_message(const BlockRef& block) {
+  return {ShareError::Kind::kStaleMessage,
+          message_for(block) + " that " + block.id.owner.describe() +
+              " has since freed. Keep the tensor alive until it is opened, or send it with "
+              "share(tensor, readers=N)."};
+}
+
+ShareError owner_gone(const BlockRef& block) {
+  return {ShareError::Kind::kPeerGone,
+          message_for(block) + " of " + block.id.owner.describe() +
+              ", which has ended, or can't be reached from here. Keep the sender running until its "
+              "messages are opened; drain() waits for that. Between containers, set "
+              "TORCH_IPCRC_DIR on both sides."};
+}
+
+ShareError after_expiry(const ShareError& error, const Message& message) {
+  using Kind = ShareError::Kind;
+  const bool forwarded = message.delivery.sender != message.block.id.owner;
+  if (error.kind() == Kind::kPeerGone && !forwarded) {
+    return {error.kind(), std::string(error.what()) + " The message has also expired."};
+  }
+  // A forwarder lets go of an ended owner's block when the message expires.
+  if (error.kind() != Kind::kStaleMessage && error.kind() != Kind::kPeerGone) return error;
+  return {Kind::kStaleMessage,
+          "this message has expired, and " + message.delivery.sender.describe() +
+              " no longer keeps its " + format_size(message.block.range.size) +
+              " block. Open it sooner, or send it with a longer ttl or TORCH_IPCRC_MESSAGE_TTL."};
+}
+
+ShareError peer_gone(const Peer& peer) {
+  return {ShareError::Kind::kPeerGone,
+          peer.describe() + " has ended, so it can't answer. Tensors that are open stay valid."};
+}
+
+ShareError peer_silent(const Peer& peer) {
+  return {ShareError::Kind::kTimeout,
+          peer.describe() +
+              " did not answer in time. If it is stopped, continue it and try again; nothing was "
+              "lost."};
+}
+
+ShareError another_user(const Peer& peer, unsigned asking_uid) {
+  return {ShareError::Kind::kOther,
+          peer.describe() + " belongs to another user. To let this one in, start it with " +
+              "TORCH_IPCRC_ALLOW_UIDS=" + std::to_string(asking_uid) + "."};
+}
+
+ShareError unmapped_user(const Peer& peer, unsigned seen_uid) {
+  return {ShareError::Kind::kOther,
+          peer.describe() + " belongs to another user. Its user namespace shows this one as " +
+              std::to_string(seen_uid) +
+              ", like every user that it does not map. Run both as one user, or map this one "
+              "there and name it in TORCH_IPCRC_ALLOW_UIDS."};
+}
+
+}  // namespace ipcrc
