@@ -57,13 +57,13 @@ TEST_CASE("a ticket with a good checksum is refused if it lies") {
     tree.add(Tag::kList, 0);
     for (size_t earlier = 0; earlier + 1 < Ticket::kDeepest; ++earlier) {
       tree.add(Tag::kList, 1);
-      tree.add(Tag::kAgain, earlier);
+      tree.add(Tag::kRepeat, earlier);
     }
   }
   SUBCASE("a repeat of a short text") {
     tree.add(Tag::kList, 2);
     tree.add(Tag::kText, "short");
-    tree.add(Tag::kAgain, 0);
+    tree.add(Tag::kRepeat, 0);
   }
   SUBCASE("more items than bytes") {
     tree.add(Tag::kList, UINT64_MAX);
@@ -77,7 +77,7 @@ TEST_CASE("a ticket with a good checksum is refused if it lies") {
   }
   SUBCASE("a composite that contains itself") {
     tree.add(Tag::kComposite, 1);
-    tree.add(Tag::kAgain, 0);
+    tree.add(Tag::kRepeat, 0);
   }
   SUBCASE("a storage that it does not have") {
     tree.add({1, 0, 0}, {ten, one, 0, 4});

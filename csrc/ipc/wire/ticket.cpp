@@ -19,26 +19,26 @@ std::string_view bytes_in(std::span<const int64_t> numbers) {
   return {reinterpret_cast<const char*>(numbers.data()), numbers.size_bytes()};
 }
 
-// Reads one item and all that is in it, and returns how many levels it has. `ended` has those of
-// the repeatable items so far, so that a repeat can't nest deeper than the limit either.
+// Reads one item and all that is in it, and returns how many levels it has. `repeatable` has the
+// levels of each repeatable item so far, so that a repeat can't nest deeper than the limit either.
 size_t check_item(TreeReader& tree, std::span<const StorageRecord> storages, size_t depth,
-                  std::vector<uint8_t>& ended) {
+                  std::vector<uint8_t>& repeatable) {
   const TreeReader::Item item = tree.next();
-  require_in_range(item.tag != Tag::kAgain || item.number < ended.size());
-  size_t levels = item.tag == Tag::kAgain ? ended[item.number] : has_items(item.tag);
+  require_in_range(item.tag != Tag::kRepeat || item.number < repeatable.size());
+  size_t levels = item.tag == Tag::kRepeat ? repeatable[item.number] : has_items(item.tag);
   if (depth + levels > Ticket::kDeepest) throw bad_message("is nested too deeply");
   if (has_items(item.tag)) {
     require_in_range(item.tag != Tag::kDict || item.number % 2 == 0);
     require_in_range(item.tag != Tag::kOrderedDict || item.number % 2 == 1);
     for (uint64_t i = 0; i < item.number; ++i) {
-      levels = std::max(levels, 1 + check_item(tree, storages, depth + 1, ended));
+      levels = std::max(levels, 1 + check_item(tree, storages, depth + 1, repeatable));
     }
   }
   if (item.tag == Tag::kTensor) {
     require_in_range(item.tensor.storage < storages.size() &&
                      item.geometry.fits_in(storages[item.tensor.storage].nbytes));
   }
-  if (is_repeatable(item.tag, item.number)) ended.push_back(static_cast<uint8_t>(levels));
+  if (is_repeatable(item.tag, item.number)) repeatable.push_back(static_cast<uint8_t>(levels));
   return levels;
 }
 
@@ -104,6 +104,18 @@ size_t Ticket::size_bound(size_t tree_size, size_t storages) {
   return 64 + tree_size + storages * kEach;
 }
 
+void Ticket::throw_too_deep() {
+  throw std::invalid_argument("share() takes " + std::to_string(kDeepest) +
+                              " levels of nesting, and this has more, or contains itself. "
+                              "Flatten it.");
+}
+
+void Ticket::throw_too_large(size_t limit) {
+  throw std::invalid_argument("a ticket can have " + format_size(limit) +
+                              ", and this one could need more. Share it in parts, and put large "
+                              "plain values into tensors.");
+}
+
 std::string Ticket::encode(size_t least_size) const {
   EnvelopeWriter to(kTicketKind, size_bound(tree.size(), storages.size()));
   to.add(static_cast<uint64_t>(storages.size()));
@@ -133,8 +145,8 @@ Ticket Ticket::decode(std::string_view bytes) {
   }
   ticket.tree = from.rest();
   TreeReader tree(ticket.tree);
-  std::vector<uint8_t> ended;
-  check_item(tree, ticket.storages, 0, ended);
+  std::vector<uint8_t> repeatable;
+  check_item(tree, ticket.storages, 0, repeatable);
   if (tree.rest().find_first_not_of('\0') != std::string_view::npos) {
     throw bad_message("goes on after its end");
   }

@@ -15,7 +15,7 @@ struct Geometry {
   int64_t offset;
   size_t element_size;
 
-  // Safe for any values.
+  // Whether every element lies within `nbytes`. No values can make it overflow.
   bool fits_in(size_t nbytes) const;
 };
 
@@ -25,7 +25,7 @@ enum class Tag : uint8_t {
   kBool,
   kInt,
   kFloat,
-  kAgain,  // the repeatable item that ended after so many others
+  kRepeat,  // an earlier repeatable item; those are numbered in the order in which they end
   // These have bytes.
   kHugeInt,  // in hexadecimal
   kText,
@@ -35,14 +35,14 @@ enum class Tag : uint8_t {
   kTuple,
   kDict,         // keys and values in turn
   kOrderedDict,  // the same, and then its `_metadata`
-  kComposite,    // what Python has taken apart, and puts together again
+  kComposite,    // the parts of an object that Python code splits and reassembles
   kTensor,
 };
 
 // Bytes of this length or more are written once, however often they appear.
 constexpr size_t kLongBytes = 64;
 
-// Whether a later kAgain may stand for the item. `number` is its count of bytes, if it has bytes.
+// Whether a later kRepeat may stand for the item. `number` is its count of bytes, if it has bytes.
 inline bool is_repeatable(Tag tag, uint64_t number) {
   return tag >= Tag::kList || (tag >= Tag::kHugeInt && number >= kLongBytes);
 }
@@ -52,14 +52,14 @@ struct TensorRecord {
 
   uint32_t storage;
   uint32_t flags;
-  // The torch layer's number for it.
+  // An at::ScalarType, which only the torch layer interprets.
   uint32_t dtype;
 };
 
 struct StorageRecord {
   static constexpr int64_t kMeta = Driver::kHostIndex - 1;
 
-  // The sender's index for it, or kMeta.
+  // The sender's index of the device, or kMeta.
   int64_t device;
   uint64_t nbytes;
 
@@ -78,7 +78,7 @@ class TreeWriter : private Writer {
 
 class TreeReader {
  public:
-  // Its views are good until the next is read.
+  // An item's views are valid until the next item is read.
   struct Item {
     Tag tag;
     uint64_t number = 0;
@@ -107,6 +107,9 @@ struct Ticket {
 
   // The most that a ticket can come to, with a tree of this size and so many storages.
   static size_t size_bound(size_t tree_size, size_t storages);
+  // The sender's errors at the two limits. They are out of line, to keep the encoder's loop small.
+  [[noreturn]] static void throw_too_deep();
+  [[noreturn]] static void throw_too_large(size_t limit);
   // Pads with zeros up to `least_size`.
   std::string encode(size_t least_size = 0) const;
   // Throws BadMessage unless every count, index and tensor is in range. The tree stays in `bytes`.

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include "ipc/wire/ticket_decoder.h"
 #include "torch/devices.h"
 #include "torch/python/bindings.h"
 #include "torch/python/storages.h"
@@ -15,17 +16,14 @@ at::ScalarType dtype_of(TensorRecord tensor) {
   return static_cast<at::ScalarType>(std::min<uint32_t>(tensor.dtype, INT8_MAX));
 }
 
-// For a tree that Ticket::decode() has checked.
+// Makes the Python objects of a checked tree.
 class Builder {
  public:
   Builder(std::string_view tree, std::span<const c10::Storage> storages)
       : tree_(tree), storages_(storages) {}
 
   py::object next() {
-    const TreeReader::Item item = tree_.next();
-    py::object object = build(item);
-    if (is_repeatable(item.tag, item.number)) ended_.push_back(object);
-    return object;
+    return tree_.next([this](const TreeReader::Item& item) { return build(item); });
   }
 
  private:
@@ -39,8 +37,8 @@ class Builder {
         return py::int_(static_cast<int64_t>(item.number));
       case Tag::kFloat:
         return py::float_(std::bit_cast<double>(item.number));
-      case Tag::kAgain:
-        return ended_[item.number];
+      case Tag::kRepeat:
+        break;  // TreeDecoder resolves these.
       case Tag::kHugeInt:
         return checked_object(PyLong_FromString(std::string(item.bytes).c_str(), nullptr, 16));
       case Tag::kText:
@@ -99,9 +97,8 @@ class Builder {
     return make_tensor(storage, dtype_of(item.tensor), item.geometry, item.tensor.flags);
   }
 
-  TreeReader tree_;
+  TreeDecoder<py::object> tree_;
   const std::span<const c10::Storage> storages_;
-  std::vector<py::object> ended_;
   py::object assembler_;
 };
 
@@ -111,32 +108,12 @@ Ticket decode_ticket(const py::bytes& data) {
   return Ticket::decode(bytes);
 }
 
-std::vector<std::unique_ptr<HoldRef>> open_unspent(std::span<const Message> messages,
-                                                   double timeout) {
-  start_cuda_for(messages);
-  const GilRelease release;
-  return node().open_unspent(messages, from_seconds(timeout));
-}
-
-std::vector<c10::Storage> open_storages(const Ticket& ticket, double timeout) {
-  auto refs = open_unspent(ticket.messages, timeout);
-  auto ref = refs.begin();
-  std::vector<c10::Storage> storages;
-  storages.reserve(ticket.storages.size());
-  for (const StorageRecord record : ticket.storages) {
-    storages.push_back(record.has_data()
-                           ? received_storage_for(std::move(*ref++))
-                           : structure_function("without_data")(record.device, record.nbytes)
-                                 .cast<c10::Storage>());
-  }
-  return storages;
-}
-
 py::object build_received(std::string_view tree, std::span<const c10::Storage> storages) {
   try {
     return build_tree(tree, storages);
   } catch (const py::error_already_set& error) {
-    // What bad parts cause. Any other is the program's, such as a signal handler's time limit.
+    // A malformed ticket causes these. Any other exception is the program's own, such as one from a
+    // signal handler.
     const std::array kinds{PyExc_TypeError,      PyExc_ValueError,      PyExc_LookupError,
                            PyExc_AttributeError, PyExc_ArithmeticError, PyExc_AssertionError,
                            PyExc_RuntimeError};
@@ -146,18 +123,41 @@ py::object build_received(std::string_view tree, std::span<const c10::Storage> s
   throw bad_message("is malformed");
 }
 
-// Returns `finish` of the structure, unless that is None.
-py::object receive(const py::bytes& data, double timeout, py::handle finish) {
-  const Ticket ticket = decode_ticket(data);
-  const std::vector<c10::Storage> storages = open_storages(ticket, timeout);
-  py::object result = build_received(ticket.tree, storages);
-  if (!finish.is_none()) result = finish(result);
-  // Last, so that a failure leaves the ticket as it was.
-  {
+// The steps of receive_ticket(). Those that may wait release the GIL.
+struct PythonReceiver {
+  using Storage = c10::Storage;
+
+  Node::HoldRefs open_unspent(std::span<const Message> messages) const {
+    start_cuda_for(messages);
     const GilRelease release;
-    node().holder().spend(ticket.messages, Clock::now() + from_seconds(timeout));
+    return node().open_unspent(messages, from_seconds(timeout));
   }
-  return result;
+
+  Storage storage_on(std::unique_ptr<HoldRef> ref) const {
+    return received_storage_for(std::move(ref));
+  }
+
+  Storage storage_without_data(StorageRecord record) const {
+    return structure_function("without_data")(record.device, record.nbytes).cast<Storage>();
+  }
+
+  py::object build(std::string_view tree, std::span<const Storage> storages) const {
+    py::object structure = build_received(tree, storages);
+    return finish.is_none() ? structure : finish(structure);
+  }
+
+  void spend(std::span<const Message> messages) const {
+    const GilRelease release;
+    node().holder().spend(messages, Clock::now() + from_seconds(timeout));
+  }
+
+  double timeout;
+  py::handle finish;
+};
+
+// Returns the structure, or `finish(structure)` unless `finish` is None.
+py::object receive(const py::bytes& data, double timeout, py::handle finish) {
+  return receive_ticket(decode_ticket(data), PythonReceiver{timeout, finish});
 }
 
 // The sizes, strides and dtype of a ticket that is one plain tensor, and its device's index.
