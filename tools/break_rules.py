@@ -25,7 +25,7 @@ class Fault(NamedTuple):
 
 MARKED = "  const bool marked = is_marked(slot);\n"
 FORWARDS = "  const bool forwarded = take_forwards();\n"
-SUSPECTS = "  const size_t suspects_before = suspects_.size();\n"
+CANDIDATES = "  const size_t candidates_before = candidates_.size();\n"
 FAULTS = {
     "open: check the generation before marking": Fault(
         "holder/account.cpp",
@@ -53,9 +53,9 @@ FAULTS = {
         "owner/owner.cpp", {MARKED + "  take_forwards();\n": "  take_forwards();\n" + MARKED}
     ),
     "spend: take the forwards before the spends": Fault(
-        "owner/owner.cpp", {FORWARDS: "", SUSPECTS: SUSPECTS + FORWARDS}
+        "owner/owner.cpp", {FORWARDS: "", CANDIDATES: CANDIDATES + FORWARDS}
     ),
-    "release: ring before unmarking": Fault(
+    "release: queue the slot before unmarking": Fault(
         "wire/ledger.h",
         {
             "    marks(slot).fetch_and(~bit(slot));\n": "",
@@ -66,11 +66,11 @@ FAULTS = {
         "owner/owner.cpp", {"  // Only now are their tables final.\n  read_tables();\n": ""}
     ),
     "death: do not look at limbo again": Fault(
-        "owner/owner.cpp", {"unmarking and ringing.\n  suspect_all();": ""}
+        "owner/owner.cpp", {"unmarking and queuing a release.\n  make_all_candidates();": ""}
     ),
     "release: do not wait for the streams": Fault(
         "holder/holder.cpp",
-        {"if (fence.passed()) return": "if (&hold.account != nullptr) return"},
+        {"if (fences.passed()) return": "if (&hold.account != nullptr) return"},
         "core_tests",
     ),
     "chaos: ignore the marks": Fault(

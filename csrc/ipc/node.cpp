@@ -25,10 +25,10 @@ Node::Node(Devices& devices, StreamFences& fences, const SharingSettings& settin
       settings_(settings),
       endpoint_(settings.folder),
       owner_(self_),
-      holder_(endpoint_, fences, {settings.stream_patience(), !settings.stream_timeout}),
+      holder_(endpoint_, fences, {settings.effective_stream_timeout(), !settings.stream_timeout}),
       server_(endpoint_, settings.allowed_uids, fences, owner_, holder_) {
   lock_contexts(self_.name);
-  endpoint_.service.start([this] { return tick(); });
+  endpoint_.loop.start([this] { return tick(); });
 }
 
 Time Node::tick() {
@@ -37,7 +37,7 @@ Time Node::tick() {
   return fences_.needs_advancing() ? std::min(due, Clock::now() + EventLoop::kPollStep) : due;
 }
 
-// Before a peer can depend on this process's kernels. CUDA may have started after sharing did.
+// Runs before a peer can depend on this process's kernels. CUDA may have started after sharing did.
 void Node::lock_contexts_for(const Driver& driver) {
   if (driver.index() == Driver::kHostIndex || contexts_locked_.load()) return;
   if (!lock_contexts(self_.name)) throw_errno("list its descriptors");
@@ -70,7 +70,7 @@ std::vector<Message> Node::send(std::span<const Outgoing> outgoing, uint32_t rea
     for (const Message& message : messages) revoke(message.delivery, Duration::zero());
     throw;
   }
-  EventLoop& loop = endpoint_.service;
+  EventLoop& loop = endpoint_.loop;
   if (fences_.needs_advancing()) loop.wake_by(Clock::now() + EventLoop::kPollStep);
   if (terms.ttl != Terms::kForever) loop.wake_by(Clock::now() + terms.ttl);
   return messages;
@@ -78,12 +78,12 @@ std::vector<Message> Node::send(std::span<const Outgoing> outgoing, uint32_t rea
 
 // Returns the fences that the receiver must wait for.
 std::vector<PeerFence> Node::fences_of_send(Address address, Stream stream, StreamFence own) {
-  // A receiver waits for what this stream has queued. So should the block, if nobody opens it.
+  // If nobody opens the message, the block's reuse must still wait for what this stream has queued.
   if (stream.lasts) Heap::record_stream(address, stream);
 
   std::vector<PeerFence> fences;
   if (!fences_.passed(own)) fences.push_back({self_, own.counter, own.value});
-  // So the receiver still waits for those before us in the chain, should we be killed.
+  // With these the receiver still waits for earlier senders, even if this process is killed.
   for (const PeerFence& earlier : holder_.note_send(address, stream)) {
     if (fences.size() < Delivery::kMostFences) fences.push_back(earlier);
   }
@@ -93,7 +93,7 @@ std::vector<PeerFence> Node::fences_of_send(Address address, Stream stream, Stre
 Message Node::send_one(Outgoing outgoing, Terms terms) {
   const auto [bytes, driver] = outgoing;
   lock_contexts_for(*driver);
-  // Before the credit's time begins, so a message says that it has expired by the time it has.
+  // Taken before the credit's clock starts, so the message never expires later than its credit.
   const uint64_t expires = Delivery::expiry_after(terms.ttl);
   if (expires != 0) terms.sent = Clock::now();
   const CreditId credit = last_credit_.fetch_add(1, std::memory_order_relaxed) + 1;
@@ -138,7 +138,7 @@ Node::HoldRefs Node::open_unspent(std::span<const Message> messages, Duration ti
 
 Hold& Node::hold(const Message& message, Driver& home, Stream stream, Time deadline) try {
   // Nothing is mapped for our own block, so nothing else would check the message's addresses.
-  if (message.block.id.owner == self_) owner_.vouch_for(message.block);
+  if (message.block.id.owner == self_) owner_.validate(message.block);
   return holder_.hold(message, home, stream, deadline);
 } catch (const ShareError& error) {
   if (message.delivery.has_expired()) throw after_expiry(error, message);
@@ -170,7 +170,7 @@ size_t Node::revoke_older_than(Duration age) {
 bool Node::is_released(const Delivery& delivery, Duration timeout) {
   const References references =
       delivery.block.owner == self_
-          ? owner_.standing({delivery.block, delivery.sender, delivery.credit})
+          ? owner_.inquire({delivery.block, delivery.sender, delivery.credit})
           : holder_.inquire(delivery, Clock::now() + timeout);
   return references.unreleased == 0;
 }
@@ -182,7 +182,7 @@ uint64_t Node::references(Address address, Duration timeout) {
   return holder_.references(address, Clock::now() + timeout).value_or(1);
 }
 
-void Node::take_leave() {
+void Node::prepare_to_exit() {
   const Time deadline = Clock::now() + kNoticeWait;
   while (holder_.has_notices() && Clock::now() < deadline &&
          sleep_unless_interrupted(EventLoop::kPollStep)) {
@@ -192,7 +192,7 @@ void Node::take_leave() {
 
 void Node::stop_serving() {
   endpoint_.rendezvous.leave(self_.name);
-  endpoint_.service.stop();
+  endpoint_.loop.stop();
 }
 
 }  // namespace ipcrc

@@ -12,7 +12,7 @@
 
 namespace ipcrc {
 
-// Throws if this process can't see the block's device.
+// The block's home: the device on which it lies. Throws if this process can't see that device.
 Driver& home_of(Devices& devices, const BlockRef& block);
 
 class Node {
@@ -59,9 +59,9 @@ class Node {
   size_t unopened() { return owner_.unopened() + holder_.unopened(); }
   uint64_t references(Address address, Duration timeout);
 
-  // For a process that is about to exit. Waits a moment for peers to take what it has to tell them,
-  // and removes its socket from the folder.
-  void take_leave();
+  // Waits a moment for peers to take this process's unsent notices, and removes its socket from the
+  // folder.
+  void prepare_to_exit();
   // For the end of the process, when no thread of ours may call a driver.
   void stop_serving();
 

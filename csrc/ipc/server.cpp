@@ -9,17 +9,18 @@ namespace {
 
 // A holder unmaps in microseconds. One that has not after this long is stopped.
 constexpr Duration kWithdrawalWait = std::chrono::seconds(1);
-// Connections that have not said hello. Without a limit, silent ones could use up our descriptors.
-constexpr ptrdiff_t kMostStrangers = 128;
+// Connections that have not sent a Hello. Without a limit, silent ones could use up our
+// descriptors.
+constexpr ptrdiff_t kMostUnregistered = 128;
 
 }  // namespace
 
 Server::Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, StreamFences& fences,
                Owner& owner, Holder& holder)
     : self_(endpoint.self),
-      board_(endpoint.board),
+      channel_table_(endpoint.channel_table),
       allowed_uids_(std::move(allowed_uids)),
-      loop_(endpoint.service),
+      loop_(endpoint.loop),
       fences_(fences),
       owner_(owner),
       holder_(holder),
@@ -33,13 +34,14 @@ void Server::accept_peer(const Socket& listener) {
   PacketSocket socket = listener.accept();
   if (!socket) return;
   try {
-    // So that other users can't take up the places of strangers. The proof decides.
+    // An early check, so that other users can't crowd out unregistered peers. The proof comes
+    // later.
     check_uid(socket.credentials().uid, self_, allowed_uids_);
   } catch (const ShareError& error) {
     socket.send(Packet(Refusal::of(error)));
     return;
   }
-  turn_away_a_stranger();
+  evict_an_unregistered_peer();
   const auto session = std::make_shared<Session>();
   session->socket = std::move(socket);
   loop_.watch(session->socket.fd(), [this, session] { serve(session); });
@@ -47,14 +49,14 @@ void Server::accept_peer(const Socket& listener) {
   sessions_.push_back(session);
 }
 
-// The one that has been silent for longest, if there are too many.
-void Server::turn_away_a_stranger() {
-  const auto is_stranger = [](const SessionPtr& session) { return !session->watch; };
+// Closes the oldest unregistered connection, if there are too many.
+void Server::evict_an_unregistered_peer() {
+  const auto is_unregistered = [](const SessionPtr& session) { return !session->watch; };
   std::unique_lock lock(mutex_);
-  if (std::ranges::count_if(sessions_, is_stranger) < kMostStrangers) return;
-  const SessionPtr oldest = *std::ranges::find_if(sessions_, is_stranger);
+  if (std::ranges::count_if(sessions_, is_unregistered) < kMostUnregistered) return;
+  const SessionPtr oldest = *std::ranges::find_if(sessions_, is_unregistered);
   lock.unlock();
-  // It would take a bare hang-up for our death.
+  // Without a refusal, the peer would conclude from the hang-up that we have died.
   oldest->socket.send(Packet(Refusal::of(peer_silent(self_))));
   end(oldest);
 }
@@ -64,8 +66,8 @@ void Server::serve(const SessionPtr& session) {
   const auto has_ended = [&] {
     return session->socket.hung_up() || (session->watch && session->watch->exited());
   };
-  // Asked only after the answers, which a peer is waiting for. The next call then reads whatever
-  // notices it sent before it ended.
+  // has_ended() makes system calls, so it runs after the answers that the peer is waiting for. The
+  // next call then reads any notices that the peer sent before it ended.
   const bool ended = session->ended;
   std::unique_lock lock(mutex_);
   if (ended) session->outbox.clear();
@@ -78,7 +80,7 @@ void Server::serve(const SessionPtr& session) {
       request = session->socket.receive();
       if (request) reply = answer(session, *request);
     } catch (const std::exception& error) {
-      // The session stays: its peer may hold blocks, and would take a closed link for our death.
+      // The session stays: its peer may hold blocks, and would take a hang-up for our death.
       reply.emplace(Refusal::of(error), request ? request->request() : 0);
     }
     lock.lock();
@@ -93,13 +95,13 @@ void Server::serve(const SessionPtr& session) {
 }
 
 std::optional<Packet> Server::answer(const SessionPtr& session, Packet& request) {
-  if (!session->watch) return answer_stranger(session, request);
+  if (!session->watch) return answer_unregistered(session, request);
   switch (request.type()) {
     case PacketType::kFetch:
       loop_.stay_awake();
       return hand_over(*session, request.as<Fetch>(), request.request());
     case PacketType::kInquire:
-      return Packet(owner_.standing(request.as<Inquire>()), request.request());
+      return Packet(owner_.inquire(request.as<Inquire>()), request.request());
     case PacketType::kSpentOrphan:
       holder_.spent_orphan(request.as<SpentOrphan>());
       return std::nullopt;
@@ -118,14 +120,14 @@ std::optional<Packet> Server::answer(const SessionPtr& session, Packet& request)
   }
 }
 
-Packet Server::answer_stranger(const SessionPtr& session, Packet& request) {
+Packet Server::answer_unregistered(const SessionPtr& session, Packet& request) {
   if (request.type() == PacketType::kDoorbell) return Packet(Doorbell{});
   check_proof(request.take_file(0), self_, allowed_uids_);
   if (request.type() == PacketType::kSurvey) {
-    Census census;
-    owner_.count_into(census);
-    holder_.count_into(census);
-    return Packet(Report::of(census));
+    UsageSummary summary;
+    owner_.add_to(summary);
+    holder_.add_to(summary);
+    return Packet(Report::of(summary));
   }
   if (request.type() == PacketType::kRevoke) {
     const Duration age(request.as<Revoke>().older_than_ns);
@@ -142,7 +144,7 @@ Packet Server::welcome(const SessionPtr& session, Packet& hello) {
   welcome.files.push_back(Descriptor::duplicate(owner_.ledger_file().get()));
   welcome.files.emplace_back();
   welcome.files.push_back(Descriptor::duplicate(fences_.file().get()));
-  welcome.files.push_back(Descriptor::duplicate(board_.get()));
+  welcome.files.push_back(Descriptor::duplicate(channel_table_.get()));
   append_watch_files(welcome, std::move(handles));
 
   auto watch =
@@ -158,13 +160,14 @@ Packet Server::hand_over(Session& session, const Fetch& fetch, uint64_t request)
   Extents extents{};
   std::vector<Descriptor> files;
   size_t count = 0;
-  for (const Offer& offer : own ? owner_.offer(fetch.block) : holder_.offer(fetch)) {
-    if (offer.record.range.end() <= fetch.from) continue;
+  for (const ExportableExtent& extent :
+       own ? owner_.exportable_extents(fetch.block) : holder_.exportable_extents(fetch)) {
+    if (extent.record.range.end() <= fetch.from) continue;
     if (count == kExtentsInAPacket) break;
-    extents.records[count++] = offer.record;
-    if (std::ranges::count(fetch.known, offer.record.id) == 0) files.push_back(offer.file());
+    extents.records[count++] = extent.record;
+    if (std::ranges::count(fetch.known, extent.record.id) == 0) files.push_back(extent.file());
     std::lock_guard lock(mutex_);
-    if (own) session.fetched.emplace(offer.record.id, offer.record.range);
+    if (own) session.fetched.emplace(extent.record.id, extent.record.range);
   }
   Packet packet(extents, request);
   packet.files = std::move(files);
@@ -206,7 +209,7 @@ void Server::withdraw(std::span<const ExtentId> extents) {
   std::unique_lock lock(mutex_);
   std::vector<SessionPtr> awaited;
   for (const SessionPtr& session : sessions_) {
-    // One that has yet to answer an earlier call is not waited for again.
+    // A peer that has yet to answer an earlier call is not waited for again.
     const bool prompt = session->unanswered_forgets == 0;
     for (const ExtentId id : extents) {
       const auto fetched = session->fetched.extract(id);

@@ -36,10 +36,10 @@ class Server {
   using SessionPtr = std::shared_ptr<Session>;
 
   void accept_peer(const Socket& listener);
-  void turn_away_a_stranger();
+  void evict_an_unregistered_peer();
   void serve(const SessionPtr& session);
   std::optional<Packet> answer(const SessionPtr& session, Packet& request);
-  Packet answer_stranger(const SessionPtr& session, Packet& request);
+  Packet answer_unregistered(const SessionPtr& session, Packet& request);
   Packet welcome(const SessionPtr& session, Packet& hello);
   Packet hand_over(Session& session, const Fetch& fetch, uint64_t request);
   void end(const SessionPtr& session);
@@ -49,7 +49,7 @@ class Server {
   void flush(Session& session);
 
   const Peer self_;
-  const Descriptor& board_;
+  const Descriptor& channel_table_;
   const std::vector<uid_t> allowed_uids_;
   EventLoop& loop_;
   StreamFences& fences_;

@@ -14,7 +14,7 @@ namespace ipcrc {
 struct SharingSettings {
   static constexpr Duration kUsualStreamTimeout = std::chrono::seconds(300);
 
-  Duration stream_patience() const { return stream_timeout.value_or(kUsualStreamTimeout); }
+  Duration effective_stream_timeout() const { return stream_timeout.value_or(kUsualStreamTimeout); }
 
   std::vector<uid_t> allowed_uids = {};
   // For messages that are sent without a limit of their own.

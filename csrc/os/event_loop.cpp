@@ -18,7 +18,7 @@ int milliseconds_until(Time due) {
 }
 
 // The kernel doubles a process's table of descriptors as it fills, and in one with threads each
-// doubling waits some 15 ms. A hand-over would meet several, so make one, early and on the side.
+// doubling waits some 15 ms. Passing many extents would hit several, so grow it once, early.
 void grow_descriptor_table(int any) {
   const Descriptor high(::fcntl(any, F_DUPFD_CLOEXEC, 1000));
 }
@@ -97,30 +97,30 @@ void EventLoop::control(int operation, int fd, uint32_t events) {
 }
 
 void EventLoop::run(const Tick& tick) {
-  std::string last_fault;
+  std::string last_failure;
   while (!stopping_) {
     try {
       turn(tick);
     } catch (const std::exception& error) {
       // Such as running out of descriptors. It may last, so neither spin nor repeat the report.
-      if (last_fault != error.what()) report(last_fault = error.what());
+      if (last_failure != error.what()) report(last_failure = error.what());
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
     }
   }
 }
 
 void EventLoop::turn(const Tick& tick) {
-  std::exception_ptr fault;
+  std::exception_ptr failure;
   Time due = Clock::now();
   due_.store(kNever);
   try {
     due = tick();
   } catch (...) {
-    fault = std::current_exception();
+    failure = std::current_exception();
   }
   due_.store(due);
 
-  // One handler's fault must not starve the others.
+  // One handler's exception must not starve the others.
   epoll_event events[64];
   const int count = await_events(events, due);
   for (int i = 0; i < count; ++i) {
@@ -133,11 +133,11 @@ void EventLoop::turn(const Tick& tick) {
     try {
       (*handler)();
     } catch (...) {
-      fault = std::current_exception();
+      failure = std::current_exception();
     }
   }
   if (std::exchange(backs_off_, false)) std::this_thread::sleep_for(kPollStep);
-  if (fault) std::rethrow_exception(fault);
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace ipcrc

@@ -1,4 +1,5 @@
-// The thread that serves this process's sockets and timers. It never takes the GIL.
+// An epoll loop over this process's sockets and timers. Its thread, the service thread, never takes
+// the GIL.
 #pragma once
 
 #include <sys/epoll.h>
@@ -21,9 +22,9 @@ class EventLoop {
  public:
   // Must not block, and may be called when there is nothing to do.
   using Handler = std::function<void()>;
-  // Runs after every wake-up, and returns when it next has to.
+  // Runs after every wake-up, and returns the time by which it must run again.
   using Tick = std::function<Time()>;
-  // The step of whatever has to be polled.
+  // The interval for anything that has to be polled.
   static constexpr Duration kPollStep = std::chrono::milliseconds(1);
 
   EventLoop();
@@ -34,23 +35,24 @@ class EventLoop {
 
   // Thread-safe. The handler runs while `fd` is readable or has hung up.
   void watch(int fd, Handler handler);
-  // From now on it runs for these instead: EPOLLIN, EPOLLOUT or both.
+  // From now on the handler runs for `events` instead: EPOLLIN, EPOLLOUT or both.
   void set_events(int fd, uint32_t events);
   // Call this before closing `fd`.
   void unwatch(int fd);
-  // Has the tick run no later than `when`.
+  // Makes the tick run no later than `when`.
   void wake_by(Time when);
 
   // Extents are fetched in bursts, and waking a thread takes as long as exporting one. After this
-  // the thread polls for a moment instead of sleeping, if there are cores to spare. Returns until
-  // when.
+  // the thread polls for a moment instead of sleeping, if there are cores to spare. Returns the
+  // time at which the polling ends.
   Time stay_awake();
   // For a handler that could not send to a writable socket. That happens while this user has too
-  // many descriptors in flight, and no event says when it ends. The next turn comes a step later.
+  // many descriptors in flight, and no event says when it ends. The next turn comes kPollStep
+  // later.
   void back_off() { backs_off_ = true; }
 
-  // For a call that a signal handler has ended. If the handler forked, the child unwinds that call
-  // too, through records that are its parent's and are not mapped there.
+  // Call this when a signal handler has thrown. If the handler forked, the child unwinds the same
+  // call, and inherited() then keeps it from its parent's records, which are not mapped there.
   void check_for_fork() {
     if (::getpid() != pid_) inherited_ = true;
   }
@@ -66,8 +68,8 @@ class EventLoop {
   const Descriptor wake_;
   LeafMutex mutex_;
   std::map<int, std::shared_ptr<Handler>> handlers_;
-  // When the next tick is due. kNever during a tick, which may have looked too early. Sequentially
-  // consistent: a caller changes what the tick looks at, and then reads this.
+  // When the next tick is due. kNever during a tick, which may miss a change made meanwhile.
+  // Sequentially consistent: a caller changes what the tick looks at, and then reads this.
   std::atomic<Time> due_ = kNever;
   std::atomic<bool> stopping_ = false;
   const Duration awake_for_;

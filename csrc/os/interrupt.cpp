@@ -11,7 +11,7 @@
 namespace ipcrc {
 namespace {
 
-// Relaxed: it points to code.
+// Relaxed: a pointer to a function publishes no data.
 std::atomic<void (*)()> interrupt_check = nullptr;
 
 }  // namespace

@@ -34,7 +34,7 @@ enum class LockRank {
   // Owner, Holder and Server.
   kSharing,
   kStreamPools,
-  // Imports, Connection and Gates.
+  // ImportCache, Connection and Gates.
   kPeer,
   kStreamFences,
   kTimeline,

@@ -120,7 +120,7 @@ bool ProcessWatch::outlived() const {
   return outlived_ && unlocked_at_ == kNever;
 }
 
-Time ProcessWatch::next_look() const {
+Time ProcessWatch::next_poll() const {
   return Clock::now() + (outlived() ? kOutlivedStep : EventLoop::kPollStep);
 }
 

@@ -42,14 +42,16 @@ class ProcessWatch {
   // Relaxed: the time publishes nothing else.
   bool hung_up() const { return hung_up_at_.load(std::memory_order_relaxed) != kNever; }
   bool exited() const;
-  // False too if its entry in /proc can't be read from here.
+  // Whether the process is stopped, as by SIGSTOP. False if its entry in /proc can't be read from
+  // here.
   bool is_seen_stopped() const;
-  // Whether its kernels have stopped. After the hang-up, a true answer closes the descriptors.
+  // Whether the process has exited and its kernels have stopped. After the hang-up, a true answer
+  // closes the descriptors.
   bool gone() const;
-  // Whether gone() last found that a child has kept its contexts, which may last for any time.
+  // Whether gone() last found that a child keeps the process's GPU contexts, as it may for ever.
   bool outlived() const;
   // When to ask gone() again, after the hang-up.
-  Time next_look() const;
+  Time next_poll() const;
 
  private:
   // These need the lock.
@@ -58,7 +60,7 @@ class ProcessWatch {
 
   const pid_t pid_;
   const Duration grace_;
-  // Tells the process from a later one with its PID.
+  // The process's start time, which tells it from a later one with its PID.
   std::optional<uint64_t> started_;
   std::atomic<Time> hung_up_at_ = kNever;
 
@@ -68,7 +70,7 @@ class ProcessWatch {
   mutable bool exited_ = false;
   mutable bool gone_ = false;
   mutable bool outlived_ = false;
-  // When the lock was first found to be gone, if it had outlived the process.
+  // When the context lock was first found to be gone, if it had outlived the process.
   mutable Time unlocked_at_ = kNever;
 };
 

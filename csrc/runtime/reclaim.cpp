@@ -84,7 +84,7 @@ void reclaim_before_failing(Runtime& runtime, Heap& heap) {
   collect_thoroughly(runtime);
   if (Node* node = runtime.find_node()) {
     const Time deadline = Clock::now() + kDeathWait;
-    while (node->owner().awaits_a_death() && Clock::now() < deadline &&
+    while (node->owner().has_dying_holder() && Clock::now() < deadline &&
            sleep_unless_interrupted(EventLoop::kPollStep)) {
     }
     node->holder().release_idle_imports();

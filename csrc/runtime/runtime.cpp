@@ -67,7 +67,7 @@ void Runtime::stop_threads() {
   if (PinnedHeap* pinned = find_pinned_heap()) pinned->stop_threads();
   if (Windows* all = find_windows()) all->stop();
   if (Node* started = find_node()) {
-    started->take_leave();
+    started->prepare_to_exit();
     started->stop_serving();
   }
 }

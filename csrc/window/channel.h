@@ -1,14 +1,14 @@
-// The signals from one rank of a window to another, in the receiving process's board.
+// The signals from one rank of a window to another, in the receiving process's channel table.
 //
 // A graph replays constants, so the counting is done where the signals run. No count has two
 // writers, since a GPU's atomics on host memory are not atomic for another GPU. A stream can wait
 // only for a constant, and a kernel that spins would keep the GPU from the process that it waits
-// for. So the stream sleeps on the bell, which is only a hint, and a kernel then makes sure.
+// for. So the stream sleeps on `wakeup`, which is only a hint, and a kernel then makes sure.
 //
-//   signal:  ++sent, fence, bell = 1
-//   wait:    waiting = 1, wait for bell >= 1, and then
+//   signal:  ++sent, barrier, wakeup = 1
+//   wait:    waiting = 1, wait for wakeup >= 1, and then
 //            turn = taken++, spin until sent > turn or broken, abandoned = sent <= turn,
-//            waiting = 0, bell = 0, fence, bell = 1 if sent > turn + 1 or broken
+//            waiting = 0, wakeup = 0, barrier, wakeup = 1 if sent > turn + 1 or broken
 #pragma once
 
 #include "driver/mapped_counters.h"
@@ -18,7 +18,8 @@ namespace ipcrc {
 struct Channel {
   enum Break : uint64_t { kWhole, kPeerGone, kTimedOut };
 
-  // These are for windows on the host, and need no bell. Every access is sequentially consistent.
+  // These are for windows on the host, and don't use `wakeup`. Every access is sequentially
+  // consistent.
   void signal();
   // Takes one signal, or returns false once `limit` has passed.
   bool take(Duration limit);
@@ -27,7 +28,7 @@ struct Channel {
   // Lets every wait on a stream go, now and from now on.
   void break_off(Break why) {
     broken.store(why);
-    bell.store(1);
+    wakeup.store(1);
   }
 
   // Written by the sender.
@@ -37,7 +38,7 @@ struct Channel {
   Word waiting;
   Word abandoned;
   // By both.
-  alignas(64) Word bell;
+  alignas(64) Word wakeup;
   // By the two hosts.
   alignas(64) Word broken;
   // The window's even key while the sender may join, one more while it has, and otherwise 0.
@@ -52,7 +53,7 @@ class Kernels {
 
   virtual void copy(StreamHandle stream, Address to, Range from) = 0;
   virtual void signal(StreamHandle stream, Address channel) = 0;
-  // The part of a wait that follows the bell.
+  // The part of a wait that follows the sleep on `wakeup`.
   virtual void take(StreamHandle stream, Address channel) = 0;
 };
 

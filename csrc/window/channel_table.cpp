@@ -9,14 +9,14 @@ ChannelTable::ChannelTable(const Descriptor& file)
   std::iota(free_.rbegin(), free_.rend(), 0);
 }
 
-ChannelRef ChannelTable::channel(const Memory& board, uint32_t index, Driver& driver) {
+ChannelRef ChannelTable::channel(const Memory& table, uint32_t index, Driver& driver) {
   require_in_range(index < kChannels);
-  ChannelRef channel{board->as<Channel>() + index};
+  ChannelRef channel{table->as<Channel>() + index};
   Streams* streams = driver.streams();
   if (streams == nullptr) return channel;
   std::lock_guard lock(mutex_);
-  Address& start = attached_[{board, streams}];
-  if (start == 0) start = streams->attach(board->as<void>(), Endpoint::kChannelTableBytes);
+  Address& start = attached_[{table, streams}];
+  if (start == 0) start = streams->attach(table->as<void>(), Endpoint::kChannelTableBytes);
   channel.on_device = start + index * sizeof(Channel);
   return channel;
 }

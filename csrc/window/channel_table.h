@@ -24,11 +24,11 @@ class ChannelTable {
 
   const Memory& own() const { return own_; }
   // Throws BadMessage for an index that is out of range.
-  ChannelRef channel(const Memory& board, uint32_t index, Driver& driver);
+  ChannelRef channel(const Memory& table, uint32_t index, Driver& driver);
 
   // Channels with no signals, which a sender that knows `key` can join.
   std::vector<uint32_t> take(size_t count, uint64_t key);
-  // It is reused once its sender has left it, or is gone. `sender` may be null.
+  // The channel is reused once its sender has left it, or is gone. `sender` may be null.
   void give_back(uint32_t index, std::shared_ptr<const PeerRecords> sender);
 
  private:
@@ -38,7 +38,8 @@ class ChannelTable {
   Mutex<LockRank::kChannelTable> mutex_;
   std::vector<uint32_t> free_;
   std::map<uint32_t, std::shared_ptr<const PeerRecords>> still_joined_;
-  // These stay for good: unpinning host memory waits for every stream, and one may wait for us.
+  // Attachments are never undone: unpinning host memory waits for every stream, and one may wait
+  // for us.
   std::map<std::pair<Memory, Streams*>, Address> attached_;
 };
 

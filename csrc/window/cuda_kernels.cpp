@@ -11,7 +11,7 @@ namespace {
 // The driver compiles these, so that no nvcc is needed. window/channel.h explains them.
 static_assert(offsetof(Channel, sent) == 0 && offsetof(Channel, taken) == 64 &&
               offsetof(Channel, waiting) == 72 && offsetof(Channel, abandoned) == 80 &&
-              offsetof(Channel, bell) == 128 && offsetof(Channel, broken) == 192);
+              offsetof(Channel, wakeup) == 128 && offsetof(Channel, broken) == 192);
 constexpr char kSignalKernels[] = R"(
 .version 6.0
 .target sm_50

@@ -11,8 +11,8 @@ constexpr char kOfferKind = 'W';
 
 }  // namespace
 
-Window::Window(Node& node, ChannelTable& board, const Spec& spec)
-    : node_(node), board_(board), spec_(spec), ranks_(spec.size) {
+Window::Window(Node& node, ChannelTable& channel_table, const Spec& spec)
+    : node_(node), channel_table_(channel_table), spec_(spec), ranks_(spec.size) {
   const Node::Outgoing outgoing{spec.buffer, &spec.driver};
   if (spec.buffer.size > 0) {
     message_ = is_capturing(current_stream(spec.driver))
@@ -21,7 +21,7 @@ Window::Window(Node& node, ChannelTable& board, const Spec& spec)
   }
   try {
     use_current_stream();
-    channels_ = board.take(spec.size, key_);
+    channels_ = channel_table.take(spec.size, key_);
   } catch (...) {
     finish_connecting();
     throw;
@@ -37,7 +37,7 @@ Window::~Window() {
   for (size_t i = 0; i < ranks_.size(); ++i) {
     Rank& rank = ranks_[i];
     if (rank.to.on_host) rank.to->key.store(0);
-    board_.give_back(channels_[i], rank.records);
+    channel_table_.give_back(channels_[i], rank.records);
     if (rank.ref) HoldRef::undo(std::move(rank.ref));
   }
   if (kept_pool_ != kDefaultPool) pools_->release(kept_pool_);
@@ -70,9 +70,10 @@ void Window::connect(uint32_t index, std::string_view offer, Duration timeout) {
           "containers one TORCH_IPCRC_DIR.";
       return;
     }
-    rank.from = board_.channel(board_.own(), channels_[index], spec_.driver);
-    const ChannelRef to = board_.channel(self ? board_.own() : rank.records->board,
-                                         channels.take<uint32_t>(), spec_.driver);
+    rank.from = channel_table_.channel(channel_table_.own(), channels_[index], spec_.driver);
+    const ChannelRef to =
+        channel_table_.channel(self ? channel_table_.own() : rank.records->channel_table,
+                               channels.take<uint32_t>(), spec_.driver);
     if (!to->key.compare_exchange_strong(key, key | 1)) throw peer_silent(rank.peer);
     rank.to = to;
     if (message) open_buffer(rank, *message, owning, timeout);
@@ -98,15 +99,15 @@ void Window::open_buffer(Rank& rank, Message message, bool owning, Duration time
     rank.ref = std::move(ref);
     return;
   }
-  rank.cover = ref->map_apart(message, timeout);
+  rank.imports = ref->map_uncached(message, timeout);
   rank.buffer = ref->bytes();
-  if (!rank.cover.empty()) rank.buffer.start = rank.cover[0]->to_local(message.storage.start);
+  if (!rank.imports.empty()) rank.buffer.start = rank.imports[0]->to_local(message.storage.start);
   // A drop would wait for the end of a capture, and the block could not be reused in it.
   HoldRef::undo(std::move(ref));
 }
 
 void Window::finish_connecting() {
-  // The reads of ranks that are out of reach.
+  // Gives up the reads that ranks out of reach have not spent.
   if (message_) node_.revoke(std::exchange(message_, {})->delivery, Duration::zero());
 }
 
@@ -145,7 +146,7 @@ Window::Rank& Window::usable(int64_t index, bool to_wait) {
   }
   const bool lost = rank.from->broken.load() != Channel::kWhole ||
                     (rank.records && rank.records->watch.hung_up());
-  // Its last signals still count.
+  // A lost rank's last signals still count.
   if (lost && !(to_wait && rank.from->has_signal())) throw broken(rank);
   return rank;
 }
@@ -154,7 +155,7 @@ Range Window::checked_buffer(const Rank& rank) const {
   if (!rank.fault.empty()) {
     throw ShareError(Kind::kOther, "that rank's buffer can't be mapped here: " + rank.fault);
   }
-  const bool kept = rank.ref || !rank.cover.empty() || kept_pool_ != kDefaultPool;
+  const bool kept = rank.ref || !rank.imports.empty() || kept_pool_ != kDefaultPool;
   if (!kept && rank.buffer.size > 0 && !Heap::has_block(rank.buffer)) {
     throw ShareError(Kind::kStaleMessage,
                      "this rank has freed the buffer of its window. Keep the tensor alive, or "
@@ -195,7 +196,7 @@ bool Window::wait_signal(int64_t index, Duration limit) {
   const StreamHandle stream = use_current_stream();
   Streams& streams = *spec_.driver.streams();
   streams.write_word(stream, from.on_device + offsetof(Channel, waiting), 1);
-  streams.wait_word(stream, from.on_device + offsetof(Channel, bell), 1);
+  streams.wait_word(stream, from.on_device + offsetof(Channel, wakeup), 1);
   spec_.kernels->take(stream, from.on_device);
   return true;
 }
@@ -219,7 +220,7 @@ void Window::pin() {
 }
 
 void Window::unpin() {
-  // If marking fails the window stays until the process ends, which is safe.
+  // If recording a fence fails, the window stays until the process ends, which is safe.
   use_current_stream();
   std::unique_lock lock(mutex_);
   const StreamSet streams = used_streams_;
@@ -249,7 +250,7 @@ bool Window::is_done() {
          });
 }
 
-void Window::watch_ranks(Duration patience) {
+void Window::watch_ranks(Duration timeout) {
   if (!spec_.kernels) return;
   const Time now = Clock::now();
   std::lock_guard lock(mutex_);
@@ -262,7 +263,7 @@ void Window::watch_ranks(Duration patience) {
 
     // A dying rank's kernels may still put and signal.
     const bool gone = rank.records && rank.records->watch.hung_up() && rank.records->watch.gone();
-    if (!gone && !(stuck && now - rank.waiting_since >= patience)) continue;
+    if (!gone && !(stuck && now - rank.waiting_since >= timeout)) continue;
     const bool released = stuck && !rank.from->has_signal();
     rank.from->break_off(gone ? Channel::kPeerGone : Channel::kTimedOut);
     // The program may only replay graphs, and so never make the call that raises.

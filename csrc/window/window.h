@@ -22,7 +22,7 @@ class Window {
     uint32_t size;
   };
 
-  Window(Node& node, ChannelTable& board, const Spec& spec);
+  Window(Node& node, ChannelTable& channel_table, const Spec& spec);
   // May run on any thread, once is_done().
   ~Window();
 
@@ -44,14 +44,15 @@ class Window {
 
   Driver& driver() const { return spec_.driver; }
 
-  // A new window has one pin. Only the program's own threads may unpin, since that fences streams.
+  // A new window has one pin. Only the program's own threads may unpin, since unpin() records
+  // fences.
   void pin();
   void unpin();
   bool in_graphs() const { return graph_token_.use_count() > 1; }
   // Whether no pin, graph or stream can use it any more.
   bool is_done();
-  // Lets streams go that wait for a rank that is gone, or that has been silent for `patience`.
-  void watch_ranks(Duration patience);
+  // Lets streams go that wait for a rank that is gone, or that has been silent for `timeout`.
+  void watch_ranks(Duration timeout);
 
  private:
   struct Rank {
@@ -62,10 +63,10 @@ class Window {
     Range buffer;
     // Why there is no buffer, if there is none.
     std::string fault;
-    // An owning rank's buffer is kept by the first two, and any other's by the third.
+    // `message` and `ref` keep the buffer of an owning rank, and `imports` that of any other.
     std::optional<Message> message;
     std::unique_ptr<HoldRef> ref;
-    ImportList cover;
+    ImportList imports;
 
     // These change after the setting up, under the lock.
     bool abandonment_reported = false;
@@ -80,7 +81,7 @@ class Window {
   StreamHandle use_current_stream();
 
   Node& node_;
-  ChannelTable& board_;
+  ChannelTable& channel_table_;
   const Spec spec_;
   const uint64_t key_ = Peer::random().name << 1 | 2;
   std::optional<Message> message_;

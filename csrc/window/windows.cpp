@@ -11,22 +11,22 @@ constexpr Duration kWatchStep = std::chrono::milliseconds(10);
 
 Windows::Windows(Node& node)
     : node_(node),
-      board_(node.endpoint().board),
+      channel_table_(node.endpoint().channel_table),
       watcher_("ipcrc-windows", [this] { return watch(); }) {}
 
 int64_t Windows::add(const Window::Spec& spec) {
   release_done();
-  auto window = std::make_shared<Window>(node_, board_, spec);
+  auto window = std::make_shared<Window>(node_, channel_table_, spec);
   std::lock_guard lock(mutex_);
   watcher_.run_by(Clock::now() + kWatchStep);
   windows_[++last_number_] = {std::move(window)};
   return last_number_;
 }
 
-void Windows::publish(int64_t number) {
+void Windows::activate(int64_t number) {
   find(number)->finish_connecting();
   std::lock_guard lock(mutex_);
-  windows_.at(number).published = true;
+  windows_.at(number).active = true;
 }
 
 std::shared_ptr<Window> Windows::find(int64_t number) {
@@ -72,7 +72,7 @@ Time Windows::watch() {
   try {
     std::unique_lock lock(mutex_);
     for (const auto& [number, entry] : windows_) {
-      if (entry.published) entry.window->watch_ranks(node_.settings().stream_patience());
+      if (entry.active) entry.window->watch_ranks(node_.settings().effective_stream_timeout());
     }
     lock.unlock();
     node_.fences().advance();

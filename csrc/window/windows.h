@@ -12,10 +12,10 @@ class Windows {
  public:
   explicit Windows(Node& node);
 
-  // The window is the caller's to set up, until it is published or closed.
+  // The window is the caller's to set up, until it is activated or closed.
   int64_t add(const Window::Spec& spec);
   // From now on its ranks are watched.
-  void publish(int64_t number);
+  void activate(int64_t number);
   // Throws if it is closed.
   std::shared_ptr<Window> find(int64_t number);
   // It lasts as long as streams, graphs and mapped tensors use it.
@@ -29,7 +29,7 @@ class Windows {
  private:
   struct Entry {
     std::shared_ptr<Window> window;
-    bool published = false;
+    bool active = false;
     bool closed = false;
   };
 
@@ -37,7 +37,7 @@ class Windows {
   Time watch();
 
   Node& node_;
-  ChannelTable board_;
+  ChannelTable channel_table_;
   Mutex<LockRank::kWindows> mutex_;
   std::map<int64_t, Entry> windows_;
   int64_t last_number_ = 0;

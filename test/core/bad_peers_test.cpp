@@ -119,8 +119,8 @@ TEST_CASE_FIXTURE(Served, "nonsense in a holder's table frees nothing, and harms
   Packet welcome = next_packet(client);
   PeerRecords records(message.block.id.owner, welcome, 0);
   Heap::free(block);
-  CHECK(records.table.ring().push(UINT32_MAX));
-  CHECK(records.table.ring().push(message.block.id.slot));
+  CHECK(records.table.releases().push(UINT32_MAX));
+  CHECK(records.table.releases().push(message.block.id.slot));
   CHECK(records.table.forwards().push({1, 0, INT64_MIN, UINT32_MAX, UINT32_MAX}));
   CHECK(records.table.spends().push({2, UINT64_MAX}));
   CHECK(owner.allocated_after_collect() == 512);

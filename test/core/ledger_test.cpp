@@ -23,7 +23,7 @@ TEST_CASE("an open vetoes a closing, and fails after one") {
   CHECK_MESSAGE(owners.finish_closing(3, 1), "a stale open vetoes nothing");
 }
 
-TEST_CASE("a full ring sets the dirty bit") {
+TEST_CASE("a full queue of releases sets the dirty bit") {
   const Descriptor file = HolderTable::create_file();
   HolderTable holders(file), owners(file);
   holders.release(0);
@@ -53,12 +53,12 @@ TEST_CASE("a queue loses nothing, refuses when full, and keeps only its unread p
   CHECK(status.st_blocks * 512 < 4 * static_cast<int64_t>(kMiB));
 }
 
-TEST_CASE("a holder rings once for each time that the owner goes to sleep") {
+TEST_CASE("a holder wakes the owner once for each time that it goes to sleep") {
   const Descriptor file = HolderTable::create_file();
   HolderTable holders(file), owners(file);
-  CHECK(owners.listen());
+  CHECK(owners.arm_doorbell());
   holders.release(1);
-  CHECK(holders.take_listener());
-  CHECK_FALSE(holders.take_listener());
-  CHECK_FALSE(owners.listen());
+  CHECK(holders.disarm_doorbell());
+  CHECK_FALSE(holders.disarm_doorbell());
+  CHECK_FALSE(owners.arm_doorbell());
 }

@@ -62,8 +62,8 @@ class Process final : private Platform {
   Driver& driver_at(int index) override { return index == 0 ? gpu : other_gpu; }
 };
 
-inline uint64_t& word_in(const std::unique_ptr<HoldRef>& lease) {
-  return word_at(lease->bytes().start);
+inline uint64_t& word_in(const std::unique_ptr<HoldRef>& ref) {
+  return word_at(ref->bytes().start);
 }
 
 template <class Action>

@@ -22,12 +22,12 @@ TEST_CASE_FIXTURE(Three, "a block comes back by itself, once opened and dropped 
   const Message message = owner.send(block);
   Heap::free(block);
   CHECK(owner.allocated_after_collect() == 2 * kMiB);
-  auto lease = holder.open(message);
-  CHECK(word_in(lease) == 7);
+  auto ref = holder.open(message);
+  CHECK(word_in(ref) == 7);
   CHECK(owner.allocated_after_collect() == 2 * kMiB);
-  // Long enough for the owner to stop polling, so that only the bell can wake it.
+  // Long enough for the owner to stop polling, so that only a Doorbell can wake it.
   CHECK(never([&] { return owner.allocated() == 0; }));
-  lease.reset();
+  ref.reset();
   CHECK(eventually([&] { return owner.allocated() == 0; }));
 }
 
@@ -41,11 +41,11 @@ TEST_CASE_FIXTURE(Three, "a message for a retired block does not open the slot's
   REQUIRE(fresh.block.id.slot == stale.block.id.slot);
 
   CHECK(error_of([&] { holder.open(stale); }) == Kind::kStaleMessage);
-  auto lease = holder.open(fresh);
+  auto ref = holder.open(fresh);
   CHECK(error_of([&] { holder.open(stale); }) == Kind::kStaleMessage);
   Heap::free(first);
   CHECK_MESSAGE(owner.allocated_after_collect() == 2 * kMiB, "a failed open unmarked a live hold");
-  lease.reset();
+  ref.reset();
   CHECK(owner.allocated_after_collect() == 0);
 }
 
@@ -61,10 +61,10 @@ TEST_CASE_FIXTURE(Three, "opening a message again spends no other message's read
 
 TEST_CASE_FIXTURE(Three, "a forwarded message keeps the block when nobody has it") {
   const Address block = owner.make(7);
-  auto lease = holder.open(owner.send(block));
+  auto ref = holder.open(owner.send(block));
   Heap::free(block);
-  const Message forwarded = holder.send(lease->bytes().start);
-  lease.reset();
+  const Message forwarded = holder.send(ref->bytes().start);
+  ref.reset();
   CHECK(owner.allocated_after_collect() == 2 * kMiB);
   CHECK(holder.node.unopened() == 1);
   CHECK(word_in(third.open(forwarded)) == 7);
@@ -80,8 +80,8 @@ TEST_CASE_FIXTURE(Three, "a block of more extents than a packet holds is in one 
   const Address block = owner.make(0, 100 * kMiB);
   REQUIRE(Heap::export_extents({block, 100 * kMiB}).size() > kExtentsInAPacket);
   for (size_t i = 0; i < 100; ++i) word_at(block + i * kMiB) = i;
-  const auto lease = holder.open(owner.send(block, 1, {}, 100 * kMiB));
-  for (size_t i = 0; i < 100; ++i) REQUIRE(word_at(lease->bytes().start + i * kMiB) == i);
+  const auto ref = holder.open(owner.send(block, 1, {}, 100 * kMiB));
+  for (size_t i = 0; i < 100; ++i) REQUIRE(word_at(ref->bytes().start + i * kMiB) == i);
 }
 
 TEST_CASE_FIXTURE(Three, "a cached mapping opens without the owner's help") {
@@ -102,25 +102,25 @@ TEST_CASE_FIXTURE(Three, "a holder has unmapped an extent by the time its owner 
 }
 
 TEST_CASE_FIXTURE(Three,
-                  "a mapping that is out of date is replaced, even before word of it comes") {
+                  "a mapping that is out of date is replaced, even before its Forget comes") {
   const Address first = owner.make(1);
   holder.open(owner.send(first));
-  Imports imports;
+  ImportCache cache;
   const Message before = owner.send(first);
   const auto add = [&](const Message& message) {
     const auto extent = Heap::export_extents(message.block.range).at(0);
-    return imports.add(third.gpu, message.block.arena, {extent->id(), extent->range()},
-                       extent->backing()->export_file());
+    return cache.add(third.gpu, message.block.arena, {extent->id(), extent->range()},
+                     extent->backing()->export_file());
   };
   add(before);
-  CHECK(Imports::covers(imports.cached(before.block.range), before.block));
+  CHECK(ImportCache::covers(cache.cached(before.block.range), before.block));
   owner.node.revoke_older_than({});
   Heap::free(first);
   empty_cache(owner.runtime);
 
   REQUIRE(owner.make(2) == first);
   const Message after = owner.send(first);
-  CHECK_FALSE(Imports::covers(imports.cached(after.block.range), after.block));
+  CHECK_FALSE(ImportCache::covers(cache.cached(after.block.range), after.block));
   CHECK(word_at(add(after)->to_local(first)) == 2);
 }
 
@@ -166,9 +166,9 @@ TEST_CASE_FIXTURE(Three, "a message opens on its own GPU unless another is asked
   }
   SUBCASE("the index was rewritten") {
     const auto earlier = holder.open(owner.send(owner.make(2)));
-    const auto lease = holder.open(message, 1);
-    CHECK(&lease->driver() == &holder.other_gpu);
-    CHECK(holder.other_gpu.can_access(lease->bytes().start));
+    const auto ref = holder.open(message, 1);
+    CHECK(&ref->driver() == &holder.other_gpu);
+    CHECK(holder.other_gpu.can_access(ref->bytes().start));
     CHECK(holder.other_gpu.can_access(earlier->bytes().start));
   }
   SUBCASE("the GPU asked for can't reach it") {
@@ -184,19 +184,19 @@ TEST_CASE_FIXTURE(Three, "a message opens on its own GPU unless another is asked
 TEST_CASE("a block outlives its owner, is sent on, and is unmapped when the last holder drops it") {
   Process holder, third;
   auto owner = std::make_unique<Process>();
-  auto lease = holder.open(owner->send(owner->make(7)));
+  auto ref = holder.open(owner->send(owner->make(7)));
   holder.open(owner->send(owner->make(8)));
   const Message unopened = owner->send(owner->make(9));
   owner.reset();
   CHECK(eventually([&] { return holder.imported() == 2 * kMiB; }));
   CHECK(error_of([&] { third.open(unopened); }) == Kind::kPeerGone);
 
-  const Message forwarded = holder.send(lease->bytes().start);
-  lease.reset();
-  lease = third.open(forwarded);
-  CHECK(word_in(lease) == 7);
+  const Message forwarded = holder.send(ref->bytes().start);
+  ref.reset();
+  ref = third.open(forwarded);
+  CHECK(word_in(ref) == 7);
   CHECK(eventually([&] { return holder.imported() == 0; }));
-  lease.reset();
+  ref.reset();
   CHECK(third.imported() == 0);
 }
 
@@ -216,7 +216,7 @@ TEST_CASE_FIXTURE(Three, "a resend orders only the GPU that the cached storage i
 TEST_CASE_FIXTURE(Three, "running out names who keeps memory in limbo") {
   owner.heap().supply().set_fraction(1.0 / 1024);
   const Address held = owner.make(1, 32 * kMiB), unopened = owner.make(2, 16 * kMiB);
-  const auto lease = holder.open(owner.send(held));
+  const auto ref = holder.open(owner.send(held));
   owner.send(unopened);
   Heap::free(held);
   Heap::free(unopened);

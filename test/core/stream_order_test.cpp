@@ -30,9 +30,9 @@ bool stays_held_back(Process& process) {
 }  // namespace
 
 TEST_CASE_FIXTURE(Lagging, "the opening stream waits for what the sender had queued") {
-  const auto lease = holder.open(send_unwritten());
+  const auto ref = holder.open(send_unwritten());
   uint64_t seen = 0;
-  holder.gpu.launch(kMain, [&] { seen = word_in(lease); });
+  holder.gpu.launch(kMain, [&] { seen = word_in(ref); });
   CHECK(stays_held_back(holder));
   owner.gpu.run(kMain);
   CHECK(runs_dry(holder));
@@ -40,15 +40,15 @@ TEST_CASE_FIXTURE(Lagging, "the opening stream waits for what the sender had que
   CHECK(holder.node.holder().waits_given_up() == 0);
 }
 
-TEST_CASE_FIXTURE(Lagging, "nothing is queued for a mark that has arrived") {
+TEST_CASE_FIXTURE(Lagging, "nothing is queued for a fence that has passed") {
   const Message message = send_unwritten();
   owner.gpu.run(kMain);
-  const auto lease = holder.open(message);
+  const auto ref = holder.open(message);
   CHECK(holder.gpu.queued_commands(kMain) == 0);
 }
 
 TEST_CASE_FIXTURE(Lagging, "a resend of a block that is open waits too") {
-  const auto lease = holder.open(owner.send(block));
+  const auto ref = holder.open(owner.send(block));
   holder.node.open_again(send_unwritten().delivery, Process::kTimeout);
   CHECK(stays_held_back(holder));
   owner.gpu.run(kMain);
@@ -59,27 +59,28 @@ TEST_CASE_FIXTURE(Lagging, "a resend of a block that is open waits too") {
 TEST_CASE_FIXTURE(Lagging, "the owner's other stream waits when it opens its own message") {
   const Message message = send_unwritten();
   owner.stream = kSide;
-  const auto lease = owner.open(message);
-  CHECK(lease->bytes().start == block);
+  const auto ref = owner.open(message);
+  CHECK(ref->bytes().start == block);
   CHECK(stays_held_back(owner));
   owner.gpu.run(kMain);
   CHECK(runs_dry(owner));
 }
 
-TEST_CASE_FIXTURE(Lagging, "thousands of sends behind one kernel arrive with no further call") {
+TEST_CASE_FIXTURE(Lagging,
+                  "the fences of thousands of sends behind one kernel pass with no further call") {
   Message message = send_unwritten();
   for (int i = 0; i < 2000; ++i) message = owner.send(block);
   CHECK(owner.gpu.queued_commands(kMain) < 1000);
-  const auto lease = holder.open(message);
+  const auto ref = holder.open(message);
   CHECK(stays_held_back(holder));
   owner.gpu.run(kMain);
   owner.gpu.run_created_streams();
   CHECK(runs_dry(holder));
 }
 
-TEST_CASE_FIXTURE(Lagging, "a stream waits once for the messages that share a mark") {
+TEST_CASE_FIXTURE(Lagging, "a stream waits once for the messages that share a fence") {
   const Message message = send_unwritten();
-  const auto leases = holder.node.open(std::vector(3000, message), Process::kTimeout);
+  const auto refs = holder.node.open(std::vector(3000, message), Process::kTimeout);
   CHECK(holder.gpu.queued_commands(kMain) == 1);
   holder.stream = kSide;
   const auto on_another = holder.open(message);
@@ -91,14 +92,14 @@ TEST_CASE_FIXTURE(Lagging, "a stream waits once for the messages that share a ma
 TEST_CASE_FIXTURE(Lagging, "a drop waits for a stream that has been destroyed, and never asks it") {
   owner.stream = holder.stream = kSide;
   owner.stream_lasts = holder.stream_lasts = false;
-  auto lease = holder.open(owner.send(block));
+  auto ref = holder.open(owner.send(block));
   holder.gpu.launch(kSide);
   for (Process* process : {&owner, &holder}) {
     process->stream = kMain;
     process->gpu.destroy(kSide);
   }
   Heap::free(block);
-  lease.reset();
+  ref.reset();
   holder.gpu.run(kMain);
   holder.gpu.run_created_streams();
   CHECK(never([&] { return owner.allocated() == 0; }));
@@ -107,7 +108,8 @@ TEST_CASE_FIXTURE(Lagging, "a drop waits for a stream that has been destroyed, a
   CHECK(eventually([&] { return owner.allocated() == 0; }));
 }
 
-TEST_CASE_FIXTURE(Lagging, "a drop during a foreign capture is published with the next drop") {
+TEST_CASE_FIXTURE(Lagging,
+                  "a block dropped during a foreign capture is released at the next drop") {
   holder.stream = kSide;
   auto first = holder.open(owner.send(block)), second = holder.open(owner.send(owner.make(0)));
   Heap::free(block);
@@ -120,9 +122,9 @@ TEST_CASE_FIXTURE(Lagging, "a drop during a foreign capture is published with th
 
 TEST_CASE_FIXTURE(Lagging, "by default a sender that runs is waited for however long it takes") {
   const Message message = send_unwritten();
-  const PeerFence mark = message.delivery.fences.at(0);
+  const PeerFence fence = message.delivery.fences.at(0);
   Gates gates({std::chrono::milliseconds(5), /*only_if_stopped=*/true});
-  gates.hold_back({&holder.gpu, kMain}, holder.node.holder().records_of(mark.peer, kNever), mark);
+  gates.hold_back({&holder.gpu, kMain}, holder.node.holder().records_of(fence.peer, kNever), fence);
   CHECK(stays_held_back(holder));
   owner.gpu.run(kMain);
   CHECK(runs_dry(holder));
@@ -130,7 +132,7 @@ TEST_CASE_FIXTURE(Lagging, "by default a sender that runs is waited for however 
 }
 
 TEST_CASE_FIXTURE(Lagging, "a drop is published only once every stream that used it has passed") {
-  auto lease = holder.open(owner.send(block));
+  auto ref = holder.open(owner.send(block));
   Heap::free(block);
   StreamHandle busy = kMain;
   holder.stream = kThird;
@@ -139,10 +141,10 @@ TEST_CASE_FIXTURE(Lagging, "a drop is published only once every stream that used
     busy = kThird;
   }
   SUBCASE("a recorded stream") {
-    holder.runtime.record_stream(lease->bytes().start + 4, {&holder.gpu, busy = kSide});
+    holder.runtime.record_stream(ref->bytes().start + 4, {&holder.gpu, busy = kSide});
   }
   holder.gpu.launch(busy);
-  lease.reset();
+  ref.reset();
   CHECK(never([&] { return owner.allocated_after_collect() == 0; }));
   holder.gpu.run(busy);
   CHECK(eventually([&] { return owner.allocated() == 0; }));
@@ -159,9 +161,9 @@ TEST_CASE_FIXTURE(Lagging, "the owner's reuse waits for the stream that sent the
 }
 
 TEST_CASE_FIXTURE(Lagging, "a forward waits for the forwarder's stream") {
-  const auto lease = holder.open(owner.send(block));
+  const auto ref = holder.open(owner.send(block));
   holder.gpu.launch(kMain);
-  const auto forwarded = third.open(holder.send(lease->bytes().start));
+  const auto forwarded = third.open(holder.send(ref->bytes().start));
   CHECK(stays_held_back(third));
   holder.gpu.run(kMain);
   CHECK(runs_dry(third));
@@ -169,9 +171,9 @@ TEST_CASE_FIXTURE(Lagging, "a forward waits for the forwarder's stream") {
 
 TEST_CASE_FIXTURE(Lagging, "a forward still waits for the owner when the forwarder is lost") {
   auto forwarder = std::make_unique<Process>();
-  auto lease = forwarder->open(send_unwritten());
-  const Message message = forwarder->send(lease->bytes().start);
-  lease.reset();
+  auto ref = forwarder->open(send_unwritten());
+  const Message message = forwarder->send(ref->bytes().start);
+  ref.reset();
   forwarder.reset();
   const auto forwarded = third.open(message);
   CHECK(stays_held_back(third));
@@ -190,15 +192,15 @@ TEST_CASE_FIXTURE(Lagging, "a receiver that gives up its wait frees no other rec
 }
 
 TEST_CASE_FIXTURE(Lagging, "nothing is queued on a capturing stream") {
-  auto lease = holder.open(owner.send(block));
+  auto ref = holder.open(owner.send(block));
   const Message unready = send_unwritten();
   holder.gpu.set_capturing(kMain, true);
   CHECK_THROWS_WITH(holder.open(unready), doctest::Contains("Open it before the capture begins"));
-  CHECK_THROWS_WITH(holder.send(lease->bytes().start), doctest::Contains("Send it after a replay"));
+  CHECK_THROWS_WITH(holder.send(ref->bytes().start), doctest::Contains("Send it after a replay"));
   CHECK(owner.node.revoke_older_than({}) == 1);
 
   Heap::free(block);
-  lease.reset();
+  ref.reset();
   collect(holder.runtime);
   CHECK(owner.allocated_after_collect() == 2 * kMiB);
   holder.gpu.set_capturing(kMain, false);
@@ -209,15 +211,15 @@ TEST_CASE_FIXTURE(Lagging, "nothing is queued on a capturing stream") {
 TEST_CASE_FIXTURE(Lagging, "running out first waits for this process's own drops") {
   owner.heap().supply().set_fraction(1.0 / 1024);
   const Address large = owner.make(1, 40 * kMiB);
-  auto lease = owner.open(owner.send(large));
+  auto ref = owner.open(owner.send(large));
   Heap::free(large);
   owner.gpu.launch(kMain);
-  lease.reset();
+  ref.reset();
   CHECK_NOTHROW(owner.make(2, 40 * kMiB));
 }
 
 TEST_CASE_FIXTURE(Lagging, "a resend makes the GPU wait that the block was opened for") {
-  const auto lease = holder.open(owner.send(block), 1);
+  const auto ref = holder.open(owner.send(block), 1);
   holder.node.open_again(send_unwritten().delivery, Process::kTimeout);
   CHECK(never([&] { return holder.other_gpu.run(kMain); }));
   CHECK(holder.gpu.queued_commands(kMain) == 0);

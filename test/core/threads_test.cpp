@@ -60,7 +60,7 @@ TEST_CASE("opens, forwards, revokes and frees race, and no open sees another blo
     std::optional<Message> message;
     uint64_t pattern = 0;
   };
-  std::vector<Posted> board(8);
+  std::vector<Posted> mailboxes(8);
   std::atomic<int> wrong = 0, opened = 0, stale = 0;
   const auto post = [](Posted& posted, Message message, uint64_t pattern) {
     std::lock_guard lock(posted.mutex);
@@ -71,7 +71,7 @@ TEST_CASE("opens, forwards, revokes and frees race, and no open sees another blo
     std::mt19937_64 random(thread);
     Process& self = processes[thread % 3];
     for (int step = 0; step < 1500; ++step) {
-      Posted& posted = board[random() % board.size()];
+      Posted& posted = mailboxes[random() % mailboxes.size()];
       if (step % 50 == 0) self.node.revoke_older_than({});
       if (step % 170 == 0) empty_cache(self.runtime);
       if (random() % 3 == 0) {
@@ -87,11 +87,11 @@ TEST_CASE("opens, forwards, revokes and frees race, and no open sees another blo
       lock.unlock();
       if (!message) continue;
       const auto error = error_of([&] {
-        const auto lease = self.open(*message);
+        const auto ref = self.open(*message);
         std::this_thread::yield();
-        wrong += reinterpret_cast<Word&>(word_in(lease)).load() != pattern;
+        wrong += reinterpret_cast<Word&>(word_in(ref)).load() != pattern;
         if (random() % 2) {
-          post(board[random() % board.size()], self.send(lease->bytes().start), pattern);
+          post(mailboxes[random() % mailboxes.size()], self.send(ref->bytes().start), pattern);
         }
       });
       (!error ? opened : error == ShareError::Kind::kStaleMessage ? stale : wrong)++;

@@ -21,7 +21,7 @@ struct TestKernels final : Kernels {
   void signal(StreamHandle stream, Address address) override {
     queue(stream, [channel = static_cast<Channel*>(pointer_at(address))] {
       channel->sent.fetch_add(1);
-      channel->bell.store(1);
+      channel->wakeup.store(1);
     });
   }
   void take(StreamHandle stream, Address address) override {
@@ -29,7 +29,7 @@ struct TestKernels final : Kernels {
       if (!channel->has_signal()) channel->abandoned.store(1);
       channel->taken.fetch_add(1);
       channel->waiting.store(0);
-      channel->bell.store(channel->has_signal() || channel->broken.load());
+      channel->wakeup.store(channel->has_signal() || channel->broken.load());
     });
   }
 
@@ -84,7 +84,7 @@ struct TwoRanks {
     for (Rank* rank : ranks) {
       for (const uint32_t i : {0, 1}) rank->window().connect(i, offers[i], Process::kTimeout);
     }
-    for (Rank* rank : ranks) rank->windows.publish(rank->number);
+    for (Rank* rank : ranks) rank->windows.activate(rank->number);
   }
 
   // The first rank's graph puts `source` into the second's buffer, which is then freed.

@@ -85,7 +85,7 @@ class Actor final : private Platform {
         answer.number = node().holder().imported_bytes(host_);
         return;
       case Command::kStopServing:
-        node().take_leave();
+        node().prepare_to_exit();
         return node().stop_serving();
       case Command::kArm:
         return own_steps_left->store(command.number);

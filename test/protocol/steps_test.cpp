@@ -40,7 +40,8 @@ struct Plan {
 
 class Stage {
  public:
-  // Links and mappings are made, and no service thread runs, so the steps are always the same.
+  // Connections and mappings are made, and no service thread runs, so the steps are always the
+  // same.
   void warm_up() {
     perform(
         {},

@@ -47,7 +47,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   allow_refusal([&] {
     Reader entries({data, size});
     HolderTable& table = client.records->table;
-    std::ignore = table.ring().push(entries.take<Slot>());
+    std::ignore = table.releases().push(entries.take<Slot>());
     std::ignore = table.forwards().push(entries.take<Forward>());
     std::ignore = table.spends().push(entries.take<Spend>());
   });

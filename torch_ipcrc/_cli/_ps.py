@@ -14,7 +14,7 @@ from .._sharing._structure import HOST_INDEX
 
 # Seconds for all processes together. One that is stopped never answers.
 _PATIENCE = 3.0
-# The values of Census::Kind.
+# The values of UsageSummary::Kind.
 _OWNED, _UNOPENED, _HOLDER, _HELD, _ORPHANED = range(1, 6)
 
 _Record = dict[str, Any]

@@ -27,27 +27,27 @@ Hold& Account::use(const BlockRef& block, Stream stream) {
 }
 
 void Account::release(Hold& hold) {
-  if (remote.link().inherited()) return;
+  if (remote.connection().inherited()) return;
   const Slot slot = hold.slot;
   const Range range = hold.owners_range;
   holds_.erase(slot);
-  let_go(range);
+  unmap_if_owner_gone(range);
   if (HolderTable* mine = table()) {
     mine->release(slot);
-    ring_bell();
+    wake_owner();
   }
 }
 
-// For a range whose cover is gone.
-void Account::let_go(Range range) {
-  // The cache would now be all that keeps the memory alive.
-  if (owner_gone()) remote.imports().release_idle(range);
+// Call this after dropping the imports under `range`.
+void Account::unmap_if_owner_gone(Range range) {
+  // With the owner gone, the cache would be all that keeps the memory alive.
+  if (owner_gone()) remote.cache().release_idle(range);
 }
 
 void Account::spend(Spend spend) {
   if (HolderTable* mine = table()) {
     if (!mine->spends().push(spend)) throw table_full();
-    ring_bell();
+    wake_owner();
   } else {
     spend_own_copy(spend);
   }
@@ -80,15 +80,15 @@ BlockRef Account::forward(const Hold& hold, CreditId credit, Terms terms) {
             {credit, hold.generation, terms.ttl.count(), hold.slot, terms.reads})) {
       throw table_full();
     }
-    ring_bell();
+    wake_owner();
   }
-  forwards_.add(credit, {block.id, block.range, hold.cover()}, terms);
+  forwards_.add(credit, {block.id, block.range, hold.imports()}, terms);
   count_forwarded(block.id, terms.reads);
   return block;
 }
 
-void Account::ring_bell() {
-  if (records->table.take_listener()) remote.link().tell(Doorbell{});
+void Account::wake_owner() {
+  if (records->table.disarm_doorbell()) remote.connection().tell(Doorbell{});
 }
 
 ShareError Account::table_full() const {
@@ -102,8 +102,8 @@ void Account::spend_own_copy(Spend spend) {
   forwards_.spend(spend, [this](auto& credit, uint32_t taken) {
     count_forwarded(credit.subject.block, -int64_t{taken});
     if (credit.reads > 0) return;
-    credit.subject.cover.clear();
-    let_go(credit.subject.range);
+    credit.subject.imports.clear();
+    unmap_if_owner_gone(credit.subject.range);
   });
 }
 
@@ -113,9 +113,9 @@ Time Account::update_forwards() {
   return forwards_.next_expiry();
 }
 
-const ImportList* Account::forwarded_cover(CreditId credit, const BlockId& block) const {
+const ImportList* Account::forwarded_imports(CreditId credit, const BlockId& block) const {
   const auto* forward = forwards_.find(credit);
-  return forward && forward->subject.block == block ? &forward->subject.cover : nullptr;
+  return forward && forward->subject.block == block ? &forward->subject.imports : nullptr;
 }
 
 void Account::count_forwarded(const BlockId& block, int64_t reads) {
@@ -145,18 +145,18 @@ size_t Account::revoke_older_than(Duration age) {
   return old.size();
 }
 
-void Account::count_into(Census& census) const {
-  using Kind = Census::Kind;
+void Account::add_to(UsageSummary& summary) const {
+  using Kind = UsageSummary::Kind;
   const bool gone = owner_gone();
   for (const auto& [slot, hold] : holds_) {
     if (hold.home() == nullptr) continue;
-    census.row(gone ? Kind::kOrphaned : Kind::kHeld, *hold.home(), remote.peer().pid)
+    summary.row(gone ? Kind::kOrphaned : Kind::kHeld, *hold.home(), remote.peer().pid)
         .add(hold.owners_range.size, gone);
   }
   // A living owner counts these itself.
   if (!gone) return;
   for (const auto& [id, credit] : forwards_.all()) {
-    Census::Row& row = census.row(Kind::kUnopened, credit.subject.cover[0]->driver());
+    UsageSummary::Row& row = summary.row(Kind::kUnopened, credit.subject.imports[0]->driver());
     row.add(credit.subject.range.size, true);
     row.note_age(Clock::now() - credit.sent);
   }

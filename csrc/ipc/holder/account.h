@@ -1,4 +1,4 @@
-// What this process has of one owner's: its holds, its forwards, and its side of the table.
+// This process's state for one owner: its holds, its forwards, and its side of the holder table.
 // Not thread-safe: the Holder's lock guards it.
 #pragma once
 
@@ -16,13 +16,13 @@ class Account {
   struct ForwardSpend {
     Peer sender;
     Spend spend;
-    // In the table's queue.
+    // Its index in the table's queue of spends.
     uint64_t position;
   };
 
   Account(Endpoint& endpoint, const Peer& owner) : remote(endpoint, owner) {}
 
-  bool owner_gone() const { return remote.link().closed(); }
+  bool owner_gone() const { return remote.connection().closed(); }
   // Whether anything here still needs the account.
   bool in_use() const { return !holds_.empty() || !forwards_.all().empty(); }
 
@@ -44,12 +44,12 @@ class Account {
   void spend_own_copy(Spend spend);
   // Applies the owner's echoes, and the time limits. Returns when the next limit falls.
   Time update_forwards();
-  const ImportList* forwarded_cover(CreditId credit, const BlockId& block) const;
+  const ImportList* forwarded_imports(CreditId credit, const BlockId& block) const;
   uint64_t forwarded_reads(const BlockId& block);
   size_t revoke_older_than(Duration age);
   size_t unopened() const { return forwards_.all().size(); }
 
-  void count_into(Census& census) const;
+  void add_to(UsageSummary& summary) const;
 
   Remote remote;
   // Null until the owner has welcomed us, and for good if it ended before that.
@@ -59,15 +59,15 @@ class Account {
   struct Forwarded {
     BlockId block;
     Range range;
-    ImportList cover;
+    ImportList imports;
   };
 
-  // Null if nobody would read it.
+  // Null unless a living owner reads the table.
   HolderTable* table() const { return records && !owner_gone() ? &records->table : nullptr; }
-  void ring_bell();
+  void wake_owner();
   void forget_echoed();
   void count_forwarded(const BlockId& block, int64_t reads);
-  void let_go(Range range);
+  void unmap_if_owner_gone(Range range);
   ShareError table_full() const;
 
   std::unordered_map<Slot, Hold> holds_;

@@ -18,48 +18,50 @@ Gates::~Gates() {
 }
 
 void Gates::hold_back(Stream stream, std::shared_ptr<const PeerRecords> peer,
-                      const PeerFence& mark) {
-  const uint64_t reached = peer->counter(mark.counter);
-  if (reached >= mark.value) return;
-  if (mark.value - reached > UINT32_MAX) throw bad_message("waits for a mark that was never made");
+                      const PeerFence& fence) {
+  const uint64_t reached = peer->counter(fence.counter);
+  if (reached >= fence.value) return;
+  if (fence.value - reached > UINT32_MAX)
+    throw bad_message("waits for a fence that was never recorded");
 
   Streams& streams = *stream.driver->streams();
   const StreamKey waiter{&streams, streams.id(stream.handle)};
   std::unique_lock lock(mutex_);
   if (!thread_.joinable()) {
-    free_words_.resize(MappedCounters::kCount);
-    std::iota(free_words_.begin(), free_words_.end(), 0);
+    free_counters_.resize(MappedCounters::kCount);
+    std::iota(free_counters_.begin(), free_counters_.end(), 0);
     thread_ = start_background_thread("ipcrc-gates", [this] { run(); });
   }
-  const Key key{peer.get(), mark.counter};
+  const Key key{peer.get(), fence.counter};
   auto entry = gates_.find(key);
   if (entry == gates_.end()) {
-    if (free_words_.empty()) {
+    if (free_counters_.empty()) {
       throw ShareError(ShareError::Kind::kOther,
                        "this process waits for " + std::to_string(MappedCounters::kCount) +
                            " streams of its peers at once. Synchronise, and open it again.");
     }
-    const uint32_t word = free_words_.back();
-    const uint64_t offset = counters_[word].load(std::memory_order_relaxed) - reached;
+    const uint32_t own_counter = free_counters_.back();
+    const uint64_t offset = counters_[own_counter].load(std::memory_order_relaxed) - reached;
     entry =
-        gates_.emplace(key, Gate{std::move(peer), word, offset, reached, 0, Clock::now()}).first;
-    free_words_.pop_back();
+        gates_.emplace(key, Gate{std::move(peer), own_counter, offset, reached, 0, Clock::now()})
+            .first;
+    free_counters_.pop_back();
     changed_.notify_all();
   }
   Gate& gate = entry->second;
-  // All the tensors of a ticket have one mark, and a wait for each would fill the stream.
-  if (std::max(gate.reached, gate.queued[waiter]) >= mark.value) return;
-  gate.wanted = std::max(gate.wanted, mark.value);
-  const uint32_t word = gate.word;
-  const uint64_t value = mark.value + gate.offset;
+  // All the tensors of a ticket have one fence, and a wait for each would fill the stream.
+  if (std::max(gate.reached, gate.queued[waiter]) >= fence.value) return;
+  gate.wanted = std::max(gate.wanted, fence.value);
+  const uint32_t own_counter = gate.own_counter;
+  const uint64_t value = fence.value + gate.offset;
   lock.unlock();
 
-  streams.wait_word(stream.handle, counters_.address_for(streams, word), value);
+  streams.wait_word(stream.handle, counters_.address_for(streams, own_counter), value);
   // Only now, or another thread could skip its wait and launch ahead of this one.
   lock.lock();
   if (entry = gates_.find(key); entry != gates_.end()) {
     uint64_t& queued = entry->second.queued[waiter];
-    queued = std::max(queued, mark.value);
+    queued = std::max(queued, fence.value);
   }
 }
 
@@ -76,7 +78,7 @@ void Gates::run() {
     Time latest_move = Time::min();
     for (auto entry = gates_.begin(); entry != gates_.end();) {
       if (follow(entry->first.second, entry->second, check_peers)) {
-        free_words_.push_back(entry->second.word);
+        free_counters_.push_back(entry->second.own_counter);
         entry = gates_.erase(entry);
       } else {
         latest_move = std::max(latest_move, (entry++)->second.moved_at);
@@ -94,7 +96,7 @@ void Gates::run() {
 
 // Returns true once the gate is open to all that wait at it.
 bool Gates::follow(uint64_t counter, Gate& gate, bool check_peer) {
-  // Before the counter is read: a peer may store its mark and end at once.
+  // Before the counter is read: a peer may pass its fence and end at once.
   const bool gone = check_peer && gate.peer->watch.gone();
   const uint64_t reached = std::min(gate.peer->counter(counter), gate.wanted);
   if (reached > gate.reached) {
@@ -106,17 +108,17 @@ bool Gates::follow(uint64_t counter, Gate& gate, bool check_peer) {
     gate.reached = gate.wanted;
   }
   // Release: pairs with the stream's wait.
-  counters_[gate.word].store(gate.reached + gate.offset, std::memory_order_release);
+  counters_[gate.own_counter].store(gate.reached + gate.offset, std::memory_order_release);
   return gate.reached >= gate.wanted;
 }
 
 bool Gates::is_overdue(Gate& gate) const {
   const Time now = Clock::now();
-  if (patience_.only_if_stopped && now - gate.looked_at >= patience_.time / 16) {
-    gate.looked_at = now;
+  if (timeout_.only_if_stopped && now - gate.checked_at >= timeout_.time / 16) {
+    gate.checked_at = now;
     if (!gate.peer->watch.is_seen_stopped()) gate.ran_at = now;
   }
-  return now - std::max(gate.moved_at, gate.ran_at) >= patience_.time;
+  return now - std::max(gate.moved_at, gate.ran_at) >= timeout_.time;
 }
 
 void Gates::give_up(const Peer& peer) {

@@ -1,7 +1,7 @@
-// Holds a stream back until a peer's mark has arrived. Thread-safe.
+// Holds a stream back until a peer's fence has passed. Thread-safe.
 //
-// The stream does not wait on the peer's counter, but on a word of ours that a thread keeps level
-// with it. So if the peer dies or takes too long, we can let our streams go, and nobody else's.
+// The stream waits on a gate: a counter of ours, which a thread keeps level with the peer's. So if
+// the peer dies or takes too long, we can let our own streams go, and affect nobody else's.
 // That thread makes no driver call: the driver may be busy with a call that waits for the stream.
 #pragma once
 
@@ -13,18 +13,18 @@ namespace ipcrc {
 class Gates {
  public:
   // A wait is given up once the peer's stream has not moved for `time`.
-  struct Patience {
+  struct Timeout {
     Duration time;
     // Whether the peer itself must have been stopped for that long too.
     bool only_if_stopped;
   };
 
-  explicit Gates(Patience patience) : patience_(patience) {}
+  explicit Gates(Timeout timeout) : timeout_(timeout) {}
   ~Gates();
 
   // Queues at most one command. `stream` is not capturing.
-  void hold_back(Stream stream, std::shared_ptr<const PeerRecords> peer, const PeerFence& mark);
-  // For a mark whose maker ended before we could map its counters.
+  void hold_back(Stream stream, std::shared_ptr<const PeerRecords> peer, const PeerFence& fence);
+  // For a fence whose process ended before we could map its counters.
   void give_up(const Peer& peer);
 
   // How many waits were given up. Relaxed: it orders nothing.
@@ -35,16 +35,16 @@ class Gates {
 
   struct Gate {
     std::shared_ptr<const PeerRecords> peer;
-    uint32_t word;
-    // The word's value is the counter's plus this. So it only rises, whichever counter it follows.
+    uint32_t own_counter;
+    // Our counter's value is the peer's plus this, so that it only rises, even when it is reused.
     uint64_t offset;
     uint64_t reached;
     uint64_t wanted;
     Time moved_at;
-    // When the peer was last seen running, and when that was last looked at.
+    // When the peer was last seen running, and when that was last checked.
     Time ran_at = moved_at;
-    Time looked_at = moved_at;
-    // The highest mark that each stream waits for already.
+    Time checked_at = moved_at;
+    // The highest fence that each stream waits for already.
     std::map<StreamKey, uint64_t> queued = {};
   };
   using Key = std::pair<const PeerRecords*, uint64_t>;
@@ -54,14 +54,14 @@ class Gates {
   bool is_overdue(Gate& gate) const;
   void report_incomplete(const Peer& peer, const std::string& fate);
 
-  const Patience patience_;
+  const Timeout timeout_;
   std::atomic<uint64_t> given_up_ = 0;
   MappedCounters counters_{"ipcrc-gates"};
 
   Mutex<LockRank::kPeer> mutex_;
   Condition changed_;
   std::map<Key, Gate> gates_;
-  std::vector<uint32_t> free_words_;
+  std::vector<uint32_t> free_counters_;
   bool stopping_ = false;
   std::thread thread_;
 };

@@ -7,22 +7,22 @@ Hold::Extras& Hold::extras() {
   return *extras_;
 }
 
-void Hold::map(std::span<std::shared_ptr<Import>> cover) {
-  if (cover.size() > 1) extras().higher.assign(cover.begin() + 1, cover.end());
-  if (!cover.empty()) lowest_ = std::move(cover[0]);
+void Hold::map(std::span<std::shared_ptr<Import>> imports) {
+  if (imports.size() > 1) extras().higher.assign(imports.begin() + 1, imports.end());
+  if (!imports.empty()) lowest_ = std::move(imports[0]);
   address_ = lowest_ ? lowest_->to_local(owners_range.start) : owners_range.start;
 }
 
-ImportList Hold::cover() const {
-  ImportList cover;
-  if (lowest_) cover.push_back(lowest_);
-  if (extras_) cover.insert(cover.end(), extras_->higher.begin(), extras_->higher.end());
-  return cover;
+ImportList Hold::imports() const {
+  ImportList imports;
+  if (lowest_) imports.push_back(lowest_);
+  if (extras_) imports.insert(imports.end(), extras_->higher.begin(), extras_->higher.end());
+  return imports;
 }
 
 BlockRef Hold::block(const Peer& owner) const {
   Layout layout;
-  for (const auto& import : cover()) layout.add(import->id());
+  for (const auto& import : imports()) layout.add(import->id());
   return {{owner, slot, generation}, home()->uuid(), lowest_->arena(), owners_range, layout};
 }
 
@@ -52,11 +52,11 @@ void Hold::note_cached_for(Driver& driver) {
 
 void Hold::add_awaited(Awaited awaited) {
   std::erase_if(extras().awaited, [&](const Awaited& earlier) {
-    const auto& [peer, mark] = earlier;
+    const auto& [peer, fence] = earlier;
     if (!peer) return !awaited.first;
-    return peer->has_reached(mark) ||
-           (peer == awaited.first && mark.counter == awaited.second.counter &&
-            mark.value <= awaited.second.value);
+    return peer->has_passed(fence) ||
+           (peer == awaited.first && fence.counter == awaited.second.counter &&
+            fence.value <= awaited.second.value);
   });
   extras_->awaited.push_back(std::move(awaited));
 }
@@ -64,11 +64,11 @@ void Hold::add_awaited(Awaited awaited) {
 std::vector<PeerFence> Hold::still_awaited() const {
   std::vector<PeerFence> fences;
   if (!extras_) return fences;
-  for (const auto& [peer, mark] : extras_->awaited) {
-    if (peer && peer->has_reached(mark)) continue;
-    // It may have stored its mark just before it ended, so look again.
-    const bool lost = !peer || (peer->watch.gone() && !peer->has_reached(mark));
-    fences.push_back(lost ? PeerFence{mark.peer, 0, PeerFence::kLost} : mark);
+  for (const auto& [peer, fence] : extras_->awaited) {
+    if (peer && peer->has_passed(fence)) continue;
+    // The fence may have passed just before the peer ended, so check it again.
+    const bool lost = !peer || (peer->watch.gone() && !peer->has_passed(fence));
+    fences.push_back(lost ? PeerFence{fence.peer, 0, PeerFence::kLost} : fence);
   }
   return fences;
 }

@@ -9,12 +9,12 @@ namespace ipcrc {
 
 class Account;
 
-// Whatever the layer below wants to keep for as long as a block is open.
+// Whatever the caller wants to keep for as long as a block is open.
 using Note = std::unique_ptr<void, void (*)(void*)>;
 
 class Hold {
  public:
-  // A mark that had not arrived when the block was opened. A lost one has no records.
+  // A fence that had not passed when the block was opened. The records are null if it is lost.
   using Awaited = std::pair<std::shared_ptr<const PeerRecords>, PeerFence>;
 
   Hold(Account& account, const BlockRef& block, Stream stream)
@@ -24,14 +24,14 @@ class Hold {
         slot(static_cast<Slot>(block.id.slot)),
         first_stream_(stream) {}
 
-  // Here. Its start is 0 until the block is mapped.
+  // In this process's addresses. The start is 0 until the block is mapped.
   Range range() const { return {address_, owners_range.size}; }
-  // A process's own block has no cover.
-  void map(std::span<std::shared_ptr<Import>> cover);
-  ImportList cover() const;
+  // A process's own block has no imports.
+  void map(std::span<std::shared_ptr<Import>> imports);
+  ImportList imports() const;
   // Null for a process's own block.
   Driver* home() const { return lowest_ ? &lowest_->driver() : nullptr; }
-  // Of a block that has a cover.
+  // Only for a block that has imports.
   BlockRef block(const Peer& owner) const;
 
   // The streams that it was opened on, sent on, or recorded on.
@@ -44,7 +44,7 @@ class Hold {
   std::vector<Driver*> cached_for() const;
   void note_cached_for(Driver& driver);
 
-  // Forgets those that have arrived, or that the new one speaks for.
+  // Also forgets the fences that have passed, or that the new one implies.
   void add_awaited(Awaited awaited);
   std::vector<PeerFence> still_awaited() const;
 
@@ -57,7 +57,7 @@ class Hold {
   Note note{nullptr, nullptr};
 
  private:
-  // What most holds don't have.
+  // Allocated on demand, since most holds need none of it.
   struct Extras {
     ImportList higher;
     StreamSet other_streams;

@@ -41,8 +41,8 @@ class HoldRef {
 
   // Mappings of the block's extents that last as long as the result, whatever becomes of the block.
   // Empty for this process's own. `message` is the one that was opened.
-  ImportList map_apart(const Message& message, Duration timeout) const {
-    return holder_.map_apart(*hold_, message, Clock::now() + timeout);
+  ImportList map_uncached(const Message& message, Duration timeout) const {
+    return holder_.map_uncached(*hold_, message, Clock::now() + timeout);
   }
 
  private:

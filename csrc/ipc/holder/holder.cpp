@@ -12,13 +12,13 @@ bool is_idle(Stream stream) {
 
 }  // namespace
 
-Holder::Holder(Endpoint& endpoint, StreamFences& fences, Gates::Patience patience)
-    : endpoint_(endpoint), fences_(fences), gates_(patience), dropped_(fences) {}
+Holder::Holder(Endpoint& endpoint, StreamFences& fences, Gates::Timeout timeout)
+    : endpoint_(endpoint), fences_(fences), gates_(timeout), dropped_(fences) {}
 
 const std::shared_ptr<Account>& Holder::account_with(const Peer& peer) {
   auto entry = accounts_.find(peer.name);
   if (entry == accounts_.end() ||
-      (!entry->second->records && entry->second->remote.link().failed())) {
+      (!entry->second->records && entry->second->remote.connection().failed())) {
     entry = accounts_.insert_or_assign(peer.name, std::make_shared<Account>(endpoint_, peer)).first;
   }
   if (entry->second->remote.peer() != peer) throw bad_message("names a peer wrongly");
@@ -31,7 +31,7 @@ std::shared_ptr<Account> Holder::reach(const Peer& peer, Time deadline) {
   const std::shared_ptr<Account> account = account_with(peer);
   if (account->records) return account;
   lock.unlock();
-  auto records = account->remote.link().await_welcome(deadline);
+  auto records = account->remote.connection().await_welcome(deadline);
   lock.lock();
   if (records && !account->records) account->records = std::move(records);
   return account;
@@ -53,16 +53,16 @@ Hold& Holder::hold(const Message& message, Driver& home, Stream stream, Time dea
   if (hold.range().start != 0) return hold;
   try {
     // Without the ledger, only a forwarder can say that the block was not retired.
-    auto sole = account->records ? account->remote.imports().sole_cover(block) : nullptr;
-    if (sole || block.id.owner == self_) {
-      place(hold, {&sole, sole ? 1u : 0u});
+    auto single = account->records ? account->remote.cache().find_single(block) : nullptr;
+    if (single || block.id.owner == self_) {
+      place(hold, {&single, single ? 1u : 0u});
       return hold;
     }
     lock.unlock();
-    ImportList cover = map(*account, account->remote.imports(), message, home, deadline);
+    ImportList imports = map(*account, account->remote.cache(), message, home, deadline);
     lock.lock();
     // Another thread may have been quicker.
-    if (hold.range().start == 0) place(hold, cover);
+    if (hold.range().start == 0) place(hold, imports);
     return hold;
   } catch (...) {
     if (!lock) lock.lock();
@@ -71,45 +71,45 @@ Hold& Holder::hold(const Message& message, Driver& home, Stream stream, Time dea
   }
 }
 
-void Holder::place(Hold& hold, std::span<std::shared_ptr<Import>> cover) {
-  hold.map(cover);
+void Holder::place(Hold& hold, std::span<std::shared_ptr<Import>> imports) {
+  hold.map(imports);
   // Only a forged message can name two blocks at one address.
   if (*by_address_.emplace_hint(by_address_.end(), &hold) != &hold) {
     throw bad_message("does not match its block");
   }
 }
 
-ImportList Holder::map(Account& account, Imports& imports, const Message& message, Driver& home,
+ImportList Holder::map(Account& account, ImportCache& cache, const Message& message, Driver& home,
                        Time deadline) {
   const BlockRef& block = message.block;
   const Delivery& delivery = message.delivery;
   if (account.records) {
-    if (ImportList cover = imports.cached(block.range); Imports::covers(cover, block)) {
-      return cover;
+    if (ImportList imports = cache.cached(block.range); ImportCache::covers(imports, block)) {
+      return imports;
     }
   }
   const Fetch request{block, delivery.credit, account.records != nullptr, 0, {}};
   for (const Peer& peer : {block.id.owner, delivery.sender}) {
     const std::shared_ptr<Account> source = reach(peer, deadline);
     try {
-      return fetch(imports, source->remote.link(), home, request, deadline);
+      return fetch(cache, source->remote.connection(), home, request, deadline);
     } catch (const ShareError&) {
-      if (!source->remote.link().closed_by_now()) throw;
+      if (!source->remote.connection().closed_by_now()) throw;
     }
   }
   throw owner_gone(block);
 }
 
-ImportList Holder::map_apart(Hold& hold, Message message, Time deadline) {
+ImportList Holder::map_uncached(Hold& hold, Message message, Time deadline) {
   std::unique_lock lock(mutex_);
-  const ImportList cached = hold.cover();
+  const ImportList cached = hold.imports();
   lock.unlock();
   if (cached.empty()) return {};
-  // So that no more addresses are reserved than it needs.
+  // Shrink the arena, so that only the addresses of the block's extents are reserved.
   const Address start = cached.front()->range().start;
   message.block.arena = {start, cached.back()->range().end() - start};
-  Imports apart;
-  return map(hold.account, apart, message, *hold.home(), deadline);
+  ImportCache uncached;
+  return map(hold.account, uncached, message, *hold.home(), deadline);
 }
 
 std::pair<Hold*, std::vector<Driver*>> Holder::hold_again(const BlockId& block) {
@@ -128,29 +128,29 @@ void Holder::note_cached_for(Hold& hold, Driver& driver) {
 }
 
 void Holder::order(Hold& hold, const Delivery& delivery, Stream stream, Time deadline) {
-  for (const PeerFence& mark : delivery.fences) {
-    if (stream.driver->streams() == nullptr) throw bad_message("has a mark for host memory");
-    const bool lost = mark.value == PeerFence::kLost;
+  for (const PeerFence& fence : delivery.fences) {
+    if (stream.driver->streams() == nullptr) throw bad_message("has a fence for host memory");
+    const bool lost = fence.value == PeerFence::kLost;
     const std::shared_ptr<const PeerRecords> peer =
-        lost ? nullptr : records_of(mark.peer, deadline);
+        lost ? nullptr : records_of(fence.peer, deadline);
     if (!peer) {
-      // The sender's own mark lies behind those that it waited for, and speaks for them.
-      if (!lost && mark.peer != delivery.sender) continue;
-      gates_.give_up(mark.peer);
+      // The sender's own fence comes after those that it waited for, and so implies them.
+      if (!lost && fence.peer != delivery.sender) continue;
+      gates_.give_up(fence.peer);
       std::lock_guard lock(mutex_);
-      hold.add_awaited({nullptr, mark});
+      hold.add_awaited({nullptr, fence});
       continue;
     }
-    if (peer->has_reached(mark)) continue;
+    if (peer->has_passed(fence)) continue;
     if (is_capturing(stream)) {
       throw ShareError(ShareError::Kind::kOther,
                        "this tensor is still being written by its sender, and a graph can't "
                        "capture the wait for that. Open it before the capture begins.");
     }
     fences_.end_bursts();
-    gates_.hold_back(stream, peer, mark);
+    gates_.hold_back(stream, peer, fence);
     std::lock_guard lock(mutex_);
-    hold.add_awaited({peer, mark});
+    hold.add_awaited({peer, fence});
   }
 }
 
@@ -168,7 +168,7 @@ void Holder::pass_on_unechoed(Account& account) {
       continue;
     }
     try {
-      account_with(sender)->remote.link().tell(SpentOrphan{account.remote.peer(), spend});
+      account_with(sender)->remote.connection().tell(SpentOrphan{account.remote.peer(), spend});
     } catch (const std::exception& error) {
       // The open has succeeded, and its other messages are spent.
       report(sender.describe() + " could not be told that its message was opened, and keeps that " +
@@ -198,7 +198,7 @@ void Holder::spend(std::span<const Message> messages, Time deadline) {
 }
 
 void Holder::drop(Hold& hold, Stream current) {
-  // If marking fails the block stays held until we exit, which is safe.
+  // If recording a fence fails, the block stays held until we exit, which is safe.
   const bool idle = is_idle(current);
   std::unique_lock lock(mutex_);
   // The end of a foreign capture, or of one that failed, is not announced.
@@ -210,11 +210,11 @@ void Holder::drop(Hold& hold, Stream current) {
   StreamSet streams = hold.streams();
   lock.unlock();
   streams.add(current);
-  FenceSet fence;
-  fence.add(fences_, streams);
+  FenceSet fences;
+  fences.add(fences_, streams);
   lock.lock();
-  if (fence.passed()) return end_use(hold);
-  dropped_.add(&hold, std::move(fence));
+  if (fences.passed()) return end_use(hold);
+  dropped_.add(&hold, std::move(fences));
   loop_.wake_by(Clock::now() + EventLoop::kPollStep);
 }
 
@@ -268,7 +268,7 @@ std::optional<uint64_t> Holder::references(Address address, Time deadline) {
   const std::shared_ptr<Account> account = accounts_.at(block.owner.name);
   lock.unlock();
   try {
-    return account->remote.link()
+    return account->remote.connection()
         .ask(Inquire{block, self_, 0}, deadline)
         .as<References>()
         .references;
@@ -301,30 +301,30 @@ std::vector<PeerFence> Holder::note_send(Address address, Stream stream) {
 References Holder::inquire(const Delivery& delivery, Time deadline) {
   const Inquire inquiry{delivery.block, delivery.sender, delivery.credit};
   return reach(delivery.block.owner, deadline)
-      ->remote.link()
+      ->remote.connection()
       .ask(inquiry, deadline)
       .as<References>();
 }
 
-std::vector<Offer> Holder::offer(const Fetch& request) {
+std::vector<ExportableExtent> Holder::exportable_extents(const Fetch& request) {
   const BlockRef& block = request.block;
   std::lock_guard lock(mutex_);
   Account* account = find_account(block.id.owner);
   if (account == nullptr) throw owner_gone(block);
   // A living owner would not know of the new holder, and could reuse the block under it. A dying
   // one closes its sockets in any order.
-  if (!request.registered && !account->remote.link().closed_by_now() &&
+  if (!request.registered && !account->remote.connection().closed_by_now() &&
       endpoint_.rendezvous.connect(block.id.owner)) {
     throw ShareError(
         ShareError::Kind::kOther,
         "this block's owner, " + block.id.owner.describe() +
             ", can't be reached from here. Give all three processes one TORCH_IPCRC_DIR.");
   }
-  const ImportList* forwarded = account->forwarded_cover(request.credit, block.id);
+  const ImportList* forwarded = account->forwarded_imports(request.credit, block.id);
   const Hold* hold = account->find(block.id);
-  const ImportList cover = forwarded ? *forwarded : hold ? hold->cover() : ImportList();
-  if (cover.empty()) throw owner_gone(block);
-  return account->remote.imports().offer(cover);
+  const ImportList imports = forwarded ? *forwarded : hold ? hold->imports() : ImportList();
+  if (imports.empty()) throw owner_gone(block);
+  return account->remote.cache().exportable_extents(imports);
 }
 
 void Holder::spent_orphan(const SpentOrphan& notice) {
@@ -333,8 +333,9 @@ void Holder::spent_orphan(const SpentOrphan& notice) {
 }
 
 bool Holder::has_notices() {
-  return std::ranges::any_of(
-      all_accounts(), [](const auto& account) { return account->remote.link().has_notices(); });
+  return std::ranges::any_of(all_accounts(), [](const auto& account) {
+    return account->remote.connection().has_notices();
+  });
 }
 
 bool Holder::awaits_streams() {
@@ -346,7 +347,7 @@ Time Holder::tick() {
   std::lock_guard lock(mutex_);
   release_passed();
   Time due = dropped_.needs_polling() ? Clock::now() + EventLoop::kPollStep : kNever;
-  // Apart from the map, to which passing spends on may add.
+  // A separate list, since pass_on_unechoed() may add to `accounts_`.
   std::vector<std::shared_ptr<Account>> orphaned;
   for (auto entry = accounts_.begin(); entry != accounts_.end();) {
     Account& account = *entry->second;
@@ -355,12 +356,12 @@ Time Holder::tick() {
       ++entry;
       continue;
     }
-    account.remote.imports().release_idle();
+    account.remote.cache().release_idle();
     // A thread that is about to open something has a pointer of its own.
     const bool done = !account.in_use() && entry->second.use_count() == 1;
-    // Seeing it gone closes the watch's descriptors.
+    // Poll until gone() is true, which closes the watch's descriptors.
     if (!done && account.records && !account.records->watch.gone()) {
-      due = std::min(due, account.records->watch.next_look());
+      due = std::min(due, account.records->watch.next_poll());
     }
     orphaned.push_back(entry->second);
     entry = done ? accounts_.erase(entry) : std::next(entry);
@@ -389,18 +390,18 @@ std::vector<std::shared_ptr<Account>> Holder::all_accounts() {
 
 void Holder::release_idle_imports() {
   tick();
-  for (const auto& account : all_accounts()) account->remote.imports().release_idle();
+  for (const auto& account : all_accounts()) account->remote.cache().release_idle();
 }
 
-void Holder::count_into(Census& census) {
+void Holder::add_to(UsageSummary& summary) {
   std::lock_guard lock(mutex_);
-  for (const auto& [name, account] : accounts_) account->count_into(census);
+  for (const auto& [name, account] : accounts_) account->add_to(summary);
 }
 
 size_t Holder::imported_bytes(const Driver& driver) {
   size_t bytes = 0;
   for (const auto& account : all_accounts()) {
-    bytes += account->remote.imports().mapped_bytes(driver);
+    bytes += account->remote.cache().mapped_bytes(driver);
   }
   return bytes;
 }

@@ -1,7 +1,7 @@
 // This process as a holder: opening, forwarding and releasing other processes' blocks.
 // Thread-safe. docs/sharing.md explains the protocol.
 //
-// A process that opens its own message is its own holder, by the same steps, less the mapping.
+// A process that opens its own message is its own holder, by the same steps, but maps nothing.
 #pragma once
 
 #include <unordered_map>
@@ -15,7 +15,7 @@ namespace ipcrc {
 
 class Holder {
  public:
-  Holder(Endpoint& endpoint, StreamFences& fences, Gates::Patience patience);
+  Holder(Endpoint& endpoint, StreamFences& fences, Gates::Timeout timeout);
 
   // Takes hold of the block for `stream` and maps it, or throws and leaves all as it was. Each call
   // needs a drop() or an undo().
@@ -34,7 +34,7 @@ class Holder {
   void undo(Hold& hold);
 
   // Maps a held block's extents once more, outside the cache, where its owner can't withdraw them.
-  ImportList map_apart(Hold& hold, Message message, Time deadline);
+  ImportList map_uncached(Hold& hold, Message message, Time deadline);
   // Null if the peer is gone, or can't be reached.
   std::shared_ptr<const PeerRecords> records_of(const Peer& peer, Time deadline) {
     return reach(peer, deadline)->records;
@@ -48,12 +48,12 @@ class Holder {
   // Fills in all but the sender's own part of the delivery.
   Message forward(Range bytes, CreditId credit, Terms terms);
   // Records `stream` on the block, if it is open here. Returns the fences that this process waited
-  // for when it opened it, and that are still to arrive.
+  // for when it opened it, and that have yet to pass.
   std::vector<PeerFence> note_send(Address address, Stream stream);
   References inquire(const Delivery& delivery, Time deadline);
 
   // These serve peers, once an owner is gone.
-  std::vector<Offer> offer(const Fetch& request);
+  std::vector<ExportableExtent> exportable_extents(const Fetch& request);
   void spent_orphan(const SpentOrphan& notice);
 
   // Whether some peer has yet to be sent a notice.
@@ -68,7 +68,7 @@ class Holder {
 
   size_t revoke_older_than(Duration age);
   size_t unopened();
-  void count_into(Census& census);
+  void add_to(UsageSummary& summary);
   size_t imported_bytes(const Driver& driver);
   uint64_t waits_given_up() const { return gates_.given_up(); }
 
@@ -81,7 +81,7 @@ class Holder {
   };
 
   std::shared_ptr<Account> reach(const Peer& peer, Time deadline);
-  ImportList map(Account& account, Imports& imports, const Message& message, Driver& home,
+  ImportList map(Account& account, ImportCache& cache, const Message& message, Driver& home,
                  Time deadline);
   std::vector<std::shared_ptr<Account>> all_accounts();
 
@@ -92,14 +92,14 @@ class Holder {
   void pass_on_unechoed(Account& account);
   Account* find_account(const Peer& peer);
   Hold* find_hold(Range bytes);
-  void place(Hold& hold, std::span<std::shared_ptr<Import>> cover);
+  void place(Hold& hold, std::span<std::shared_ptr<Import>> imports);
   void end_use(Hold& hold);
   void release_passed();
   void resume_drops();
 
   Endpoint& endpoint_;
   const Peer& self_ = endpoint_.self;
-  EventLoop& loop_ = endpoint_.service;
+  EventLoop& loop_ = endpoint_.loop;
   StreamFences& fences_;
   Gates gates_;
 

@@ -14,10 +14,10 @@ Import::Import(Driver& driver, const ExtentRecord& record, Range arena,
       extent_({to_local(record.range.start), record.range.size},
               import_backing(driver, std::move(file))) {}
 
-bool Imports::covers(std::span<const std::shared_ptr<Import>> cover, const BlockRef& block) {
+bool ImportCache::covers(std::span<const std::shared_ptr<Import>> imports, const BlockRef& block) {
   Layout layout;
   Address reached = block.range.start;
-  for (const auto& import : cover) {
+  for (const auto& import : imports) {
     if (import->arena_ != block.arena || import->driver_.uuid() != block.device ||
         !import->range().contains({reached, 1})) {
       return false;
@@ -28,33 +28,33 @@ bool Imports::covers(std::span<const std::shared_ptr<Import>> cover, const Block
   return reached >= block.range.end() && layout == block.layout;
 }
 
-ImportList Imports::cached(Range range) {
+ImportList ImportCache::cached(Range range) {
   std::lock_guard lock(mutex_);
-  ImportList cover;
-  for_each_overlapping(imports_, range, [&](const auto& import) { cover.push_back(import); });
-  return cover;
+  ImportList imports;
+  for_each_overlapping(imports_, range, [&](const auto& import) { imports.push_back(import); });
+  return imports;
 }
 
-std::shared_ptr<Import> Imports::sole_cover(const BlockRef& block) {
+std::shared_ptr<Import> ImportCache::find_single(const BlockRef& block) {
   std::lock_guard lock(mutex_);
   const auto entry = first_reaching(imports_, block.range.start);
   return entry != imports_.end() && covers({&entry->second, 1}, block) ? entry->second : nullptr;
 }
 
-std::shared_ptr<Import> Imports::add(Driver& driver, Range arena, const ExtentRecord& record,
-                                     Descriptor file) {
+std::shared_ptr<Import> ImportCache::add(Driver& driver, Range arena, const ExtentRecord& record,
+                                         Descriptor file) {
   if (!arena.contains(record.range)) throw bad_message("drew an extent from outside its arena");
   std::lock_guard lock(mutex_);
   const auto same = imports_.find(record.range.start);
   if (same != imports_.end() && same->second->id() == record.id) return same->second;
   auto mirror = mirror_of(driver, arena);
-  // The owner has released these, though its word of that may still be on its way.
+  // The owner has released these, though its Forget may still be on its way.
   unmap_if(record.range, [](const auto&) { return true; });
   auto import = std::make_shared<Import>(driver, record, arena, std::move(mirror), std::move(file));
   return imports_[record.range.start] = std::move(import);
 }
 
-std::shared_ptr<Reservation> Imports::mirror_of(Driver& driver, Range arena) {
+std::shared_ptr<Reservation> ImportCache::mirror_of(Driver& driver, Range arena) {
   std::erase_if(mirrors_, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<Reservation> mirror = mirrors_[arena].lock();
   if (!mirror) {
@@ -68,10 +68,10 @@ std::shared_ptr<Reservation> Imports::mirror_of(Driver& driver, Range arena) {
   return mirror;
 }
 
-std::vector<Offer> Imports::offer(const ImportList& cover) {
-  std::vector<Offer> offers;
-  for (const auto& import : cover) {
-    offers.push_back(
+std::vector<ExportableExtent> ImportCache::exportable_extents(const ImportList& imports) {
+  std::vector<ExportableExtent> extents;
+  for (const auto& import : imports) {
+    extents.push_back(
         {import->record_, [self = shared_from_this(), import] {
            std::lock_guard lock(self->mutex_);
            const std::shared_ptr<Backing>& backing = import->extent_.backing();
@@ -82,11 +82,11 @@ std::vector<Offer> Imports::offer(const ImportList& cover) {
                "descriptor to spare for it. Raise `ulimit -n` there, or send a clone.");
          }});
   }
-  return offers;
+  return extents;
 }
 
 template <class Wanted>
-void Imports::unmap_if(Range range, Wanted wanted) {
+void ImportCache::unmap_if(Range range, Wanted wanted) {
   auto entry = first_reaching(imports_, range.start);
   while (entry != imports_.end() && entry->first < range.end()) {
     if (wanted(entry->second)) {
@@ -98,18 +98,18 @@ void Imports::unmap_if(Range range, Wanted wanted) {
   }
 }
 
-void Imports::forget(const ExtentRecord& record) {
+void ImportCache::forget(const ExtentRecord& record) {
   std::lock_guard lock(mutex_);
   unmap_if(record.range, [&](const auto& import) { return import->id() == record.id; });
 }
 
-void Imports::release_idle(Range range) {
+void ImportCache::release_idle(Range range) {
   std::lock_guard lock(mutex_);
-  // A new cover is made only under the lock, or from another cover.
+  // use_count() is reliable: a new reference is made only under the lock, or from another one.
   unmap_if(range, [](const auto& import) { return import.use_count() == 1; });
 }
 
-size_t Imports::mapped_bytes(const Driver& driver) {
+size_t ImportCache::mapped_bytes(const Driver& driver) {
   std::lock_guard lock(mutex_);
   size_t bytes = 0;
   for (const auto& [address, import] : imports_) {

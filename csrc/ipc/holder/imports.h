@@ -1,4 +1,4 @@
-// The mapping cache: one owner's extents, as this process has them mapped. Thread-safe.
+// The import cache: one owner's extents, as this process has them mapped. Thread-safe.
 //
 // Each of the owner's arenas is mirrored, and an extent lies as far into the mirror as into the
 // arena. So each is mapped once, and a block that spans several is in one piece here too.
@@ -32,7 +32,7 @@ class Import {
   Address to_local(Address owners) const { return mirror_->range().start + owners - arena_.start; }
 
  private:
-  friend class Imports;
+  friend class ImportCache;
 
   Driver& driver_;
   const ExtentRecord record_;
@@ -42,23 +42,23 @@ class Import {
   Extent extent_;
 };
 
-class Imports : public std::enable_shared_from_this<Imports> {
+class ImportCache : public std::enable_shared_from_this<ImportCache> {
  public:
-  // Whether `cover` is exactly what lies under `block`.
-  static bool covers(std::span<const std::shared_ptr<Import>> cover, const BlockRef& block);
+  // Whether `imports` is exactly what lies under `block`.
+  static bool covers(std::span<const std::shared_ptr<Import>> imports, const BlockRef& block);
 
   // What is mapped under `range`. Some of it may be out of date.
   ImportList cached(Range range);
-  // The usual cover, of one extent, or null.
-  std::shared_ptr<Import> sole_cover(const BlockRef& block);
+  // The import under `block` in the usual case that there is only one, or else null.
+  std::shared_ptr<Import> find_single(const BlockRef& block);
   // Maps an extent of `arena`, in place of any that the owner had there before.
   std::shared_ptr<Import> add(Driver& driver, Range arena, const ExtentRecord& record,
                               Descriptor file);
-  // The offers keep this cache alive, which must be owned by a shared_ptr.
-  std::vector<Offer> offer(const ImportList& cover);
+  // The result keeps this cache alive, which must be owned by a shared_ptr.
+  std::vector<ExportableExtent> exportable_extents(const ImportList& imports);
 
   void forget(const ExtentRecord& record);
-  // Unmaps the extents under `range` that are in no cover.
+  // Unmaps the extents under `range` that are in no ImportList.
   void release_idle(Range range = {0, SIZE_MAX});
   size_t mapped_bytes(const Driver& driver);
 

@@ -4,16 +4,16 @@ namespace ipcrc {
 
 Remote::Remote(Endpoint& endpoint, const Peer& peer)
     : peer_(peer),
-      link_(Connection::connect(endpoint, peer, [imports = imports_](const ExtentRecord& extent) {
-        imports->forget(extent);
+      connection_(Connection::connect(endpoint, peer, [cache = cache_](const ExtentRecord& extent) {
+        cache->forget(extent);
       })) {}
 
-ImportList fetch(Imports& imports, Connection& source, Driver& driver, Fetch request,
+ImportList fetch(ImportCache& cache, Connection& source, Driver& driver, Fetch request,
                  Time deadline) {
   const BlockRef& block = request.block;
-  ImportList cover;
+  ImportList imports;
   for (Address from = block.range.start; from < block.range.end();) {
-    ImportList known = imports.cached({from, block.range.end() - from});
+    ImportList known = cache.cached({from, block.range.end() - from});
     known.resize(std::min(known.size(), kExtentsInAPacket));
     request.from = from;
     request.known = {};
@@ -27,15 +27,15 @@ ImportList fetch(Imports& imports, Connection& source, Driver& driver, Fetch req
       if (!record.range.contains({from, 1})) throw bad_message("drew extents with a gap");
       const auto same = std::find_if(known.begin(), known.end(),
                                      [&](const auto& import) { return import->id() == record.id; });
-      cover.push_back(same != known.end() ? *same
-                                          : imports.add(driver, block.arena, record,
+      imports.push_back(same != known.end() ? *same
+                                            : cache.add(driver, block.arena, record,
                                                         answer.take_file(next_file++)));
       from = record.range.end();
     }
     if (from <= request.from) throw bad_message("drew no extents");
   }
-  if (!Imports::covers(cover, block)) throw bad_message("does not match its block");
-  return cover;
+  if (!ImportCache::covers(imports, block)) throw bad_message("does not match its block");
+  return imports;
 }
 
 }  // namespace ipcrc

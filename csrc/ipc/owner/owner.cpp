@@ -53,9 +53,9 @@ void Owner::entered_limbo(Slot slot) {
   Record& record = records_[slot];
   record.in_limbo = true;
   limbo_bytes_[&record.driver()] += record.range.size;
-  suspects_.push_back(slot);
+  candidates_.push_back(slot);
   read_tables();
-  retire_suspects();
+  retire_candidates();
 }
 
 Descriptor Owner::admit(const Peer& peer, pid_t pid, std::shared_ptr<const ProcessWatch> watch) {
@@ -82,39 +82,40 @@ const Owner::Record& Owner::record_of(const BlockRef& block) const {
   return record;
 }
 
-void Owner::vouch_for(const BlockRef& block) {
+void Owner::validate(const BlockRef& block) {
   std::lock_guard lock(mutex_);
   record_of(block);
 }
 
-std::vector<Offer> Owner::offer(const BlockRef& block) {
+std::vector<ExportableExtent> Owner::exportable_extents(const BlockRef& block) {
   std::lock_guard lock(mutex_);
-  std::vector<Offer> offers;
+  std::vector<ExportableExtent> extents;
   for (const auto& extent : Heap::export_extents(record_of(block).range)) {
-    offers.push_back(
+    extents.push_back(
         {{extent->id(), extent->range()}, [extent] { return extent->backing()->export_file(); }});
   }
-  return offers;
+  return extents;
 }
 
-// Returns whether any table had news.
+// Returns whether any table had changed.
 bool Owner::read_tables() {
-  const size_t suspects_before = suspects_.size();
+  const size_t candidates_before = candidates_.size();
   bool dirty = false;
   for (const auto& holder : holders_) {
-    holder->table.ring().take_all([this](Slot slot) { suspects_.push_back(slot); });
+    holder->table.releases().take_all([this](Slot slot) { candidates_.push_back(slot); });
     dirty |= holder->table.take_dirty();
     holder->table.spends().take_all([this](Spend spend) { spends_.push_back(spend); });
   }
   // A credit is written before its message is sent, and so before any spend of it. With the
   // forwards taken after the spends, a spend of an unknown credit is one of a used-up credit.
   const bool forwarded = take_forwards();
-  const bool news = dirty || forwarded || !spends_.empty() || suspects_.size() > suspects_before;
+  const bool changed =
+      dirty || forwarded || !spends_.empty() || candidates_.size() > candidates_before;
   for (const Spend spend : spends_) apply(spend);
   spends_.clear();
   for (const CreditId credit : credits_.expired()) apply({credit, Spend::kAll});
-  if (dirty) suspect_all();
-  return news;
+  if (dirty) make_all_candidates();
+  return changed;
 }
 
 bool Owner::take_forwards() {
@@ -135,7 +136,7 @@ bool Owner::take_forwards() {
 void Owner::apply(Spend spend) {
   credits_.spend(spend, [&](const auto& credit, uint32_t taken) {
     const Subject subject = credit.subject;
-    if ((records_[subject.slot].reads -= taken) == 0) suspects_.push_back(subject.slot);
+    if ((records_[subject.slot].reads -= taken) == 0) candidates_.push_back(subject.slot);
     if (subject.sender == self_.name) {
       own_credits_ -= credit.reads == 0;
       return;
@@ -156,20 +157,20 @@ void Owner::reap_holders(bool only_if_hung_up) {
   // Only now are their tables final.
   read_tables();
   holders_.erase(dead, holders_.end());
-  // Not only the marked slots: one may have died between unmarking and ringing.
-  suspect_all();
+  // Not only the marked slots: a holder may have died between unmarking and queuing a release.
+  make_all_candidates();
 }
 
-void Owner::suspect_all() {
+void Owner::make_all_candidates() {
   for (Slot slot = 0; slot < records_.size(); ++slot) {
-    if (records_[slot].in_limbo) suspects_.push_back(slot);
+    if (records_[slot].in_limbo) candidates_.push_back(slot);
   }
 }
 
-void Owner::retire_suspects() {
-  while (!suspects_.empty()) {
-    const Slot slot = suspects_.back();
-    suspects_.pop_back();
+void Owner::retire_candidates() {
+  while (!candidates_.empty()) {
+    const Slot slot = candidates_.back();
+    candidates_.pop_back();
     if (slot < records_.size() && records_[slot].in_limbo) try_to_retire(slot);
   }
 }
@@ -178,11 +179,11 @@ void Owner::try_to_retire(Slot slot) {
   Record& record = records_[slot];
   if (record.reads != 0 || is_marked(slot)) return;
   ledger_.begin_closing(slot, record.generation);
-  // StreamFences before credits: a forwarder writes its credit before it unmarks.
+  // Read the marks before the credits: a forwarder writes its credit before it unmarks.
   const bool marked = is_marked(slot);
   take_forwards();
   if (marked || record.reads != 0) return ledger_.reopen(slot, record.generation);
-  // Whoever vetoes has marked the slot, and will ring when it unmarks.
+  // Whoever vetoes has marked the slot, and will queue a release when it unmarks.
   if (!ledger_.finish_closing(slot, record.generation)) return;
 
   limbo_bytes_[&record.driver()] -= record.range.size;
@@ -201,13 +202,13 @@ bool Owner::is_marked(Slot slot) const {
 void Owner::catch_up() {
   std::lock_guard lock(mutex_);
   read_tables();
-  retire_suspects();
+  retire_candidates();
 }
 
 void Owner::refresh() {
   reap_holders(false);
   read_tables();
-  retire_suspects();
+  retire_candidates();
 }
 
 void Owner::collect() {
@@ -215,7 +216,7 @@ void Owner::collect() {
   refresh();
 }
 
-bool Owner::awaits_a_death() {
+bool Owner::has_dying_holder() {
   std::lock_guard lock(mutex_);
   return std::any_of(holders_.begin(), holders_.end(), [](const auto& holder) {
     return holder->watch->hung_up() && !holder->watch->outlived();
@@ -225,15 +226,15 @@ bool Owner::awaits_a_death() {
 Time Owner::tick() {
   std::lock_guard lock(mutex_);
   reap_holders(true);
-  // While news keeps coming we poll, which spares the holders a system call for each bell.
+  // Poll while the tables keep changing, which spares the holders a system call for each Doorbell.
   bool poll = read_tables();
-  retire_suspects();
+  retire_candidates();
   Time due = credits_.next_expiry();
   for (const auto& holder : holders_) {
     if (holder->watch->hung_up()) {
-      due = std::min(due, holder->watch->next_look());
+      due = std::min(due, holder->watch->next_poll());
     } else {
-      poll = poll || !holder->table.listen();
+      poll = poll || !holder->table.arm_doorbell();
     }
   }
   return poll ? Clock::now() + EventLoop::kPollStep : due;
@@ -243,7 +244,7 @@ void Owner::spend(Spend spend) {
   std::lock_guard lock(mutex_);
   spends_.push_back(spend);
   read_tables();
-  retire_suspects();
+  retire_candidates();
 }
 
 size_t Owner::revoke_older_than(Duration age) {
@@ -251,7 +252,7 @@ size_t Owner::revoke_older_than(Duration age) {
   read_tables();
   const std::vector<CreditId> old = credits_.older_than(age);
   for (const CreditId credit : old) apply({credit, Spend::kAll});
-  retire_suspects();
+  retire_candidates();
   return old.size();
 }
 
@@ -273,18 +274,18 @@ uint64_t Owner::references(Slot slot) {
   return count_references(slot);
 }
 
-References Owner::standing(const Inquire& inquiry) {
+References Owner::inquire(const Inquire& inquiry) {
   std::lock_guard lock(mutex_);
   refresh();
   if (!is_current(inquiry.block)) return {};
   const auto slot = static_cast<Slot>(inquiry.block.slot);
   const auto* credit = credits_.find(inquiry.credit);
-  References standing{count_references(slot), credit ? credit->reads : 0};
+  References answer{count_references(slot), credit ? credit->reads : 0};
   for (const auto& holder : holders_) {
     const bool forwarder = holder->peer == inquiry.sender && holder->peer != self_;
-    standing.unreleased += !forwarder && holder->table.marked(slot);
+    answer.unreleased += !forwarder && holder->table.marked(slot);
   }
-  return standing;
+  return answer;
 }
 
 std::vector<SharedBlock> Owner::shared_blocks() {
@@ -306,20 +307,20 @@ std::vector<SharedBlock> Owner::shared_blocks() {
   return blocks;
 }
 
-void Owner::count_into(Census& census) {
-  using Kind = Census::Kind;
+void Owner::add_to(UsageSummary& summary) {
+  using Kind = UsageSummary::Kind;
   std::lock_guard lock(mutex_);
   refresh();
   for (Slot slot = 0; slot < records_.size(); ++slot) {
     const Record& record = records_[slot];
     if (record.range.size == 0) continue;
-    const auto count = [&](Kind kind, int64_t pid = 0) -> Census::Row& {
-      Census::Row& row = census.row(kind, record.driver(), pid);
+    const auto count = [&](Kind kind, int64_t pid = 0) -> UsageSummary::Row& {
+      UsageSummary::Row& row = summary.row(kind, record.driver(), pid);
       row.add(record.range.size, record.in_limbo);
       return row;
     };
     count(Kind::kOwned);
-    // That row has each block's bytes once, and counts its messages below.
+    // The kUnopened row has each block's bytes once, but counts messages, in the loop below.
     if (record.reads > 0) --count(Kind::kUnopened).count;
     for (const auto& holder : holders_) {
       if (holder->table.marked(slot)) count(Kind::kHolder, holder->pid_to_show());
@@ -327,7 +328,7 @@ void Owner::count_into(Census& census) {
   }
   const Time now = Clock::now();
   for (const auto& [id, credit] : credits_.all()) {
-    Census::Row& row = census.row(Kind::kUnopened, records_[credit.subject.slot].driver());
+    UsageSummary::Row& row = summary.row(Kind::kUnopened, records_[credit.subject.slot].driver());
     ++row.count;
     row.note_age(now - credit.sent);
   }
@@ -341,7 +342,7 @@ size_t Owner::limbo_bytes(const Driver& driver) {
 size_t Owner::unopened() {
   std::lock_guard lock(mutex_);
   read_tables();
-  retire_suspects();
+  retire_candidates();
   return own_credits_;
 }
 

@@ -28,34 +28,34 @@ class Owner {
 
   const Descriptor& ledger_file() const { return ledger_file_; }
 
-  // Shares the heap's block around `bytes`, if it is not shared yet, and gives it a credit. Nothing
+  // Shares the block that contains `bytes`, if it is not shared yet, and gives it a credit. Nothing
   // if they lie in no block of ours.
   std::optional<BlockRef> issue(Range bytes, CreditId credit, Terms terms);
   // Throws unless the block lives, and lies where `block` says.
-  void vouch_for(const BlockRef& block);
+  void validate(const BlockRef& block);
   void entered_limbo(Slot slot);
 
   // Registers a holder until `watch` says that it is gone. Returns its table.
   Descriptor admit(const Peer& peer, pid_t pid, std::shared_ptr<const ProcessWatch> watch);
-  std::vector<Offer> offer(const BlockRef& block);
+  std::vector<ExportableExtent> exportable_extents(const BlockRef& block);
 
   // Retires what the holders have released.
   void catch_up();
   // The same, after asking the kernel which of them have exited.
   void collect();
   // Whether a holder has hung up, and will be gone in a moment.
-  bool awaits_a_death();
-  // For the service thread. Returns when to call it again, if no bell rings before.
+  bool has_dying_holder();
+  // For the service thread. Returns when to call it again, unless a Doorbell comes first.
   Time tick();
 
   void spend(Spend spend);
   // Returns how many messages it gave up.
   size_t revoke_older_than(Duration age);
 
-  References standing(const Inquire& inquiry);
+  References inquire(const Inquire& inquiry);
   uint64_t references(Slot slot);
   std::vector<SharedBlock> shared_blocks();
-  void count_into(Census& census);
+  void add_to(UsageSummary& summary);
   size_t limbo_bytes(const Driver& driver);
   // Messages sent from here that have reads left.
   size_t unopened();
@@ -77,14 +77,14 @@ class Owner {
     Range range;
     uint64_t generation : 63 = 0;
     uint64_t in_limbo : 1 = false;
-    // Of all the block's credits together.
+    // The reads left of all the block's credits together.
     uint64_t reads = 0;
     Time shared_at;
   };
 
   struct Subject {
     Slot slot;
-    // Who sent the message. The credit of a forwarder that has died stays, adopted.
+    // Who sent the message. A forwarder's credit stays valid after it has died.
     uint64_t sender;
   };
 
@@ -96,8 +96,8 @@ class Owner {
   bool take_forwards();
   void apply(Spend spend);
   void reap_holders(bool only_if_hung_up);
-  void suspect_all();
-  void retire_suspects();
+  void make_all_candidates();
+  void retire_candidates();
   void try_to_retire(Slot slot);
   bool is_marked(Slot slot) const;
   uint64_t count_references(Slot slot) const;
@@ -112,8 +112,8 @@ class Owner {
   std::vector<Slot> free_slots_;
   Credits<Subject> credits_;
   std::vector<std::unique_ptr<Registration>> holders_;
-  // Slots that may have become free to retire. The work follows these, not the size of limbo.
-  std::vector<Slot> suspects_;
+  // Slots that may be ready to retire. Only these are checked, however large limbo is.
+  std::vector<Slot> candidates_;
   std::vector<Spend> spends_;
   std::map<const Driver*, size_t> limbo_bytes_;
   size_t own_credits_ = 0;

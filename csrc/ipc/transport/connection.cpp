@@ -11,29 +11,30 @@ PeerRecords::PeerRecords(const Peer& peer, Packet& welcome, pid_t pid)
       ledger(welcome.take_file(0)),
       table(welcome.take_file(1)),
       counters(welcome.take_file(2), MappedCounters::kBytes, SharedMemory::Access::kRead),
-      board(std::make_shared<SharedMemory>(welcome.take_file(3), Endpoint::kChannelTableBytes)),
+      channel_table(
+          std::make_shared<SharedMemory>(welcome.take_file(3), Endpoint::kChannelTableBytes)),
       watch(take_watch_files(welcome, 4, welcome.as<Welcome>().watch_files), peer.name, pid) {}
 
 std::shared_ptr<Connection> Connection::connect(Endpoint& endpoint, const Peer& peer,
                                                 OnForget on_forget) {
-  EventLoop& service = endpoint.service;
-  const std::shared_ptr<Connection> link(new Connection(service, peer, std::move(on_forget)));
-  // First, since a server keeps only so many connections that have not said hello.
+  EventLoop& loop = endpoint.loop;
+  const std::shared_ptr<Connection> connection(new Connection(loop, peer, std::move(on_forget)));
+  // Prepared before connecting, since a server evicts connections that are slow to send a Hello.
   auto handles = ProcessWatch::Handles::of_this_process();
   Packet hello(Hello{endpoint.self, watch_files_of(handles)});
   hello.files.push_back(make_proof(peer));
   append_watch_files(hello, std::move(handles));
-  link->socket_ = endpoint.rendezvous.connect(peer);
-  if (!link->socket_) {
-    link->closed_ = true;
-    return link;
+  connection->socket_ = endpoint.rendezvous.connect(peer);
+  if (!connection->socket_) {
+    connection->closed_ = true;
+    return connection;
   }
   // If the peer has hung up already, the handler finds out why.
-  if (link->socket_.send(hello) == Socket::Sent::kFull) link->hello_ = std::move(hello);
-  std::lock_guard lock(link->mutex_);
-  service.watch(link->socket_.fd(), [link] { link->on_ready(); });
-  link->send_waiting();
-  return link;
+  if (connection->socket_.send(hello) == Socket::Sent::kFull) connection->hello_ = std::move(hello);
+  std::lock_guard lock(connection->mutex_);
+  loop.watch(connection->socket_.fd(), [connection] { connection->on_ready(); });
+  connection->send_waiting();
+  return connection;
 }
 
 void Connection::run_handlers() {
@@ -118,7 +119,7 @@ void Connection::send_waiting() {
   if (!hello_) notices_.send(socket_);
   const bool some_left = hello_ || !notices_.empty();
   if (awaits_room_ == some_left) return;
-  // It goes on reading: the peer reads nothing while it has packets for us.
+  // Keep reading too: the peer reads nothing while it has unsent packets for us.
   loop_.set_events(socket_.fd(), some_left ? EPOLLIN | EPOLLOUT : EPOLLIN);
   awaits_room_ = some_left;
 }
@@ -131,7 +132,7 @@ void Connection::on_ready() {
   }
   // Asked first, so that nothing which the peer sent before hanging up is missed.
   const bool ended = socket_.hung_up() || (records_ && records_->watch.exited());
-  // A talkative peer must not keep the thread from the others.
+  // A peer that sends without pause must not starve the others.
   for (int turn = 0; turn < PacketSocket::kPacketsInATurn; ++turn) {
     try {
       std::optional<Packet> packet = socket_.receive();
@@ -139,7 +140,7 @@ void Connection::on_ready() {
       on_packet(std::move(*packet));
       if (closed()) return;
     } catch (const std::exception&) {
-      // A damaged packet is used up. Whoever waits for it times out, and the link stays.
+      // A damaged packet is used up. Whoever waits for it times out, and the connection stays.
       if (records_) continue;
       std::unique_lock lock(mutex_);
       failure_ = std::current_exception();
@@ -167,11 +168,11 @@ void Connection::on_packet(Packet packet) {
 }
 
 void Connection::on_welcome(Packet& packet) {
-  // Somebody else has the name, so its owner has ended.
+  // Another process listens under the name, so the peer has ended.
   if (packet.as<Welcome>().peer != peer_) return close();
   auto records = std::make_shared<PeerRecords>(peer_, packet, socket_.other_pid());
   if (const int pidfd = records->watch.pidfd(); pidfd >= 0) {
-    loop_.watch(pidfd, [link = shared_from_this()] { link->on_ready(); });
+    loop_.watch(pidfd, [connection = shared_from_this()] { connection->on_ready(); });
   }
   std::lock_guard lock(mutex_);
   records_ = std::move(records);

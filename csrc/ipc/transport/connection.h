@@ -1,6 +1,7 @@
 // This process's connection to a peer that it has had a message from. Thread-safe.
 //
-// The peer takes a closed link for the start of our death, so it stays open while the peer lives.
+// The peer reads a closed connection as a sign that we are dying, so it stays open while the peer
+// lives.
 #pragma once
 
 #include "ipc/transport/endpoint.h"
@@ -20,13 +21,13 @@ struct PeerRecords {
     return counters.as<Word>()[index].load(std::memory_order_acquire);
   }
 
-  bool has_reached(const PeerFence& mark) const { return counter(mark.counter) >= mark.value; }
+  bool has_passed(const PeerFence& fence) const { return counter(fence.counter) >= fence.value; }
 
   const Peer peer;
   const Ledger ledger;
   HolderTable table;
   const SharedMemory counters;
-  const std::shared_ptr<const SharedMemory> board;
+  const std::shared_ptr<const SharedMemory> channel_table;
   ProcessWatch watch;
 };
 
@@ -35,13 +36,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Runs on the service thread, when the peer has released an extent.
   using OnForget = std::function<void(const ExtentRecord&)>;
 
-  // Begins to register with `peer`. The link is closed from the start if nobody listens there.
+  // Begins to register with `peer`. The connection is closed from the start if nobody listens
+  // there.
   static std::shared_ptr<Connection> connect(Endpoint& endpoint, const Peer& peer,
                                              OnForget on_forget);
 
   // Null if the peer ended before it answered. Throws if it is silent, or has refused us.
   std::shared_ptr<PeerRecords> await_welcome(Time deadline);
-  // Whether the handshake went wrong, so that a new link would be worth a try.
+  // Whether the handshake went wrong, so that a new connection would be worth a try.
   bool failed();
 
   // Acquire: pairs with the release in close().
@@ -66,12 +68,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
     notices_.add(notice);
     if (!awaits_room_) send_waiting();
   }
-  // Whether some are not yet in the socket, where they would outlast this process.
+  // Whether some notices are not yet in the socket, and so would be lost at exit.
   bool has_notices();
 
  private:
-  Connection(EventLoop& service, const Peer& peer, OnForget on_forget)
-      : loop_(service), peer_(peer), on_forget_(std::move(on_forget)) {}
+  Connection(EventLoop& loop, const Peer& peer, OnForget on_forget)
+      : loop_(loop), peer_(peer), on_forget_(std::move(on_forget)) {}
 
   Packet exchange(const Packet& request, Time deadline);
   // As condition_variable::wait_until, and runs the program's signal handlers meanwhile. If they
@@ -100,10 +102,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   PacketSocket socket_;
   std::shared_ptr<PeerRecords> records_;
   std::exception_ptr failure_;
-  // Until it is sent. Linux refuses descriptors while their user has `ulimit -n` of them in flight.
+  // Kept until it is sent: Linux refuses descriptors while their user has `ulimit -n` in flight.
   std::optional<Packet> hello_;
   Notices notices_;
-  // Whether the service thread sends those two, when the socket has room.
+  // Whether the service thread is to send `hello_` and `notices_` when the socket has room.
   bool awaits_room_ = false;
   std::map<uint64_t, std::optional<Packet>> answers_;
 };

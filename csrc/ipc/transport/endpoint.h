@@ -1,4 +1,4 @@
-// What a process's links and its server have in common.
+// What a process's connections and its server have in common.
 #pragma once
 
 #include "ipc/transport/rendezvous.h"
@@ -14,9 +14,9 @@ struct Endpoint {
 
   const Peer self = Peer::random();
   const Rendezvous rendezvous;
-  // Memory that every welcomed peer can write. Windows keep their signals in it.
-  const Descriptor board = create_memory_file("ipcrc-board", kChannelTableBytes);
-  EventLoop service;
+  // Memory that every welcomed peer can write. Windows keep their channels in it.
+  const Descriptor channel_table = create_memory_file("ipcrc-channels", kChannelTableBytes);
+  EventLoop loop;
 };
 
 }  // namespace ipcrc

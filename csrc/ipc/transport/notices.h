@@ -1,4 +1,4 @@
-// What a link has to tell its peer, and has found no room for in the socket. Not thread-safe.
+// What a connection has to tell its peer, and has found no room for in the socket. Not thread-safe.
 //
 // Notices of one kind merge, so a peer that does not read costs one entry for each of its forwards
 // that was opened here, and nothing more.
@@ -12,7 +12,7 @@ namespace ipcrc {
 
 class Notices {
  public:
-  void add(Doorbell) { bell_ = true; }
+  void add(Doorbell) { doorbell_ = true; }
   void add(Forgot forgot) { forgot_ += forgot.count; }
   void add(const SpentOrphan& notice) {
     const auto [entry, is_new] = spends_.try_emplace(notice.spend.credit, notice);
@@ -20,20 +20,20 @@ class Notices {
     if (!is_new) reads += std::min(notice.spend.reads, Spend::kAll - reads);
   }
 
-  bool empty() const { return !bell_ && forgot_ == 0 && spends_.empty(); }
+  bool empty() const { return !doorbell_ && forgot_ == 0 && spends_.empty(); }
 
   // Sends as many as fit. Those for a peer that has hung up count as sent.
   void send(const PacketSocket& socket) {
     const auto sent = [&](const auto& body) {
       return socket.send(Packet(body)) != Socket::Sent::kFull;
     };
-    if (bell_ && sent(Doorbell{})) bell_ = false;
+    if (doorbell_ && sent(Doorbell{})) doorbell_ = false;
     if (forgot_ > 0 && sent(Forgot{forgot_})) forgot_ = 0;
     while (!spends_.empty() && sent(spends_.begin()->second)) spends_.erase(spends_.begin());
   }
 
  private:
-  bool bell_ = false;
+  bool doorbell_ = false;
   uint64_t forgot_ = 0;
   std::map<CreditId, SpentOrphan> spends_;
 };

@@ -11,7 +11,7 @@
 namespace ipcrc {
 namespace {
 
-// So many are asked at once, which `ulimit -n 1024` allows.
+// How many processes are asked at once. It fits within `ulimit -n 1024`.
 constexpr size_t kAskedAtOnce = 512;
 
 Packet await_answer(const PacketSocket& socket, const Peer& peer, Time deadline) {
@@ -26,9 +26,9 @@ Packet await_answer(const PacketSocket& socket, const Peer& peer, Time deadline)
   }
 }
 
-// For a socket into which a Doorbell was sent. A proof that a stopped peer never read would stay in
-// flight after we have ended. Enough of those keep all of this user's programs from passing
-// descriptors, so the request waits for the bell's return.
+// The caller has sent a Doorbell, and the request waits for it to come back. A proof that a stopped
+// peer never read would stay in flight after we have ended, and enough of those keep all of this
+// user's programs from passing descriptors.
 void send_with_proof(const PacketSocket& socket, const Peer& peer, Packet request, Time deadline) {
   await_answer(socket, peer, deadline).as<Doorbell>();
   request.files.push_back(make_proof(peer));
@@ -64,7 +64,7 @@ std::vector<Surveyed> survey(const Rendezvous& rendezvous, Duration timeout) {
     });
     with_each([](Surveyed& one, const PacketSocket& socket, const Peer& peer, Time deadline) {
       one.report = await_answer(socket, peer, deadline).as<Report>();
-      // Older gVisor names the asker.
+      // Older gVisor's credentials give our own pid.
       if (one.pid == ::getpid()) one.pid = static_cast<pid_t>(one.report->pid);
     });
     for (auto& [one, socket] : std::exchange(asked, {})) all.push_back(std::move(one));

@@ -1,4 +1,5 @@
-// The messages that have reads left. A spent credit is erased, so resending costs no memory.
+// A credit is the reads that one message has left. A spent credit is erased, so resending costs no
+// memory.
 #pragma once
 
 #include <algorithm>
@@ -42,7 +43,7 @@ class Credits {
   }
 
   // Calls spent(credit, reads taken), with the credit's reads lowered already. A message may be
-  // opened more often than it has reads, so an unknown credit is no fault.
+  // opened more often than it has reads, so an unknown credit is no error.
   template <class Spent>
   void spend(Spend spend, Spent spent) {
     const auto entry = by_id_.find(spend.credit);

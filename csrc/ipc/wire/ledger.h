@@ -49,7 +49,7 @@ class Ledger {
   const SharedMemory memory_;
 };
 
-// Takes reads off a credit, by an open or a revoke.
+// An open or a revoke, which takes reads off a credit.
 struct Spend {
   static constexpr uint64_t kAll = UINT64_MAX;
 
@@ -67,10 +67,10 @@ struct Forward {
   uint32_t reads;
 };
 
-// What one holder has of one owner's blocks.
+// The marks and queues between one holder and one owner.
 class HolderTable {
  public:
-  using Ring = SharedQueue<Slot, 1 << 16>;
+  using Releases = SharedQueue<Slot, 1 << 16>;
   using Spends = SharedQueue<Spend, 1 << 21>;
   using Forwards = SharedQueue<Forward, 1 << 21>;
 
@@ -79,39 +79,41 @@ class HolderTable {
 
   void mark(Slot slot) { marks(slot).fetch_or(bit(slot)); }
   bool marked(Slot slot) const { return (marks(slot).load() & bit(slot)) != 0; }
-  // Unmarks the slot, and rings: has the owner look at it, or at all if the ring is full.
+  // Unmarks the slot, and queues it for the owner to check. If that queue is full, the dirty bit
+  // has the owner check all of limbo.
   void release(Slot slot) {
     marks(slot).fetch_and(~bit(slot));
-    if (!ring().push(slot)) records().dirty.store(1);
+    if (!releases().push(slot)) records().dirty.store(1);
   }
   bool take_dirty() { return records().dirty.load() != 0 && records().dirty.exchange(0) != 0; }
 
   // From the holder to the owner.
-  Ring& ring() const { return records().ring; }
+  Releases& releases() const { return records().releases; }
   Spends& spends() const { return records().spends; }
   Forwards& forwards() const { return records().forwards; }
   // From the owner to the holder: what has been spent of that holder's forwards.
   Spends& echoes() const { return records().echoes; }
 
-  // The owner calls this before it sleeps, and stays up if it returns false.
-  bool listen() {
-    records().listening.store(1);
-    return ring().empty() && spends().empty() && forwards().empty() && records().dirty.load() == 0;
+  // The owner calls this before it sleeps, and keeps polling if it returns false.
+  bool arm_doorbell() {
+    records().doorbell_armed.store(1);
+    return releases().empty() && spends().empty() && forwards().empty() &&
+           records().dirty.load() == 0;
   }
-  // The holder calls this after it has written, and wakes the owner if it returns true.
-  bool take_listener() {
-    return records().listening.load() != 0 && records().listening.exchange(0) != 0;
+  // The holder calls this after it has written, and sends a Doorbell if it returns true.
+  bool disarm_doorbell() {
+    return records().doorbell_armed.load() != 0 && records().doorbell_armed.exchange(0) != 0;
   }
 
  private:
   // The queues come first, and each is a whole number of pages.
   struct Records {
-    Ring ring;
+    Releases releases;
     Spends spends;
     Forwards forwards;
     Spends echoes;
     alignas(64) Word dirty;
-    alignas(64) Word listening;
+    alignas(64) Word doorbell_armed;
     alignas(64) Word marks[kMostSlots / 64];
   };
 

@@ -14,7 +14,7 @@ namespace {
 constexpr char kHandleKind = 'H';
 constexpr char kDeliveryKind = 'D';
 
-// One word, since the ticket of an op has a fixed size.
+// Packed into 64 bits, since the ticket that a custom op returns has a fixed size.
 struct DeliveryWord {
   static constexpr int kExpiryBits = 45;
 
@@ -34,7 +34,7 @@ uint64_t wall_milliseconds(Duration from_now) {
 void write_delivery(EnvelopeWriter& to, const Delivery& delivery) {
   to.add(delivery.sender).add(delivery.credit);
   to.add(DeliveryWord{delivery.device_index, delivery.fences.size(), delivery.expires});
-  for (const PeerFence& mark : delivery.fences) to.add(mark);
+  for (const PeerFence& fence : delivery.fences) to.add(fence);
 }
 
 Delivery read_delivery(EnvelopeReader& from, const BlockId& block) {
@@ -84,9 +84,9 @@ bool Delivery::has_expired() const {
 }
 
 std::string Delivery::encode() const {
-  EnvelopeWriter sealer(kDeliveryKind);
-  write_delivery(sealer.add(block), *this);
-  return sealer.seal();
+  EnvelopeWriter writer(kDeliveryKind);
+  write_delivery(writer.add(block), *this);
+  return writer.seal();
 }
 
 Delivery Delivery::decode(std::string_view bytes) {

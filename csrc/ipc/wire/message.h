@@ -17,7 +17,7 @@ struct Peer {
   uint64_t name;
   // Random too, but known only from its messages. So nobody can pose as it once it has ended.
   uint64_t secret;
-  // For people only: it may be from another PID namespace.
+  // Only for error messages and reports: it may be from another PID namespace.
   int64_t pid;
 
   static Peer random();
@@ -50,9 +50,9 @@ struct BlockRef {
 // Unique among all senders: each counts up from a random start.
 using CreditId = uint64_t;
 
-// A StreamFence on a counter of `peer`.
+// A StreamFence of the process `peer`.
 struct PeerFence {
-  // As a value: the peer ended first, so the data may be incomplete.
+  // In `value`: the peer ended before the fence passed, so the data may be incomplete.
   static constexpr uint64_t kLost = UINT64_MAX;
 
   Peer peer;
@@ -69,10 +69,11 @@ struct Delivery {
   CreditId credit;
   // The sender's number for the device.
   int32_t device_index;
-  // What had not arrived when it was sent: the sender's own mark, and those that it awaited.
+  // The fences that had not passed at the send: the sender's own, and those that it was waiting
+  // for.
   std::vector<PeerFence> fences;
-  // In milliseconds of the wall clock, which all namespaces share, or 0 for never. It only chooses
-  // the words of an error: the credit has the limit that counts.
+  // In milliseconds of the wall clock, which all namespaces share, or 0 for never. It only selects
+  // the text of an error: the credit enforces the time limit.
   uint64_t expires = 0;
 
   static uint64_t expiry_after(Duration ttl);

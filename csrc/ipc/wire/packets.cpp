@@ -22,14 +22,14 @@ ShareError Refusal::error() const {
   return {kind <= ShareError::Kind::kTimeout ? kind : ShareError::Kind::kOther, printable};
 }
 
-Report Report::of(const Census& census) {
+Report Report::of(const UsageSummary& summary) {
   Report report{::getpid(), {}, {}, 0};
   std::ifstream("/proc/self/cmdline").read(report.command.data(), report.command.size());
   size_t count = 0;
-  for (const auto& [key, row] : census.rows()) {
+  for (const auto& [key, row] : summary.rows()) {
     if (count < report.rows.size()) report.rows[count++] = row;
   }
-  report.rows_left_out = census.rows().size() - count;
+  report.rows_left_out = summary.rows().size() - count;
   return report;
 }
 

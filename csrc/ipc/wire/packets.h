@@ -5,11 +5,11 @@
 #include <array>
 #include <functional>
 
-#include "ipc/wire/census.h"
 #include "ipc/wire/credits.h"
 #include "ipc/wire/envelope.h"
 #include "ipc/wire/message.h"
 #include "ipc/wire/open_errors.h"
+#include "ipc/wire/usage_summary.h"
 
 namespace ipcrc {
 
@@ -44,7 +44,7 @@ struct Hello {
   WatchFiles watch_files = {};
 };
 
-// Carries the ledger, the new holder's table, the stream counters and the board.
+// Carries the ledger, the new holder's table, the stream counters and the channel table.
 struct Welcome {
   static constexpr auto kType = PacketType::kWelcome;
   Peer peer;
@@ -53,7 +53,7 @@ struct Welcome {
 
 inline constexpr size_t kExtentsInAPacket = 32;
 
-// Asks the owner, or a forwarder if the owner is gone, for a block's extents from an address up.
+// Asks the owner, or a forwarder if the owner is gone, for a block's extents from `from` upwards.
 struct Fetch {
   static constexpr auto kType = PacketType::kFetch;
   BlockRef block;
@@ -61,7 +61,7 @@ struct Fetch {
   // Whether the asker has a table with the owner.
   uint64_t registered;
   Address from;
-  // Those that the asker has mapped. The rest of the array is 0.
+  // The extents that the asker has mapped. The rest of the array is 0.
   std::array<ExtentId, kExtentsInAPacket> known;
 };
 
@@ -70,14 +70,14 @@ struct ExtentRecord {
   Range range;
 };
 
-// Carries a descriptor for each one that was not known. The rest of the array has the id 0.
+// Carries a descriptor for each extent not in Fetch::known. The rest of the array has the id 0.
 struct Extents {
   static constexpr auto kType = PacketType::kExtents;
   std::array<ExtentRecord, kExtentsInAPacket> records;
 };
 
 // An extent that can be handed over. Its descriptor is made only if it is wanted.
-struct Offer {
+struct ExportableExtent {
   ExtentRecord record;
   std::function<Descriptor()> file;
 };
@@ -89,7 +89,7 @@ struct Inquire {
   CreditId credit;
 };
 
-// All zeros for a block that is retired.
+// Answers an Inquire. All zeros for a block that is retired.
 struct References {
   static constexpr auto kType = PacketType::kReferences;
   // Processes that have the block, the owner included, plus the reads left of all its messages.
@@ -98,7 +98,7 @@ struct References {
   uint64_t unreleased;
 };
 
-// Answers any request.
+// Answers any request that failed.
 struct Refusal {
   static constexpr auto kType = PacketType::kRefusal;
   ShareError::Kind kind;
@@ -133,8 +133,8 @@ struct SpentOrphan {
   Spend spend;
 };
 
-// This and Revoke come from outside. They need no Hello, and carry the proof themselves. A Doorbell
-// goes first, which the server returns to show that it reads.
+// Survey and Revoke come from the command line. They need no Hello, and carry the proof themselves.
+// A Doorbell goes first, which the server sends back to show that it is reading.
 struct Survey {
   static constexpr auto kType = PacketType::kSurvey;
   uint64_t unused = 0;
@@ -147,10 +147,10 @@ struct Report {
   int64_t pid;
   // With a zero after each argument.
   std::array<char, 4096> command;
-  std::array<Census::Row, 440> rows;
+  std::array<UsageSummary::Row, 440> rows;
   uint64_t rows_left_out;
 
-  static Report of(const Census& census);
+  static Report of(const UsageSummary& summary);
 };
 
 struct Revoke {

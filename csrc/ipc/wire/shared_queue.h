@@ -18,7 +18,7 @@ class SharedQueue {
   [[nodiscard]] bool push(const Entry& entry) {
     const uint64_t at = written_.load(std::memory_order_relaxed);
     // Acquire: pairs with the release in take_all(), after which the entry may be overwritten.
-    // It stays a chunk behind, since the reader gives back whole chunks.
+    // One chunk stays unused, since the reader frees whole chunks.
     if (at - taken_.load(std::memory_order_acquire) >= kCapacity - kChunk) return false;
     entries_[at % kCapacity] = entry;
     step();
@@ -54,8 +54,8 @@ class SharedQueue {
   static constexpr size_t kChunk = kChunkBytes / sizeof(Entry);
   static_assert(kChunkBytes % sizeof(Entry) == 0 && kCapacity % kChunk == 0);
 
-  // The queue is long so that a stopped reader holds nobody up. This keeps only its unread part in
-  // memory.
+  // The queue is long so that a stopped reader holds nobody up. Freeing the pages that were read
+  // keeps only the unread part in memory.
   void give_back_chunk_ending_at(uint64_t end) {
     ::madvise(&entries_[(end - kChunk) % kCapacity], kChunkBytes, MADV_REMOVE);
   }

@@ -94,7 +94,7 @@ void bind_messages(py::module_& module) {
   module.def(
       "leave_folder",
       [] {
-        if (Node* started = find_node()) started->take_leave();
+        if (Node* started = find_node()) started->prepare_to_exit();
       },
       WithoutGil());
 }

@@ -7,8 +7,8 @@ namespace {
 
 py::object to_python(const Report& report) {
   py::list rows;
-  for (const Census::Row& row : report.rows) {
-    if (row.kind == Census::Kind::kNothing) continue;
+  for (const UsageSummary::Row& row : report.rows) {
+    if (row.kind == UsageSummary::Kind::kNothing) continue;
     rows.append(py::make_tuple(static_cast<uint32_t>(row.kind), row.device_index,
                                format_uuid(row.device), row.pid, row.count, row.bytes,
                                row.limbo_bytes, to_seconds(Duration(row.oldest_ns))));

@@ -63,7 +63,7 @@ int64_t add_window(const at::Tensor& tensor, bool owning, uint32_t rank, uint32_
 }
 
 void wait_signal(int64_t number, int64_t rank) {
-  const Time deadline = Clock::now() + node().settings().stream_patience();
+  const Time deadline = Clock::now() + node().settings().effective_stream_timeout();
   while (!with_window(number,
                       [rank](Window& window) { return window.wait_signal(rank, kWaitSlice); })) {
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
@@ -128,7 +128,7 @@ void bind_windows(py::module_& module) {
                  window.connect(rank, offer, from_seconds(timeout));
                });
              });
-  module.def("publish_window", [](int64_t number) { windows().publish(number); });
+  module.def("publish_window", [](int64_t number) { windows().activate(number); });
   module.def("close_window", [](int64_t number) { windows().close(number); });
   module.def("window_in_graphs", [](int64_t number) { return windows().in_graphs(number); });
 

@@ -7,7 +7,7 @@
 
 namespace ipcrc {
 
-class Census {
+class UsageSummary {
  public:
   enum class Kind : uint32_t {
     kNothing,
