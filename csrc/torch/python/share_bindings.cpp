@@ -108,7 +108,7 @@ class Flattener {
   void add_tensor(py::handle object, const at::Tensor& tensor) {
     if (encoder.add_repeat(object)) return;
     const uint32_t flags =
-        TensorRecord::kParameter * py::type::handle_of(object).is(py::handle(ParameterClass)) |
+        TensorRecord::kParameter * is_parameter_class(py::type::handle_of(object)) |
         TensorRecord::kRequiresGrad * tensor.requires_grad() | lazy_bits_of(tensor);
     encoder.add_tensor(object, tensor.storage(), flags, static_cast<uint32_t>(tensor.scalar_type()),
                        geometry_of(tensor));
