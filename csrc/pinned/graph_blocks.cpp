@@ -18,7 +18,7 @@ void GraphBlocks::note_free(Address block) {
   const auto found = entries_.find(block);
   Entry& entry = found->second;
   entry.freed = true;
-  if (entry.ended) return make_orphan(found);
+  if (entry.ended) return make_leftover(found);
   const Graph graph = *entry.graphs.begin();
   if (!entry.copied) temporaries_.emplace(graph.pools, graph.id, entry.size, block);
 }
@@ -57,39 +57,39 @@ void GraphBlocks::follow_graphs() {
     if (may_replay) continue;
     entry.ended = true;
     temporaries_.erase({first.pools, first.id, entry.size, block});
-    if (entry.freed) make_orphan(current);
+    if (entry.freed) make_leftover(current);
   }
-  std::erase_if(orphans_, [this](const auto& orphan) {
-    if (std::ranges::any_of(orphan.second.graphs, &Graph::is_alive)) return false;
-    release(orphan);
+  std::erase_if(leftovers_, [this](const auto& leftover) {
+    if (std::ranges::any_of(leftover.second.graphs, &Graph::is_alive)) return false;
+    release(leftover);
     return true;
   });
 }
 
-void GraphBlocks::make_orphan(Entries::iterator entry) {
-  ++orphan_totals_.count;
-  orphan_totals_.bytes += entry->second.size;
-  orphans_.insert(entries_.extract(entry));
+void GraphBlocks::make_leftover(Entries::iterator entry) {
+  ++leftover_totals_.count;
+  leftover_totals_.bytes += entry->second.size;
+  leftovers_.insert(entries_.extract(entry));
 }
 
-void GraphBlocks::release(const Entries::value_type& orphan) {
-  --orphan_totals_.count;
-  orphan_totals_.bytes -= orphan.second.size;
-  Heap::set_kept(orphan.first, false);
+void GraphBlocks::release(const Entries::value_type& leftover) {
+  --leftover_totals_.count;
+  leftover_totals_.bytes -= leftover.second.size;
+  Heap::set_kept(leftover.first, false);
 }
 
-GraphBlocks::Orphans GraphBlocks::orphans() {
+GraphBlocks::Leftovers GraphBlocks::leftovers() {
   std::lock_guard lock(mutex_);
-  return orphan_totals_;
+  return leftover_totals_;
 }
 
-void GraphBlocks::free_orphans_after(const std::function<void()>& wait) {
+void GraphBlocks::free_leftovers_after(const std::function<void()>& wait) {
   std::unique_lock lock(mutex_);
-  const Entries waited_for = std::exchange(orphans_, {});
+  const Entries waited_for = std::exchange(leftovers_, {});
   lock.unlock();
   wait();
   lock.lock();
-  for (const auto& orphan : waited_for) release(orphan);
+  for (const auto& leftover : waited_for) release(leftover);
 }
 
 }  // namespace ipcrc

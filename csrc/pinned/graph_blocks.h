@@ -24,7 +24,7 @@ class GraphBlocks {
   };
 
   // Freed blocks whose graphs have gone. A last replay may still be running, on any stream.
-  struct Orphans {
+  struct Leftovers {
     size_t count = 0;
     size_t bytes = 0;
   };
@@ -37,11 +37,11 @@ class GraphBlocks {
   // A freed temporary of the graph's pool, made live again, or 0.
   Address reuse_temporary(size_t size, Graph graph);
 
-  // Catches up with the pools that have gone, and frees the orphans that no replay can touch.
+  // Catches up with the pools that have gone, and frees the leftovers that no replay can touch.
   void follow_graphs();
-  Orphans orphans();
-  // Frees the present orphans, once `wait` has returned. It waits for every device.
-  void free_orphans_after(const std::function<void()>& wait);
+  Leftovers leftovers();
+  // Frees the present leftovers, once `wait` has returned. It waits for every device.
+  void free_leftovers_after(const std::function<void()>& wait);
 
  private:
   struct Entry {
@@ -55,16 +55,16 @@ class GraphBlocks {
   using Entries = std::map<Address, Entry>;
 
   // These need the lock.
-  void make_orphan(Entries::iterator entry);
-  void release(const Entries::value_type& orphan);
+  void make_leftover(Entries::iterator entry);
+  void release(const Entries::value_type& leftover);
 
   Mutex<LockRank::kGraphBlocks> mutex_;
   // An entry outlasts its graphs, until the block is freed.
   Entries entries_;
   // Those of them that are freed and were never copied, by pool and size.
   std::set<std::tuple<PrivatePools*, PoolId, size_t, Address>> temporaries_;
-  Entries orphans_;
-  Orphans orphan_totals_;
+  Entries leftovers_;
+  Leftovers leftover_totals_;
 };
 
 }  // namespace ipcrc

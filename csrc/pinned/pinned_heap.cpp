@@ -146,7 +146,7 @@ bool PinnedHeap::wait_for_devices(Pauses& pauses, bool in_background) {
     if (!pauses.emplace_back(fences_.captures().of(*gpu).try_pause())) return false;
     paused.push_back(gpu->streams());
   }
-  graph_blocks_.free_orphans_after([&] {
+  graph_blocks_.free_leftovers_after([&] {
     for (Streams* streams : paused) {
       in_background ? streams->synchronize() : streams->synchronize_beside_captures();
     }
@@ -158,7 +158,7 @@ size_t PinnedHeap::idle_bytes() {
   Statistics& counts = heap_.statistics();
   const int64_t idle = counts.current(Gauge::kReservedBytes) - counts.current(Gauge::kActiveBytes);
   // Another thread may have grown the heap between the two readings.
-  return std::max<int64_t>(idle, 0) + graph_blocks_.orphans().bytes;
+  return std::max<int64_t>(idle, 0) + graph_blocks_.leftovers().bytes;
 }
 
 void PinnedHeap::note_idle() {
@@ -175,7 +175,7 @@ bool PinnedHeap::has_free_extent() {
 
 std::optional<size_t> PinnedHeap::trim(size_t bytes) {
   std::lock_guard trimming(trimming_mutex_);
-  if (graph_blocks_.orphans().count == 0 && !has_free_extent()) return 0;
+  if (graph_blocks_.leftovers().count == 0 && !has_free_extent()) return 0;
   // Unpinning would wait too, but it holds up every launch while it does.
   Pauses pauses;
   if (!wait_for_devices(pauses, bytes != kAll)) return std::nullopt;
@@ -223,16 +223,16 @@ void PinnedHeap::set_idle_limit(size_t bytes) {
 
 PinnedStats PinnedHeap::stats() {
   const Readings readings = heap_.statistics().read();
-  // The heap still keeps the orphans, but the program has no more to do with them.
-  const GraphBlocks::Orphans orphans = graph_blocks_.orphans();
+  // The heap still keeps the leftovers, but the program has no more to do with them.
+  const GraphBlocks::Leftovers leftovers = graph_blocks_.leftovers();
   const auto less = [](Reading reading, size_t amount) {
     const int64_t fewer = std::min<int64_t>(amount, reading.current);
     return Reading{reading.current - fewer, reading.peak, reading.raised, reading.lowered + fewer};
   };
   return {memory_.timings(),
           readings(Gauge::kAllocatedBytes),
-          less(readings(Gauge::kActiveBlocks), orphans.count),
-          less(readings(Gauge::kActiveBytes), orphans.bytes),
+          less(readings(Gauge::kActiveBlocks), leftovers.count),
+          less(readings(Gauge::kActiveBytes), leftovers.bytes),
           readings(Gauge::kExtents),
           readings(Gauge::kReservedBytes)};
 }

@@ -89,7 +89,11 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
     install_companions();
     if (const std::optional<std::string>& hook = cuda_malloc_hook())
       return stand_aside(*hook, devices);
-    c10::SetAllocator(c10::kCUDA, this);
+    // torch.accelerator finds the allocator here. The stock one's priority differs by version.
+    for (int priority = 0; priority <= UINT8_MAX && c10::GetAllocator(c10::kCUDA) != this;
+         ++priority) {
+      c10::SetAllocator(c10::kCUDA, this, priority);
+    }
     configured_companions.workspaces = configured_companions.workspaces &&
                                        pytorch_caches_workspaces() && watch_workspace_lookups();
     initialized_ = true;
