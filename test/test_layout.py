@@ -15,7 +15,7 @@ LAYERS = [
     {"memory"},
     {"heap"},
     {"ipc"},
-    {"pinned", "cublas", "window"},
+    {"pinned", "cublas", "window", "sleep"},
     {"runtime"},
     {"torch"},
 ]

@@ -27,8 +27,13 @@ Workspaces::View Workspaces::take(const Miss& miss) {
 
 std::optional<Workspaces::View> Workspaces::reuse(const Miss& miss, PoolId graph, bool& crowded) {
   const auto suits = [&](const Workspace& one) {
-    return one.heap == &miss.heap && one.graph == graph && one.range.size == miss.bytes &&
-           !one.in_table;
+    if (one.heap != &miss.heap || one.graph != graph || one.range.size != miss.bytes ||
+        one.in_table) {
+      return false;
+    }
+    if (!one.in_graph()) return true;
+    const std::optional<BlockView> block = Heap::view(one.range.start);
+    return block && block->region == miss.region && block->sleep == Sleep::kAwake;
   };
   std::lock_guard lock(mutex_);
   // Graphs that share a pool never run at once, so each takes up what the last one used.
@@ -62,9 +67,10 @@ Workspaces::View Workspaces::allocate(const Miss& miss, PoolId graph) {
   Workspace made{{0, {0, miss.bytes}, {}, 0, graph}, &miss.heap, miss.stream_lasts};
   set_taking(true);
   try {
-    made.range.start =
-        made.in_graph() ? client_.allocate(miss.heap, miss.bytes, miss.stream, Placement::kInGraph)
-                        : client_.allocate(miss.heap, miss.bytes, kNoStream, Placement::kAnywhere);
+    made.range.start = made.in_graph() ? client_.allocate(miss.heap, miss.bytes, miss.stream,
+                                                          Placement::kInGraph, *miss.region)
+                                       : client_.allocate(miss.heap, miss.bytes, kNoStream,
+                                                          Placement::kAnywhere, kDefaultRegion);
   } catch (...) {
     set_taking(false);
     throw;

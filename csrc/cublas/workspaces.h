@@ -32,8 +32,8 @@ class Workspaces {
    public:
     virtual ~Client() = default;
 
-    virtual Address allocate(Heap& heap, size_t bytes, StreamHandle stream,
-                             Placement placement) = 0;
+    virtual Address allocate(Heap& heap, size_t bytes, StreamHandle stream, Placement placement,
+                             const Region& region) = 0;
     virtual void free(Address address) noexcept = 0;
     // Removes the entries that `stays` refuses, with no look-up between.
     virtual void filter_entries(const std::function<bool(Entry)>& stays) = 0;
@@ -46,6 +46,8 @@ class Workspaces {
     size_t bytes;
     // False for a stream that the program may destroy, which we must then never touch.
     bool stream_lasts = true;
+    // A graph's workspace sleeps with the graph. Any other serves every region, and never sleeps.
+    const Region* region = &kDefaultRegion;
   };
 
   struct View {

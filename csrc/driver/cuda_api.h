@@ -19,6 +19,7 @@ namespace ipcrc {
   X(cuEventDestroy)                    \
   X(cuEventQuery)                      \
   X(cuEventRecord)                     \
+  X(cuEventSynchronize)                \
   X(cuGetErrorString)                  \
   X(cuGraphRetainUserObject)           \
   X(cuInit)                            \
@@ -41,6 +42,7 @@ namespace ipcrc {
   X(cuMemUnmap)                        \
   X(cuMemcpyAsync)                     \
   X(cuModuleGetFunction)               \
+  X(cuModuleGetGlobal)                 \
   X(cuModuleLoadData)                  \
   X(cuStreamCreate)                    \
   X(cuStreamDestroy)                   \

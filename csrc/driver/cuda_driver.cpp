@@ -109,6 +109,11 @@ class CudaDriver final : public Driver, private Streams {
     api_.cuMemUnmap(range.start, range.size);
   }
 
+  void in_context(const std::function<void()>& action) {
+    const Scope scope(*this);
+    action();
+  }
+
  private:
   static constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   // From CUDA 12.3, which older headers lack.
@@ -302,6 +307,11 @@ class CudaDriver final : public Driver, private Streams {
                "queue a wait");
   }
 
+  void copy(StreamHandle stream, Address to, Range from) override {
+    const Scope scope(*this);
+    api_.check(api_.cuMemcpyAsync(to, from.start, from.size, native(stream)), "queue a copy");
+  }
+
   template <class Record>
   Event new_event(Record record) {
     const Scope scope(*this);
@@ -329,6 +339,11 @@ class CudaDriver final : public Driver, private Streams {
     api_.check(result, "query an event");
     api_.cuEventDestroy(static_cast<CUevent>(event));
     return true;
+  }
+
+  void await_event(Event event) override {
+    const Scope scope(*this);
+    api_.check(api_.cuEventSynchronize(static_cast<CUevent>(event)), "wait for an event");
   }
 
   void wait_event(StreamHandle stream, Event event) override {
@@ -418,6 +433,10 @@ Driver& cuda_driver(int index) {
 
 void set_current_stream_source(Streams::Current (*of_device)(int index)) {
   current_stream_of.store(of_device, std::memory_order_relaxed);
+}
+
+void in_cuda_context(int index, const std::function<void()>& action) {
+  static_cast<CudaDriver&>(cuda_driver(index)).in_context(action);
 }
 
 bool thread_has_cuda_context() {

@@ -1,6 +1,8 @@
 // GPU memory from CUDA's virtual memory calls. libcuda is loaded at first use.
 #pragma once
 
+#include <functional>
+
 #include "driver/driver.h"
 
 namespace ipcrc {
@@ -13,6 +15,8 @@ Driver& cuda_driver(int index);
 Driver* find_cuda_driver(const Uuid& uuid);
 
 bool thread_has_cuda_context();
+// For calls that Driver lacks. This one does create the GPU's context.
+void in_cuda_context(int index, const std::function<void()>& action);
 
 // CUDA itself has no current stream. Call this before any driver is used.
 void set_current_stream_source(Streams::Current (*of_device)(int index));

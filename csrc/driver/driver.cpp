@@ -40,6 +40,11 @@ void Driver::add_peer(Driver& peer) {
   peers_.push_back(&peer);
 }
 
+std::vector<Driver*> Driver::peers() {
+  std::lock_guard lock(grants_mutex_);
+  return peers_;
+}
+
 void StreamSet::add(Stream stream) {
   if (stream.driver->streams() == nullptr) return;
   if (std::find(begin(), end(), stream) == end()) streams_.push_back(stream);

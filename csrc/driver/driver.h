@@ -62,6 +62,7 @@ class Driver {
   void forget_grant(Range range) noexcept;
   // On return `peer` can reach every range, whichever thread was the first to ask.
   void add_peer(Driver& peer);
+  std::vector<Driver*> peers();
 
  protected:
   // Lets this device read and write a mapped range, whichever device it lies on.

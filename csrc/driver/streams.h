@@ -54,12 +54,17 @@ class Streams {
   // Holds the stream back until an attached word is at least `value`.
   virtual void wait_word(StreamHandle stream, Address word, uint64_t value) = 0;
 
+  // Queues a copy between the device's memory and one attached range.
+  virtual void copy(StreamHandle stream, Address to, Range from) = 0;
+
   virtual Event record_event(StreamHandle stream) = 0;
   // An event behind the work of every stream, which breaks any capture. Null if the driver is too
   // old to have one.
   virtual Event record_event_on_all() = 0;
   // Destroys the event and returns true, if its stream has passed it.
   virtual bool finish_event(Event event) = 0;
+  // Waits until the event is passed.
+  virtual void await_event(Event event) = 0;
   // Holds `stream` back until the event is passed. The event may be discarded at once.
   virtual void wait_event(StreamHandle stream, Event event) = 0;
   virtual void discard_event(Event event) noexcept = 0;

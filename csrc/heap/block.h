@@ -5,6 +5,7 @@
 
 #include "driver/driver.h"
 #include "heap/journal.h"
+#include "heap/region.h"
 
 namespace ipcrc {
 
@@ -30,6 +31,7 @@ struct Block {
   enum class State : uint8_t {
     kHole,       // no extent is mapped here
     kFree,       // in the free lists
+    kDormant,    // free, and not to be handed out until it wakes
     kLive,       // the program has it
     kDropped,    // the program has freed it; it is in limbo, is kept, or waits for other streams
     kSpare,      // a cache keeps it for later: it counts as free, and nobody else can have it
@@ -62,7 +64,7 @@ struct Block {
   bool in_use() const { return active() || state == State::kSpare; }
   // For a dropped block: whether nothing needs it any more.
   bool is_done() const { return slot == kNoSlot && !awaits_streams && !kept; }
-  bool usable() const { return in_use() || state == State::kFree; }
+  bool usable() const { return in_use() || state == State::kFree || state == State::kDormant; }
 
   Address address = 0;
   size_t size = 0;
@@ -81,6 +83,8 @@ struct Block {
   std::unique_ptr<Extras> extras;
   Slot slot = kNoSlot;
   State state = State::kHole;
+  // A block is asleep as a whole, if any extent under it is.
+  Sleep sleep = Sleep::kAwake;
   bool awaits_streams = false;
   // See Heap::set_kept().
   bool kept = false;

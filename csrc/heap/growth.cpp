@@ -161,16 +161,11 @@ void Growth::take_vacated(std::vector<Pool::Departure>& departures) {
 }
 
 Pool::Departure Growth::take_out(const Pool::FreeExtent& free, const Stack& stack) {
-  using Action = TraceEvent::Action;
   Pool& pool = *free.block->pool;
   const Range range = free.extent->range();
   Pool::Departure departure = pool.start_departure(free);
-  tally_.lower(Gauge::kExtents, pool.size_class(), 1);
   count_segments(pool, pool.neighbours(range) - 1);
-  tally_.lower(Gauge::kReservedBytes, pool.size_class(), range.size);
-  parts_.statistics.count_private(pool.id(), pool.size_class(), -static_cast<int64_t>(range.size));
-  parts_.journal.record({pool.traits().fixed ? Action::kSegmentFree : Action::kUnmap, range,
-                         stream_, pool.id(), stack});
+  if (!departure.extent->asleep) count_backing(pool, range, false, stack);
   return departure;
 }
 
@@ -178,8 +173,9 @@ void Growth::put_back(Pool::Departure departure) {
   if (departure.moved) return vacated_.push_back(std::move(departure));
   Pool& pool = *departure.block->pool;
   const Range range = departure.extent->range();
-  pool.finish_arrival(*departure.block, std::move(departure.extent));
-  count_arrival(pool, range, nullptr);
+  pool.finish_arrival(*departure.block, departure.extent);
+  count_segments(pool, 1 - pool.neighbours(range));
+  if (!departure.extent->asleep) count_backing(pool, range, true, nullptr);
 }
 
 void Growth::count_segments(const Pool& pool, int change) {
@@ -190,14 +186,25 @@ void Growth::count_segments(const Pool& pool, int change) {
 }
 
 void Growth::count_arrival(const Pool& pool, Range range, const Stack& stack) {
-  using Action = TraceEvent::Action;
   count_segments(pool, 1 - pool.neighbours(range));
-  bool over = tally_.raise(Gauge::kExtents, pool.size_class(), 1);
-  over |= tally_.raise(Gauge::kReservedBytes, pool.size_class(), range.size);
-  if (over) parts_.statistics.settle(tally_);
-  parts_.statistics.count_private(pool.id(), pool.size_class(), static_cast<int64_t>(range.size));
-  parts_.journal.record({pool.traits().fixed ? Action::kSegmentAllocate : Action::kMap, range,
-                         stream_, pool.id(), stack});
+  count_backing(pool, range, true, stack);
+}
+
+void Growth::count_backing(const Pool& pool, Range range, bool gained, const Stack& stack) {
+  using enum TraceEvent::Action;
+  if (gained) {
+    bool over = tally_.raise(Gauge::kExtents, pool.size_class(), 1);
+    over |= tally_.raise(Gauge::kReservedBytes, pool.size_class(), range.size);
+    if (over) parts_.statistics.settle(tally_);
+  } else {
+    tally_.lower(Gauge::kExtents, pool.size_class(), 1);
+    tally_.lower(Gauge::kReservedBytes, pool.size_class(), range.size);
+  }
+  const auto size = static_cast<int64_t>(range.size);
+  parts_.statistics.count_private(pool.id(), pool.size_class(), gained ? size : -size);
+  const TraceEvent::Action action =
+      pool.traits().fixed ? (gained ? kSegmentAllocate : kSegmentFree) : (gained ? kMap : kUnmap);
+  parts_.journal.record({action, range, stream_, pool.id(), stack});
 }
 
 }  // namespace ipcrc

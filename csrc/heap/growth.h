@@ -47,6 +47,9 @@ class Growth {
   Pool::Departure take_out(const Pool::FreeExtent& free, const Stack& stack);
   void put_back(Pool::Departure departure);
 
+  // Counts the memory of an extent that stays in its pool, and gains or loses its backing.
+  void count_backing(const Pool& pool, Range range, bool gained, const Stack& stack);
+
   // Hands over the old addresses of moved extents, to a caller that will wait for the device.
   void take_vacated(std::vector<Pool::Departure>& departures);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "memory/range_map.h"
+
 namespace ipcrc {
 namespace {
 
@@ -11,8 +13,10 @@ Pool* pool_around(Address address) {
   return arena ? &arena->pool : nullptr;
 }
 
-StreamPools* find_stream(StreamPools* pools, StreamHandle stream) {
-  while (pools != nullptr && pools->stream().handle != stream) pools = pools->next;
+StreamPools* find_stream(StreamPools* pools, StreamHandle stream, const Region& region) {
+  while (pools != nullptr && (pools->stream().handle != stream || &pools->region() != &region)) {
+    pools = pools->next;
+  }
   return pools;
 }
 
@@ -29,7 +33,7 @@ Heap::Heap(Driver& driver, MemorySource& source, ExtentPolicy policy, StreamFenc
   if (Streams* streams = driver.streams()) streams->prepare_to_synchronize();
 }
 
-Address Heap::allocate_cached(size_t bytes, StreamHandle stream) {
+Address Heap::allocate_cached(size_t bytes, StreamHandle stream, const Region& region) {
   if (bytes > FreeLists::kLargestSize) return 0;
   // Asking the stream about a foreign capture would add a tenth to the time of a small block. So
   // until one has been seen, such a block comes from the stream's cache, as on the stock allocator.
@@ -38,12 +42,13 @@ Address Heap::allocate_cached(size_t bytes, StreamHandle stream) {
   const Request request{bytes, stream, may_be_routed ? private_pools_.route(stream) : PoolSpec{},
                         journal_.capture_stack(Tracer::Occasion::kAllocate)};
   if (request.pool.traits.foreign) return 0;
-  const Address address = pools_of(stream).allocate(request);
+  const Address address = pools_of(stream, region).allocate(request);
   journal_.flush();
   return address;
 }
 
-Request Heap::request_for(size_t bytes, StreamHandle stream, Placement placement) {
+Request Heap::request_for(size_t bytes, StreamHandle stream, Placement placement,
+                          const Region& region) {
   PoolSpec pool;
   if (placement == Placement::kInGraph) {
     pool.id = private_pools_.graph_of(stream);
@@ -51,7 +56,8 @@ Request Heap::request_for(size_t bytes, StreamHandle stream, Placement placement
   } else {
     pool = private_pools_.route(stream);
   }
-  return {bytes, stream, pool, journal_.capture_stack(Tracer::Occasion::kAllocate), placement};
+  return {bytes,     stream,   pool,   journal_.capture_stack(Tracer::Occasion::kAllocate),
+          placement, SIZE_MAX, &region};
 }
 
 Address Heap::search(const Request& request, bool polls) {
@@ -66,13 +72,14 @@ Address Heap::grow(const Request& request) {
   // tracker may have registered the extent, and blocks of no stream have no order to rely on.
   const bool stay = captures_.under_way() || journal_.has_tracker() || request.stream == kNoStream;
   // The end of a foreign capture is not announced.
-  if (!stay) pools_of(request.stream).resume_after_capture();
+  if (!stay) pools_of(request.stream, *request.region).resume_after_capture();
   return allocate_slowly(request, stay ? Effort::kGrow : Effort::kMoveOrGrow);
 }
 
 Address Heap::allocate_slowly(const Request& request, StreamPools::Effort effort) {
   if (request.bytes > FreeLists::kLargestSize) return 0;
-  const Address address = pools_of(request.stream).allocate_slowly(request, effort);
+  const Address address =
+      pools_of(request.stream, *request.region).allocate_slowly(request, effort);
   journal_.flush();
   return address;
 }
@@ -96,32 +103,35 @@ Address Heap::allocate_at(Range range, size_t requested) {
                            "address of a block that was freed, with no empty_cache() since.");
 }
 
-StreamPools& Heap::pools_of(StreamHandle stream) {
-  const uint64_t hash = reinterpret_cast<uintptr_t>(stream) * 0x9e3779b97f4a7c15;
+StreamPools& Heap::pools_of(StreamHandle stream, const Region& region) {
+  const uint64_t hash = (address_of(stream) ^ address_of(&region)) * 0x9e3779b97f4a7c15;
   auto& bucket = buckets_[hash >> (64 - kBucketBits)];
   // Acquire: pairs with the release in add_stream().
-  StreamPools* pools = find_stream(bucket.load(std::memory_order_acquire), stream);
-  return pools ? *pools : add_stream(stream, bucket);
+  StreamPools* pools = find_stream(bucket.load(std::memory_order_acquire), stream, region);
+  return pools ? *pools : add_stream(stream, region, bucket);
 }
 
-StreamPools& Heap::add_stream(StreamHandle handle, std::atomic<StreamPools*>& bucket) {
+StreamPools& Heap::add_stream(StreamHandle handle, const Region& region,
+                              std::atomic<StreamPools*>& bucket) {
   std::lock_guard lock(streams_mutex_);
   StreamPools* first = bucket.load(std::memory_order_relaxed);
-  if (StreamPools* pools = find_stream(first, handle)) return *pools;
+  if (StreamPools* pools = find_stream(first, handle, region)) return *pools;
   // Room first: the statistics keep a pointer to whatever is constructed.
   streams_.reserve(streams_.size() + 1);
   const HeapParts parts{supply_, statistics_, captures_, fences_, journal_};
   StreamPools& pools = *streams_.emplace_back(
-      std::make_unique<StreamPools>(*this, parts, Stream{&driver(), handle}));
+      std::make_unique<StreamPools>(*this, parts, Stream{&driver(), handle}, region));
   pools.next = first;
   bucket.store(&pools, std::memory_order_release);
   return pools;
 }
 
-std::vector<StreamPools*> Heap::all_streams() {
+std::vector<StreamPools*> Heap::all_streams(const Region* region) {
   std::lock_guard lock(streams_mutex_);
   std::vector<StreamPools*> all;
-  for (const auto& pools : streams_) all.push_back(pools.get());
+  for (const auto& pools : streams_) {
+    if (region == nullptr || &pools->region() == region) all.push_back(pools.get());
+  }
   return all;
 }
 
@@ -181,9 +191,9 @@ bool Heap::is_recycled(Address address) {
          pool->parent().heap().private_pools_.traits(pool->id()).recycled;
 }
 
-void Heap::set_slot(Address address, Slot slot) {
+bool Heap::set_slot(Address address, Slot slot) {
   Pool& pool = *pool_around(address);
-  pool.parent().set_slot(pool, address, slot);
+  return pool.parent().set_slot(pool, address, slot);
 }
 
 // The journal waits for the next flush: the caller holds a lock that a tracker's free would need.
@@ -195,6 +205,19 @@ void Heap::end_limbo(Address address) {
 std::vector<std::shared_ptr<Extent>> Heap::export_extents(Range range) {
   Pool& pool = *pool_around(range.start);
   return pool.parent().export_extents(pool, range);
+}
+
+std::shared_ptr<void> Heap::keep_awake(Range range) {
+  const auto keepers = std::make_shared<std::vector<std::shared_ptr<void>>>();
+  Pool* own = pool_around(range.start);
+  if (own == nullptr) return keepers;
+  own->parent().change_pools([&](Pool& pool) {
+    for_each_overlapping(pool.extents(), range, [&](const auto& extent) {
+      std::shared_ptr<void>& keeper = keepers->emplace_back(extent->keeper.lock());
+      if (!keeper) extent->keeper = keeper = std::make_shared<char>();
+    });
+  });
+  return keepers;
 }
 
 bool Heap::finish_waiting() {
@@ -234,16 +257,19 @@ void Heap::synchronize() {
   if (Streams* streams = driver().streams()) streams->synchronize_beside_captures();
 }
 
-void Heap::release_free_extents(PoolId only) {
+size_t Heap::release_free_extents(PoolId only, const Region* region) {
   const Stack stack = journal_.capture_stack(Tracer::Occasion::kFree);
-  const std::vector<ExtentId> exported = release_unless_capturing(only, stack);
+  std::vector<ExtentId> exported;
+  const size_t released = release_unless_capturing(only, region, stack, exported);
   if (!exported.empty()) sharing_->extents_released(exported);
+  return released;
 }
 
-std::vector<ExtentId> Heap::release_unless_capturing(PoolId only, const Stack& stack) {
+size_t Heap::release_unless_capturing(PoolId only, const Region* region, const Stack& stack,
+                                      std::vector<ExtentId>& exported) {
   std::lock_guard releasing(releasing_mutex_);
   const Captures::Pause pause = pause_captures();
-  if (!pause) return {};
+  if (!pause) return 0;
   // As the stock allocator counts them: once for each emptying, even if no wait is needed.
   if (only == kDefaultPool) statistics_.count(&Readings::synchronizations);
   const auto wanted = [&](PoolId id) {
@@ -260,7 +286,8 @@ std::vector<ExtentId> Heap::release_unless_capturing(PoolId only, const Stack& s
   // them, so one wait covers all, and no stream's lock is held meanwhile.
   std::vector<Pool::Departure> departures;
   try {
-    for (StreamPools* pools : all_streams()) pools->start_departures(wanted, stack, departures);
+    for (StreamPools* pools : all_streams(region))
+      pools->start_departures(wanted, stack, departures);
     if (!departures.empty()) synchronize();
   } catch (...) {
     for (auto& departure : departures) pools_for(departure).cancel_departure(departure);
@@ -268,18 +295,19 @@ std::vector<ExtentId> Heap::release_unless_capturing(PoolId only, const Stack& s
   }
   // A tracker deregisters a segment while it is still there.
   journal_.flush();
-  std::vector<ExtentId> exported;
+  size_t released = 0;
   for (auto& departure : departures) {
+    if (!departure.moved && !departure.extent->asleep) released += departure.extent->range().size;
     if (departure.extent->exported) exported.push_back(departure.extent->id());
     StreamPools& pools = pools_for(departure);
     pools.finish_departure(std::move(departure));
   }
-  for (StreamPools* pools : all_streams()) pools->erase_empty_pools(wanted);
-  return exported;
+  for (StreamPools* pools : all_streams(region)) pools->erase_empty_pools(wanted);
+  return released;
 }
 
 size_t Heap::release_extent_of_no_stream() {
-  StreamPools& pools = pools_of(kNoStream);
+  StreamPools& pools = pools_of(kNoStream, kDefaultRegion);
   std::optional<Pool::Departure> departure = pools.start_largest_departure();
   if (!departure) return 0;
   const size_t size = departure->extent->range().size;
@@ -288,10 +316,10 @@ size_t Heap::release_extent_of_no_stream() {
   return size;
 }
 
-size_t Heap::largest_free(StreamHandle stream) {
+size_t Heap::largest_free(StreamHandle stream, const Region& region) {
   const PoolId id = private_pools_.route(stream).id;
   size_t largest = 0;
-  pools_of(stream).for_each_pool([&](const Pool& pool) {
+  pools_of(stream, region).for_each_pool([&](const Pool& pool) {
     if (pool.id() == id) largest = std::max(largest, pool.largest_free());
   });
   return largest;

@@ -26,15 +26,15 @@ class Heap {
   // These three return 0 if they fail. No request is for 0 bytes.
 
   // The fast path: a free block of the pool that the stream is routed to, in constant time.
-  Address allocate_cached(size_t bytes, StreamHandle stream);
+  Address allocate_cached(size_t bytes, StreamHandle stream, const Region& region = kDefaultRegion);
   // Any free block that fits. It `polls` first for those that other streams are done with.
   Address search(const Request& request, bool polls = true);
   // The same, or else a block on extents that it moves or makes.
   Address grow(const Request& request);
 
   // Routes a request, for search() and grow(). Its pool may be one whose memory is not ours.
-  Request request_for(size_t bytes, StreamHandle stream,
-                      Placement placement = Placement::kAnywhere);
+  Request request_for(size_t bytes, StreamHandle stream, Placement placement = Placement::kAnywhere,
+                      const Region& region = kDefaultRegion);
   // Throws unless `range` is free memory of this heap. It stays in the pool that it lies in.
   Address allocate_at(Range range, size_t requested);
 
@@ -63,11 +63,15 @@ class Heap {
 
   // These are for the sharing layer, which knows that the block is in use.
 
-  // From now on, freeing the block puts it in limbo.
-  static void set_slot(Address address, Slot slot);
+  // While a block has a slot, it stays awake, and freeing it puts it in limbo. Returns false, and
+  // changes nothing, unless the block is live and awake.
+  static bool set_slot(Address address, Slot slot);
   static void end_limbo(Address address);
   // The extents under `range`, which never move again.
   static std::vector<std::shared_ptr<Extent>> export_extents(Range range);
+
+  // The extents under `range`, which lies in a block, don't sleep while the result lives.
+  static std::shared_ptr<void> keep_awake(Range range);
 
   // Frees the blocks that other streams are done with. Returns whether any more may follow.
   bool finish_waiting();
@@ -79,26 +83,36 @@ class Heap {
   void resume_after_capture();
   // Waits for the device, and gives every wholly free extent back to it: those of `only`, if it is
   // a private pool. Does nothing during a capture of PyTorch's, as the stock allocator does.
-  void release_free_extents(PoolId only = kDefaultPool);
+  // With a `region`, only that one's. Returns the bytes of memory that this let go of.
+  size_t release_free_extents(PoolId only = kDefaultPool, const Region* region = nullptr);
   // Gives back the largest wholly free extent of kNoStream, without waiting for any stream. Returns
   // its size, or 0 if there is none.
   size_t release_extent_of_no_stream();
 
   // The largest block that `stream` could have without the heap growing.
-  size_t largest_free(StreamHandle stream);
+  size_t largest_free(StreamHandle stream, const Region& region = kDefaultRegion);
   void for_each_pool(const std::function<void(const Pool&)>& visit);
+
+  // These are for sleep. No extent leaves the heap while the lock is held.
+  std::unique_lock<Mutex<LockRank::kReleasing>> lock_extents() {
+    return std::unique_lock(releasing_mutex_);
+  }
+  Captures::Pause pause_captures();
+  Journal& journal() const { return journal_; }
+  // Those of one region, or of all.
+  std::vector<StreamPools*> all_streams(const Region* region = nullptr);
 
  private:
   static constexpr unsigned kBucketBits = 8;
 
-  StreamPools& pools_of(StreamHandle stream);
-  StreamPools& add_stream(StreamHandle stream, std::atomic<StreamPools*>& bucket);
-  std::vector<StreamPools*> all_streams();
+  StreamPools& pools_of(StreamHandle stream, const Region& region);
+  StreamPools& add_stream(StreamHandle stream, const Region& region,
+                          std::atomic<StreamPools*>& bucket);
   Address allocate_slowly(const Request& request, StreamPools::Effort effort);
   bool awaits_streams(PoolId id);
-  Captures::Pause pause_captures();
-  // Returns those of the extents that a peer may have mapped.
-  std::vector<ExtentId> release_unless_capturing(PoolId only, const Stack& stack);
+  // Appends those of the extents that a peer may have mapped.
+  size_t release_unless_capturing(PoolId only, const Region* region, const Stack& stack,
+                                  std::vector<ExtentId>& exported);
   // Needs a pause.
   void synchronize();
 

@@ -73,17 +73,21 @@ Block* Pool::take_from(Block& free, Range range) {
   return &block;
 }
 
-// Takes `range` out of the free lists, as a block of its own.
+// Takes `range` out of a free or dormant block, as a block of its own.
 Block& Pool::cut_out(Block& free, Range range) {
+  const bool listed = free.state == Block::State::kFree;
   Block* block = &free;
   keep_unused_record();
-  free_.remove(free);
+  if (listed) free_.remove(free);
   if (range.start > free.address) {
     block = &split(free, range.start - free.address);
-    free_.insert(free);
+    if (listed) free_.insert(free);
     keep_unused_record();
   }
-  if (block->size > range.size) free_.insert(split(*block, range.size));
+  if (block->size > range.size) {
+    Block& rest = split(*block, range.size);
+    if (listed) free_.insert(rest);
+  }
   return *block;
 }
 
@@ -177,6 +181,7 @@ Block& Pool::start_arrival(Block& hole, Range range) {
 void Pool::finish_arrival(Block& block, std::shared_ptr<Extent> extent) {
   if (!extent) return make_hole(block);
   reserved_ += block.size;
+  if (extent->asleep) sleeping_bytes_ += block.size;
   extents_.emplace(block.address, std::move(extent));
   make_free(block);
 }
@@ -197,12 +202,14 @@ int Pool::neighbours(Range range) const {
 }
 
 void Pool::list_free_extents(std::vector<FreeExtent>& free) const {
-  free_.for_each_from(kMiB, [&](Block& block) {
-    auto entry = extents_.lower_bound(block.address);
-    for (; entry != extents_.end() && block.range().contains(entry->second->range()); ++entry) {
-      free.push_back({&block, entry->second.get()});
-    }
-  });
+  free_.for_each_from(kMiB, [&](Block& block) { list_extents_in(block, free); });
+}
+
+void Pool::list_extents_in(Block& block, std::vector<FreeExtent>& free) const {
+  auto entry = extents_.lower_bound(block.address);
+  for (; entry != extents_.end() && block.range().contains(entry->second->range()); ++entry) {
+    free.push_back({&block, entry->second.get()});
+  }
 }
 
 Pool::Departure Pool::start_departure(const FreeExtent& free) {
@@ -213,6 +220,7 @@ Pool::Departure Pool::start_departure(const FreeExtent& free) {
   Block& block = cut_out(*around, range);
   block.state = Block::State::kInTransit;
   reserved_ -= range.size;
+  if (free.extent->asleep) sleeping_bytes_ -= range.size;
   return {&block, std::move(extents_.extract(range.start).mapped())};
 }
 
@@ -227,6 +235,7 @@ Block& Pool::split(Block& block, size_t size) {
   rest.address = block.address + size;
   rest.size = block.size - size;
   rest.state = block.state;
+  rest.sleep = block.sleep;
   rest.before = &block;
   rest.after = block.after;
   if (rest.after != nullptr) rest.after->before = &rest;
@@ -244,6 +253,9 @@ void Pool::absorb_next(Block& block) {
 }
 
 void Pool::make_free(Block& block) {
+  if (block.sleep != Sleep::kAwake) [[unlikely]] {
+    return make_dormant(block);
+  }
   Block* merged = &block;
   block.state = Block::State::kFree;
   if (is(block.after, Block::State::kFree)) {
@@ -260,6 +272,7 @@ void Pool::make_free(Block& block) {
 
 void Pool::make_hole(Block& block) {
   block.state = Block::State::kHole;
+  block.sleep = Sleep::kAwake;
   if (is(block.after, Block::State::kHole)) {
     holes_.erase(block.after->address);
     absorb_next(block);
@@ -271,6 +284,16 @@ void Pool::make_hole(Block& block) {
   }
 }
 
+[[gnu::noinline]] void Pool::make_dormant(Block& block) {
+  block.state = Block::State::kDormant;
+  if (block.sleep == Sleep::kKept) block.sleep = Sleep::kLost;
+  const auto is_alike = [&](const Block* other) {
+    return is(other, Block::State::kDormant) && other->sleep == block.sleep;
+  };
+  if (is_alike(block.after)) absorb_next(block);
+  if (is_alike(block.before)) absorb_next(*block.before);
+}
+
 [[gnu::noinline]] void Pool::add_unused_record() {
   unused_records_ = &records_.emplace_back();
   unused_records_->pool = this;
@@ -280,7 +303,10 @@ void Pool::validate() const {
   const auto require = [](bool condition, const char* rule) {
     if (!condition) throw std::logic_error(std::string("the heap breaks a rule: ") + rule);
   };
-  size_t holes = 0, mapped = 0, largest = 0;
+  size_t holes = 0, mapped = 0, largest = 0, sleeping = 0;
+  for (const auto& [start, extent] : extents_)
+    sleeping += extent->asleep ? extent->range().size : 0;
+  require(sleeping == sleeping_bytes_, "the sleeping size is exact");
   for_each_block([&](const Block& block) {
     require(block.size > 0 && block.size % kBlockAlignment == 0, "sizes are aligned");
     const Range arena = Arena::containing(block.address)->range();
@@ -290,6 +316,12 @@ void Pool::validate() const {
     require(block.state != Block::State::kDropped || !block.is_done(),
             "a dropped block waits for something");
     require(block.in_use() == (find(block.address) == &block), "the index has the blocks in use");
+
+    require(block.sleep != Sleep::kAwake || !is_on_sleeping_extent(block),
+            "a block on a sleeping extent is asleep");
+    require(block.state !=
+                (block.sleep == Sleep::kAwake ? Block::State::kDormant : Block::State::kFree),
+            "a free block is dormant exactly while it is asleep");
 
     size_t covered = 0;
     for_each_overlapping(extents_, block.range(), [&](const auto& extent) {

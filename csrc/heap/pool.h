@@ -62,7 +62,9 @@ class Pool {
   // As they were when the pool was first used.
   const PoolTraits& traits() const { return spec_.traits; }
   SizeClass size_class() const { return size_class_; }
+  // With the sleeping extents, which have no memory.
   size_t reserved() const { return reserved_; }
+  size_t sleeping_bytes() const { return sleeping_bytes_; }
   // Whether it has nothing but holes.
   bool empty() const;
   size_t records() const { return records_.size(); }
@@ -83,6 +85,8 @@ class Pool {
   Block* find(Address address) const { return index_.find(address); }
   // The one that has `address` anywhere in it. Other addresses than its first take a search.
   Block* find_around(Address address) const;
+  // The same for a block in any state, in time that grows with the pool.
+  Block* block_around(Address address) const;
 
   // These reserve another arena if no hole will do, and give nothing if the addresses have run out.
   std::vector<Site> sites(Driver& driver, size_t size);
@@ -104,25 +108,42 @@ class Pool {
   // Unmaps the extent, and makes its addresses a hole.
   static void finish_departure(Departure departure);
 
+  // As list_free_extents(), for those under dormant blocks.
+  void list_dormant_extents(std::vector<FreeExtent>& free) const;
+
+  // These change only the records: the caller unmaps the extents afterwards, or has mapped them.
+  void set_asleep(Extent& extent, bool asleep);
+  // Call one of these after that. The first gives each awake block on a sleeping extent the state
+  // `how`, and appends those that are kept. The second wakes each block that is on none.
+  void put_blocks_to_sleep(Sleep how, std::vector<Range>& kept);
+  void wake_blocks();
+
   // Calls `visit` with every block, holes included, arena by arena in the order of addresses.
   template <class Visit>
   void for_each_block(Visit visit) const {
-    for (const auto& arena : arenas_) {
-      for (const Block* block = arena->first; block != nullptr; block = block->after) visit(*block);
-    }
+    for_each_record([&](const Block& block) { visit(block); });
   }
 
   // Throws std::logic_error if the records contradict each other.
   void validate() const;
 
  private:
+  template <class Visit>
+  void for_each_record(Visit visit) const {
+    for (const auto& arena : arenas_) {
+      for (Block* block = arena->first; block != nullptr; block = block->after) visit(*block);
+    }
+  }
+
   Block* carve(Block* free, size_t size);
   Block* take_from(Block& free, Range range);
-  Block* block_around(Address address) const;
   Block& cut_out(Block& free, Range range);
   Block& split(Block& block, size_t size);
   void absorb_next(Block& block);
   void make_free(Block& block);
+  void make_dormant(Block& block);
+  bool is_on_sleeping_extent(const Block& block) const;
+  void list_extents_in(Block& block, std::vector<FreeExtent>& free) const;
   void make_hole(Block& block);
   void keep_unused_record() {
     if (unused_records_ == nullptr) add_unused_record();
@@ -140,6 +161,8 @@ class Pool {
   std::deque<Block> records_;
 
   size_t reserved_ = 0;
+  size_t sleeping_bytes_ = 0;
+  bool has_sleeping_blocks_ = false;
   std::map<Address, Block*> holes_;
   // Declared before the extents, which must be unmapped first.
   std::vector<std::unique_ptr<PoolArena>> arenas_;

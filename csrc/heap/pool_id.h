@@ -13,7 +13,7 @@ inline constexpr PoolId kDefaultPool{0, 0};
 inline constexpr PoolId kForeignGraphs{~0ull, 0};
 
 // Stands for the stream of blocks that pass between streams. Whoever has one frees it only once no
-// queued work uses it. No private pool takes them.
+// queued work uses it. No private pool takes them. They are of the default region, and never sleep.
 inline const StreamHandle kNoStream = pointer_at(UINTPTR_MAX);
 
 struct PoolTraits {
@@ -25,6 +25,8 @@ struct PoolTraits {
   bool lends = false;
   // It has an allocator of its own, so its memory is not ours.
   bool foreign = false;
+  // A graph has been captured into it, and may keep data in its free blocks between replays.
+  bool captured = false;
   // Cudagraph trees take its blocks back by force, so none can be shared.
   bool recycled = false;
 };

@@ -67,6 +67,7 @@ void PrivatePools::begin_route(PoolId id, Filter filter, StreamHandle current, b
   set_routes(std::move(routes));
   Entry& entry = pools_[id];
   ++entry.users;
+  entry.traits.captured |= starts_capture || in_capture;
   // Only cudagraph trees run eager code in a graph's pool, which they do to warm up.
   entry.traits.recycled |= eager && !entry.traits.fixed && !entry.traits.foreign;
 }

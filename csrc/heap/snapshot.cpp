@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "memory/range_map.h"
+
 namespace ipcrc {
 
 std::vector<SegmentView> snapshot(Heap& heap, PoolId only) {
@@ -11,15 +13,18 @@ std::vector<SegmentView> snapshot(Heap& heap, PoolId only) {
     if (only != kDefaultPool && pool.id() != only) return;
     pool.for_each_block([&](const Block& block) {
       if (!block.usable()) return;
-      if (block.before == nullptr || !block.before->usable()) {
+      const bool asleep = block.sleep != Sleep::kAwake;
+      if (block.before == nullptr || !block.before->usable() || segments.back().asleep != asleep) {
         segments.push_back({{block.address, 0},
                             PoolArena::containing(block.address)->range(),
                             pool.parent().stream().handle,
                             pool.id(),
                             pool.size_class(),
                             pool.traits().fixed,
-                            pool.extents().at(block.address)->id(),
-                            {}});
+                            first_reaching(pool.extents(), block.address)->second->id(),
+                            {},
+                            &pool.parent().region(),
+                            asleep});
       }
       segments.back().range.size += block.size;
       segments.back().blocks.push_back({block.size, block.active() ? block.requested : 0,

@@ -26,9 +26,12 @@ struct SegmentView {
   // It rises in the order in which extents are made, which the same program repeats.
   ExtentId first_extent;
   std::vector<Part> blocks;
+  const Region* region;
+  bool asleep;
 };
 
-// In the order of addresses. With a private pool's id, only that pool's.
+// In the order of addresses. With a private pool's id, only that pool's. What is asleep
+// makes segments of its own.
 std::vector<SegmentView> snapshot(Heap& heap, PoolId only = kDefaultPool);
 
 }  // namespace ipcrc

@@ -19,10 +19,11 @@ Block::Extras& extras_of(Block& block) {
 
 }  // namespace
 
-StreamPools::StreamPools(Heap& heap, HeapParts parts, Stream stream)
+StreamPools::StreamPools(Heap& heap, HeapParts parts, Stream stream, const Region& region)
     : heap_(heap),
       parts_(parts),
       stream_(stream),
+      region_(region),
       default_pools_{&make_pool({}, SizeClass::kSmall), &make_pool({}, SizeClass::kLarge)},
       waiting_(parts.fences),
       growth_(parts, stream, tally_, default_pools_) {
@@ -265,7 +266,9 @@ std::optional<BlockView> StreamPools::view(Pool& pool, Address address) {
                    block->slot,
                    pool.id(),
                    stream_.handle,
-                   block->extras ? block->extras->stack : nullptr};
+                   block->extras ? block->extras->stack : nullptr,
+                   &region_,
+                   block->sleep};
 }
 
 bool StreamPools::has_block(Pool& pool, Range bytes) {
@@ -274,9 +277,12 @@ bool StreamPools::has_block(Pool& pool, Range bytes) {
   return block != nullptr && block->allocated() && block->range().contains(bytes);
 }
 
-void StreamPools::set_slot(Pool& pool, Address address, Slot slot) {
+bool StreamPools::set_slot(Pool& pool, Address address, Slot slot) {
   std::lock_guard lock(mutex_);
-  pool.find_around(address)->slot = slot;
+  Block& block = *pool.find_around(address);
+  if (block.state != Block::State::kLive || block.sleep != Sleep::kAwake) return false;
+  block.slot = slot;
+  return true;
 }
 
 std::vector<std::shared_ptr<Extent>> StreamPools::export_extents(Pool& pool, Range range) {
@@ -296,7 +302,9 @@ void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted, co
   if (wanted(kDefaultPool)) growth_.take_vacated(departures);
   std::vector<Pool::FreeExtent> free;
   for (auto& [key, pool] : pools_) {
-    if (wanted(pool.id())) pool.list_free_extents(free);
+    if (!wanted(pool.id())) continue;
+    pool.list_free_extents(free);
+    pool.list_dormant_extents(free);
   }
   std::erase_if(free, [this](const Pool::FreeExtent& one) {
     return std::ranges::any_of(one.extent->foreign_captures, [this](Streams::CaptureId capture) {
@@ -336,6 +344,19 @@ void StreamPools::erase_empty_pools(const std::function<bool(PoolId)>& wanted) {
     const Pool& pool = entry.second;
     return pool.id() != kDefaultPool && pool.empty() && wanted(pool.id());
   });
+}
+
+void StreamPools::change_pools(const std::function<void(Pool&)>& change) {
+  std::lock_guard lock(mutex_);
+  for (auto& [key, pool] : pools_) {
+    change(pool);
+    check(pool, kWeightOfAnExtent);
+  }
+}
+
+void StreamPools::set_asleep(Pool& pool, Extent& extent, bool asleep) {
+  pool.set_asleep(extent, asleep);
+  growth_.count_backing(pool, extent.range(), !asleep, nullptr);
 }
 
 void StreamPools::for_each_pool(const std::function<void(const Pool&)>& visit) {

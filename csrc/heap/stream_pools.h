@@ -1,4 +1,4 @@
-// All the pools of one stream, under one lock, and the life of their blocks.
+// All the pools of one stream and region, under one lock, and the life of their blocks.
 //
 // A freed block goes straight back to its pool, because whatever uses it next is queued on the same
 // stream. It waits only if other streams have used it, or if it is shared.
@@ -23,6 +23,8 @@ struct BlockView {
   PoolId pool;
   StreamHandle stream;
   Stack stack;
+  const Region* region;
+  Sleep sleep;
 };
 
 struct Request {
@@ -33,6 +35,7 @@ struct Request {
   Placement placement = Placement::kAnywhere;
   // A larger free block than this is not split for it. Only a search looks at this.
   size_t largest_split = SIZE_MAX;
+  const Region* region = &kDefaultRegion;
 };
 
 // What became of a block that was freed. It fits in two registers.
@@ -54,10 +57,11 @@ class alignas(64) StreamPools {
     kMoveOrGrow,
   };
 
-  StreamPools(Heap& heap, HeapParts parts, Stream stream);
+  StreamPools(Heap& heap, HeapParts parts, Stream stream, const Region& region);
 
   Heap& heap() const { return heap_; }
   Stream stream() const { return stream_; }
+  const Region& region() const { return region_; }
 
   // These return 0 if they fail. The first places anywhere, in constant time.
   Address allocate(const Request& request);
@@ -77,7 +81,7 @@ class alignas(64) StreamPools {
   bool record_stream(Pool& pool, Address address, Stream stream);
   std::optional<BlockView> view(Pool& pool, Address address);
   bool has_block(Pool& pool, Range bytes);
-  void set_slot(Pool& pool, Address address, Slot slot);
+  bool set_slot(Pool& pool, Address address, Slot slot);
   // They never move again.
   std::vector<std::shared_ptr<Extent>> export_extents(Pool& pool, Range range);
 
@@ -95,6 +99,10 @@ class alignas(64) StreamPools {
   // Gives up the addresses of empty private pools.
   void erase_empty_pools(const std::function<bool(PoolId)>& wanted);
 
+  // Calls `change` with each pool, under the lock.
+  void change_pools(const std::function<void(Pool&)>& change);
+  // For `change` to call, since it keeps the counts and the journal.
+  void set_asleep(Pool& pool, Extent& extent, bool asleep);
   // Calls `visit` with each pool, under the lock.
   void for_each_pool(const std::function<void(const Pool&)>& visit);
 
@@ -117,6 +125,7 @@ class alignas(64) StreamPools {
   Heap& heap_;
   const HeapParts parts_;
   const Stream stream_;
+  const Region& region_;
 
   StreamMutex mutex_;
   std::map<std::pair<PoolId, SizeClass>, Pool> pools_;

@@ -48,6 +48,11 @@ std::shared_ptr<Extent> Supply::make(Range hole, size_t shortfall, size_t block_
 }
 
 std::shared_ptr<Extent> Supply::make_exactly(Range range) {
+  std::shared_ptr<Backing> backing = make_backing(range.size);
+  return backing ? std::make_shared<Extent>(range, std::move(backing)) : nullptr;
+}
+
+std::shared_ptr<Backing> Supply::make_backing(size_t size) {
   // Counted first, so that two streams can't both take the last bytes under the limit.
   struct Counted {
     std::atomic<size_t>& reserved;
@@ -59,12 +64,12 @@ std::shared_ptr<Extent> Supply::make_exactly(Range range) {
       reserved.fetch_sub(size, std::memory_order_relaxed);
     }
   };
-  const std::shared_ptr<Counted> counted(new Counted{reserved_, range.size});
-  reserved_.fetch_add(range.size, std::memory_order_relaxed);
+  const std::shared_ptr<Counted> counted(new Counted{reserved_, size});
+  reserved_.fetch_add(size, std::memory_order_relaxed);
   if (!allows(0)) return {};
-  counted->backing = source_.create(range.size);
+  counted->backing = source_.create(size);
   if (!counted->backing) return {};
-  return std::make_shared<Extent>(range, std::shared_ptr<Backing>(counted, counted->backing.get()));
+  return {counted, counted->backing.get()};
 }
 
 }  // namespace ipcrc

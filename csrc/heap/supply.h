@@ -56,6 +56,9 @@ class Supply {
   size_t granularity() const { return granularity_; }
   size_t total() const { return total_; }
 
+  // What its backings have, from just before each is made until it is gone.
+  size_t held() const { return reserved_.load(std::memory_order_relaxed); }
+
   // The most that may be reserved. Relaxed: none of these numbers publishes anything.
   size_t limit() const {
     return policy_.limited ? static_cast<size_t>(fraction() * static_cast<double>(total_))
@@ -85,6 +88,8 @@ class Supply {
   // `hole`. It may be smaller than the shortfall. Null if there is no memory.
   std::shared_ptr<Extent> make(Range hole, size_t shortfall, size_t block_size, size_t generous);
   std::shared_ptr<Extent> make_exactly(Range range);
+  // It counts against the limit for as long as it lives.
+  std::shared_ptr<Backing> make_backing(size_t size);
 
  private:
   Driver& driver_;

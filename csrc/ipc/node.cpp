@@ -19,14 +19,15 @@ Driver& home_of(Devices& devices, const BlockRef& block) {
                        "use a CUDA build of torch.");
 }
 
-Node::Node(Devices& devices, StreamFences& fences, const SharingSettings& settings)
+Node::Node(Devices& devices, StreamFences& fences, const SharingSettings& settings,
+           Server::AddUsage add_usage)
     : devices_(devices),
       fences_(fences),
       settings_(settings),
       endpoint_(settings.folder),
       owner_(self_),
       holder_(endpoint_, fences, {settings.effective_stream_timeout(), !settings.stream_timeout}),
-      server_(endpoint_, settings.allowed_uids, fences, owner_, holder_) {
+      server_(endpoint_, settings.allowed_uids, fences, owner_, holder_, std::move(add_usage)) {
   lock_contexts(self_.name);
   endpoint_.loop.start([this] { return tick(); });
 }

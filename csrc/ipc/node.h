@@ -24,7 +24,8 @@ class Node {
   };
   using HoldRefs = std::vector<std::unique_ptr<HoldRef>>;
 
-  Node(Devices& devices, StreamFences& fences, const SharingSettings& settings);
+  Node(Devices& devices, StreamFences& fences, const SharingSettings& settings,
+       Server::AddUsage add_usage);
   ~Node() { stop_serving(); }
 
   const SharingSettings& settings() const { return settings_; }

@@ -16,7 +16,7 @@ constexpr ptrdiff_t kMostUnregistered = 128;
 }  // namespace
 
 Server::Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, StreamFences& fences,
-               Owner& owner, Holder& holder)
+               Owner& owner, Holder& holder, AddUsage add_usage)
     : self_(endpoint.self),
       channel_table_(endpoint.channel_table),
       allowed_uids_(std::move(allowed_uids)),
@@ -24,6 +24,7 @@ Server::Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, StreamFences
       fences_(fences),
       owner_(owner),
       holder_(holder),
+      add_usage_(std::move(add_usage)),
       listeners_(endpoint.rendezvous.listen(self_.name, !allowed_uids_.empty())) {
   for (const Socket& listener : listeners_) {
     loop_.watch(listener.fd(), [this, &listener] { accept_peer(listener); });
@@ -127,6 +128,7 @@ Packet Server::answer_unregistered(const SessionPtr& session, Packet& request) {
     UsageSummary summary;
     owner_.add_to(summary);
     holder_.add_to(summary);
+    add_usage_(summary);
     return Packet(Report::of(summary));
   }
   if (request.type() == PacketType::kRevoke) {

@@ -13,9 +13,12 @@ namespace ipcrc {
 
 class Server {
  public:
+  // Adds what the rest of the process has to say to a survey. It must not block.
+  using AddUsage = std::function<void(UsageSummary&)>;
+
   // Processes of this user and of `allowed_uids` are served, and no others.
   Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, StreamFences& fences, Owner& owner,
-         Holder& holder);
+         Holder& holder, AddUsage add_usage);
 
   // Has every holder unmap these extents, and waits a short while for them to, or until Ctrl-C.
   // Thread-safe.
@@ -55,6 +58,7 @@ class Server {
   StreamFences& fences_;
   Owner& owner_;
   Holder& holder_;
+  const AddUsage add_usage_;
   const std::vector<Socket> listeners_;
 
   // Guards the sessions' list, and the last three members of each.

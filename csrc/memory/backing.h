@@ -32,6 +32,7 @@ class MemorySource {
   // Whether other processes can import its backings.
   virtual bool is_shareable() const = 0;
   virtual Capacity capacity() = 0;
+  virtual bool has_room_for(size_t size) { return size <= capacity().free; }
   // Every backing's size is a multiple of this.
   virtual size_t granularity() = 0;
   // Null if the memory has run out.

@@ -26,7 +26,9 @@ class Extent {
   Extent& operator=(const Extent&) = delete;
   ~Extent() { unback(); }
 
-  ExtentId id() const { return id_; }
+  // Any thread may ask. Relaxed: it orders nothing.
+  ExtentId id() const { return id_.load(std::memory_order_relaxed); }
+  static ExtentId newest_id() { return last_id_.load(std::memory_order_relaxed); }
   Range range() const { return range_; }
   // Null while there is no memory at its addresses.
   const std::shared_ptr<Backing>& backing() const { return backing_; }
@@ -41,9 +43,15 @@ class Extent {
     unback();
     backing->map(range_);
     backing_ = std::move(backing);
-    id_ = last_id_.fetch_add(1, std::memory_order_relaxed) + 1;
+    id_.store(last_id_.fetch_add(1, std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   }
 
+  // These are for its heap, under the lock of its stream.
+
+  // From just before it loses its backing in a sleep, until just after it has a new one.
+  bool asleep = false;
+  // It does not sleep while this lives: see Heap::keep_awake().
+  std::weak_ptr<void> keeper;
   // Whether a peer may have it mapped.
   bool exported = false;
   // The foreign captures that have had a block in it.
@@ -53,7 +61,7 @@ class Extent {
   // Relaxed: it orders nothing.
   static inline std::atomic<ExtentId> last_id_ = 0;
 
-  ExtentId id_ = 0;
+  std::atomic<ExtentId> id_ = 0;
   const Range range_;
   // Shared only while memory that has moved is still mapped at its old addresses.
   std::shared_ptr<Backing> backing_;

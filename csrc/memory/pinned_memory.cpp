@@ -90,7 +90,7 @@ class PinnedMemory::Pages final : public Backing {
       ::madvise(start, range.size, MADV_HUGEPAGE);
       // Otherwise the faults would come inside the driver, one at a time.
       fill_in_parallel(range);
-      source_.gpu_.attach(start, range.size);
+      if (source_.gpu_) source_.gpu_->attach(start, range.size);
     } catch (...) {
       source_.host_.unmap(range);
       throw;
@@ -100,7 +100,7 @@ class PinnedMemory::Pages final : public Backing {
 
   void unmap(Range range) noexcept override {
     const Time began = Clock::now();
-    source_.gpu_.detach(pointer_at(range.start));
+    if (source_.gpu_) source_.gpu_->detach(pointer_at(range.start));
     source_.host_.unmap(range);
     source_.note(&Timings::unpinning, began);
   }

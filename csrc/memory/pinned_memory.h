@@ -21,15 +21,16 @@ class PinnedMemory final : public MemorySource {
     Timing pinning, unpinning;
   };
 
-  // `host` has reserved the addresses. Memory that one GPU has attached is pinned for all.
-  PinnedMemory(HostDriver& host, Streams& gpu) : host_(host), gpu_(gpu) {}
+  // `host` has reserved the addresses. Memory that one GPU has attached is pinned for all. With no
+  // `gpu` it is only made resident.
+  PinnedMemory(HostDriver& host, Streams* gpu) : host_(host), gpu_(gpu) {}
 
   bool is_shareable() const override { return false; }
   Capacity capacity() override;
   size_t granularity() override;
   std::unique_ptr<Backing> create(size_t size) override;
   // Whether so much can be pinned, and leave the program something to allocate.
-  bool has_room_for(size_t size);
+  bool has_room_for(size_t size) override;
 
   Timings timings();
   void reset_extremes();
@@ -41,7 +42,7 @@ class PinnedMemory final : public MemorySource {
   void note(Timing Timings::* timing, Time began);
 
   HostDriver& host_;
-  Streams& gpu_;
+  Streams* const gpu_;
   LeafMutex mutex_;
   Timings timings_;
 };

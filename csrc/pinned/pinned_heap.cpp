@@ -20,7 +20,7 @@ Request splitting_any(Request request) {
 PinnedHeap::PinnedHeap(Driver& gpu, CaptureRecord& captures, Journal& journal, PoolsOf pools_of)
     : pools_of_(std::move(pools_of)),
       fences_(captures),
-      memory_(addresses_, *gpu.streams()),
+      memory_(addresses_, gpu.streams()),
       heap_(addresses_, memory_, ExtentPolicy::for_pinned(), fences_, journal, nullptr),
       trimmer_("ipcrc-unpin", [this] { return trim_excess(); }),
       retirer_("ipcrc-pinned",
@@ -229,12 +229,15 @@ PinnedStats PinnedHeap::stats() {
     const int64_t fewer = std::min<int64_t>(amount, reading.current);
     return Reading{reading.current - fewer, reading.peak, reading.raised, reading.lowered + fewer};
   };
+  // The heap stops counting an extent before it is unpinned, which takes a while.
+  Reading reserved = readings(Gauge::kReservedBytes);
+  reserved.current = std::min<int64_t>(heap_.supply().held(), reserved.peak);
   return {memory_.timings(),
           readings(Gauge::kAllocatedBytes),
           less(readings(Gauge::kActiveBlocks), leftovers.count),
           less(readings(Gauge::kActiveBytes), leftovers.bytes),
           readings(Gauge::kExtents),
-          readings(Gauge::kReservedBytes)};
+          reserved};
 }
 
 void PinnedHeap::reset_peaks() {

@@ -11,11 +11,12 @@ Address allocate_slowly(Runtime& runtime, Heap& heap, const Request& request);
 // `bytes` is not 0. The block may be the stock allocator's. Throws OutOfMemory once nothing more
 // can be reclaimed.
 inline Address allocate(Runtime& runtime, Heap& heap, size_t bytes, StreamHandle stream,
-                        Placement placement = Placement::kAnywhere) {
+                        Placement placement = Placement::kAnywhere,
+                        const Region& region = kDefaultRegion) {
   if (placement == Placement::kAnywhere) [[likely]] {
-    if (const Address address = heap.allocate_cached(bytes, stream)) return address;
+    if (const Address address = heap.allocate_cached(bytes, stream, region)) return address;
   }
-  return allocate_slowly(runtime, heap, heap.request_for(bytes, stream, placement));
+  return allocate_slowly(runtime, heap, heap.request_for(bytes, stream, placement, region));
 }
 
 }  // namespace ipcrc

@@ -17,6 +17,7 @@ struct Heir {
   // The read end of a pipe, which hangs up once the heir has ended, has called exec, or has dropped
   // all that it inherited. Empty if no pipe could be made, and the heir then counts for ever.
   Descriptor pipe;
+  ExtentId newest_extent = Extent::newest_id();
   // What has been dropped here since the fork.
   std::vector<std::shared_ptr<HostData>> kept = {};
 
@@ -142,6 +143,14 @@ HostData* make_host_data(std::unique_ptr<HoldRef> ref) {
 
 bool is_inherited(const HostData& data) {
   return &data.maker != own_storages.get();
+}
+
+ExtentId newest_extent_of_heirs() {
+  HostStorages* storages = own_storages.get();
+  if (storages == nullptr) return 0;
+  std::lock_guard lock(storages->mutex);
+  storages->forget_gone_heirs();
+  return storages->heirs.empty() ? 0 : storages->heirs.back()->newest_extent;
 }
 
 void drop_host_data(HostData* data) noexcept {

@@ -16,5 +16,7 @@ HostData* make_host_data(std::unique_ptr<HoldRef> ref);
 void drop_host_data(HostData* data) noexcept;
 // Whether it was made in a process that this one was forked from.
 bool is_inherited(const HostData& data);
+// The newest extent that a living heir has mapped, or 0. It would not follow one into sleep.
+ExtentId newest_extent_of_heirs();
 
 }  // namespace ipcrc

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <cstdio>
 
+#include "heap/sleeping.h"
+
 namespace ipcrc {
 namespace {
 
@@ -24,8 +26,9 @@ OutOfMemory::OutOfMemory(Heap& heap, size_t requested, const std::string& limbo)
   heap.for_each_pool([&](const Pool& pool) {
     const bool mem_pool = heap.private_pools().traits(pool.id()).fixed;
     size_t& free = pool.id() == kDefaultPool ? cached : mem_pool ? mem_pools : graphs;
-    reserved += pool.reserved();
+    reserved += pool.reserved() - pool.sleeping_bytes();
     pool.for_each_block([&](const Block& block) {
+      if (block.sleep != Sleep::kAwake) return;
       if (block.allocated()) allocated += block.size;
       if (block.state == Block::State::kLive) live += block.size;
       if (block.usable() && !block.active()) free += block.size;
@@ -54,6 +57,10 @@ OutOfMemory::OutOfMemory(Heap& heap, size_t requested, const std::string& limbo)
   mention(graphs, " is held by CUDA graphs for their replays: delete them to free it.");
   mention(mem_pools, " is free inside MemPools: delete them, or make them with use_on_oom=True.");
   mention(waiting, " waits for other streams.");
+  for (const auto& [region, bytes] : sleeping_bytes_by_region(heap)) {
+    text_ += std::string(" Region '") + region->tag + "' is asleep, and needs " +
+             format_size(bytes) + " to wake.";
+  }
   if (!limbo.empty()) text_ += " " + limbo;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "heap/heap.h"
+#include "sleep/hasher.h"
 
 namespace ipcrc {
 
@@ -32,6 +33,10 @@ class Platform : public Devices {
   virtual double memory_fraction() { return 1; }
   // Frees whatever the program caches, before a heap grows. It is `urgent` if the heap could not.
   virtual void free_caches(Heap&, [[maybe_unused]] bool urgent) {}
+
+  virtual std::unique_ptr<Hasher> make_hasher(Driver&) { return std::make_unique<Hasher>(); }
+  // Blocks that the framework uses for every region's work, and so must not sleep with any.
+  virtual std::vector<Address> blocks_of_all_regions() { return {}; }
 };
 
 }  // namespace ipcrc

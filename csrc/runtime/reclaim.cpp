@@ -14,15 +14,6 @@ bool is_on_host(const Heap& heap) {
   return heap.driver().index() == Driver::kHostIndex;
 }
 
-// Also what this process has dropped as a holder, and its streams have yet to pass.
-void collect_thoroughly(Runtime& runtime) {
-  collect(runtime);
-  Node* node = runtime.find_node();
-  if (node == nullptr || !node->holder().awaits_streams()) return;
-  for (Heap* heap : runtime.all_heaps()) heap->wait_for_device();
-  collect(runtime);
-}
-
 void give_up_idle_workspaces(Runtime& runtime, Heap& heap, bool urgent) {
   if (Workspaces* workspaces = runtime.find_workspaces()) {
     workspaces->make_room(heap, Workspaces::calling_thread(), current_stream(heap.driver()).handle,
@@ -61,6 +52,14 @@ void collect(Runtime& runtime) {
     node->owner().collect();
   }
   for (Heap* heap : runtime.all_heaps()) heap->finish_waiting();
+}
+
+void collect_thoroughly(Runtime& runtime) {
+  collect(runtime);
+  Node* node = runtime.find_node();
+  if (node == nullptr || !node->holder().awaits_streams()) return;
+  for (Heap* heap : runtime.all_heaps()) heap->wait_for_device();
+  collect(runtime);
 }
 
 void empty_cache(Runtime& runtime, PoolId only) {

@@ -9,6 +9,8 @@ namespace ipcrc {
 void catch_up(Runtime& runtime);
 // Takes back all that is free to be, without waiting.
 void collect(Runtime& runtime);
+// The same, after waiting for the devices if this process has dropped blocks that they still use.
+void collect_thoroughly(Runtime& runtime);
 // Waits for the devices if there is need, and gives every wholly free extent back to its driver:
 // those of `only`, if it is a private pool.
 void empty_cache(Runtime& runtime, PoolId only = kDefaultPool);

@@ -2,9 +2,22 @@
 
 #include "ipc/node.h"
 #include "pinned/pinned_heap.h"
+#include "sleep/sleeper.h"
 #include "window/windows.h"
 
 namespace ipcrc {
+
+struct Runtime::DeviceSleeper {
+  DeviceSleeper(Runtime& runtime, Heap& heap)
+      : memory(addresses, heap.driver().streams()),
+        sleeper(
+            heap, {addresses, memory}, [&] { return runtime.platform_.make_hasher(heap.driver()); },
+            runtime) {}
+
+  HostDriver addresses;
+  PinnedMemory memory;
+  Sleeper sleeper;
+};
 
 Runtime::Runtime(Platform& platform, Settings settings)
     : platform_(platform), settings_(std::move(settings)) {}
@@ -28,9 +41,35 @@ std::vector<Heap*> Runtime::all_heaps() const {
   return all;
 }
 
+Sleeper& Runtime::sleeper(Heap& heap) {
+  const auto make = [&] { return std::make_unique<DeviceSleeper>(*this, heap); };
+  return sleepers_.find_or(heap.driver().index(), make).sleeper;
+}
+
+Sleeper* Runtime::find_sleeper(const Heap& heap) const {
+  DeviceSleeper* found = sleepers_.find(heap.driver().index());
+  return found ? &found->sleeper : nullptr;
+}
+
 Node& Runtime::node() {
-  return node_.get_or(
-      [this] { return std::make_unique<Node>(platform_, fences_, settings_.sharing); });
+  return node_.get_or([this] {
+    return std::make_unique<Node>(platform_, fences_, settings_.sharing,
+                                  [this](UsageSummary& summary) { add_sleep_to(summary); });
+  });
+}
+
+void Runtime::add_sleep_to(UsageSummary& summary) const {
+  for (Heap* heap : all_heaps()) {
+    Sleeper* found = find_sleeper(*heap);
+    if (found == nullptr) continue;
+    const auto add = [&](UsageSummary::Kind kind, size_t bytes) {
+      if (bytes > 0) summary.row(kind, heap->driver()).add(bytes, /*in_limbo=*/false);
+    };
+    for (const auto& [region, bytes] : sleeping_bytes_by_region(*heap))
+      add(UsageSummary::Kind::kAsleep, bytes);
+    for (const auto& [region, status] : found->statuses())
+      add(UsageSummary::Kind::kBackups, status.backup_bytes);
+  }
 }
 
 Windows& Runtime::windows() {

@@ -1,7 +1,7 @@
 // Owns all that a process has of ours: its heaps, its record of captures, and its end of sharing.
 // Each part is made at first use, so a program that only allocates starts no thread. Thread-safe.
 //
-// What involves several parts is beside this: allocate.h, reclaim.h and graphs.h.
+// What involves several parts is beside this: allocate.h, reclaim.h, graphs.h and sleep.h.
 #pragma once
 
 #include "cublas/workspaces.h"
@@ -13,6 +13,8 @@ namespace ipcrc {
 
 class Node;
 class PinnedHeap;
+class Sleeper;
+class UsageSummary;
 class Windows;
 
 struct Settings {
@@ -35,6 +37,7 @@ class Runtime final : private SharingHooks {
 
   // Each of these makes its part if need be.
   Heap& heap(Driver& driver);
+  Sleeper& sleeper(Heap& heap);
   Node& node();
   Windows& windows();
   Workspaces& workspaces(Workspaces::Client& client);
@@ -47,6 +50,7 @@ class Runtime final : private SharingHooks {
     return found ? &found->heap : nullptr;
   }
   std::vector<Heap*> all_heaps() const;
+  Sleeper* find_sleeper(const Heap& heap) const;
   Node* find_node() const { return node_.get(); }
   Windows* find_windows() const { return windows_.get(); }
   Workspaces* find_workspaces() const { return workspaces_.get(); }
@@ -71,6 +75,9 @@ class Runtime final : private SharingHooks {
     Heap heap;
   };
 
+  struct DeviceSleeper;
+
+  void add_sleep_to(UsageSummary& summary) const;
   void entered_limbo(Slot slot) override;
   void extents_released(std::span<const ExtentId> extents) override;
 
@@ -82,6 +89,7 @@ class Runtime final : private SharingHooks {
   StreamFences fences_{captures_};
   Journal journal_, pinned_journal_;
   PerDevice<DeviceHeap> heaps_;
+  PerDevice<DeviceSleeper> sleepers_;
   Lazy<Node> node_;
   Lazy<PinnedHeap> pinned_heap_;
   Lazy<Workspaces> workspaces_;

@@ -83,6 +83,8 @@ class Window {
   Node& node_;
   ChannelTable& channel_table_;
   const Spec spec_;
+  // Peers keep their mappings of the buffer, even if they don't hold its block.
+  const std::shared_ptr<void> awake_ = Heap::keep_awake(spec_.buffer);
   const uint64_t key_ = Peer::random().name << 1 | 2;
   std::optional<Message> message_;
   std::vector<uint32_t> channels_;

@@ -337,6 +337,15 @@ TEST_CASE_FIXTURE(Pinned, "other threads allocate and free while an extent is be
   CHECK(served);
 }
 
+TEST_CASE_FIXTURE(Pinned, "memory counts as reserved until it is unpinned") {
+  heap.free(heap.allocate(8 * kMiB));
+  size_t meanwhile = 0;
+  gpu.before_detach = [&] { meanwhile = reserved(); };
+  heap.empty_cache();
+  CHECK(meanwhile == 8 * kMiB);
+  CHECK(reserved() == 0);
+}
+
 TEST_CASE_FIXTURE(Pinned, "a pinning that fails is tried again with all that can be given up") {
   heap.free(heap.allocate(2 * kMiB));
   const Address busy = stage(4 * kMiB, kMain);

@@ -1,6 +1,7 @@
 #include "test_driver.h"
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 #include <thread>
 
@@ -259,6 +260,7 @@ Address TestDriver::attach(void* memory, size_t size) {
 }
 
 void TestDriver::detach(void* memory) noexcept {
+  if (before_detach) std::exchange(before_detach, nullptr)();
   std::lock_guard lock(mutex_);
   detaches_beside_work_ +=
       std::ranges::any_of(queues_, [](auto& one) { return !one.second.empty(); });
@@ -299,6 +301,24 @@ bool TestDriver::finish_event(Event event) {
   ++event_queries_;
   live_events_ -= passed;
   return passed;
+}
+
+void TestDriver::copy(StreamHandle stream, Address to, Range from) {
+  throw_if_failing(Call::kCopy);
+  if (!is_attached(from) && !is_attached({to, from.size})) {
+    throw std::logic_error("a copy's host side does not lie in one attached range");
+  }
+  launch(stream, [=] { std::memcpy(pointer_at(to), pointer_at(from.start), from.size); });
+}
+
+// The library's own streams go no further than the event, so a copy behind it has not run.
+void TestDriver::await_event(Event event) {
+  std::lock_guard lock(mutex_);
+  for (const StreamHandle stream : created_streams_) {
+    auto& queue = queues_[stream];
+    while (!*static_cast<bool*>(event) && !queue.empty() && queue.front().run()) queue.pop_front();
+  }
+  if (!*static_cast<bool*>(event)) throw std::logic_error("this event would never be passed");
 }
 
 void TestDriver::wait_event(StreamHandle stream, Event event) {

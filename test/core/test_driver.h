@@ -25,7 +25,17 @@ inline uint64_t& word_at(Address address) {
 
 class TestDriver final : public HostDriver, private Streams {
  public:
-  enum class Call { kReserve, kCreate, kMap, kGrant, kImport, kExport, kAttach, kSynchronize };
+  enum class Call {
+    kReserve,
+    kCreate,
+    kMap,
+    kGrant,
+    kImport,
+    kExport,
+    kAttach,
+    kSynchronize,
+    kCopy
+  };
 
   // Drivers with the same `name` stand for one GPU, as different processes see it.
   explicit TestDriver(size_t total = 64 * kGiB, int index = 0, uint8_t name = 1)
@@ -52,8 +62,8 @@ class TestDriver final : public HostDriver, private Streams {
   size_t most_on_a_created_stream();
   // Called once, when the next question about a stream's state has been answered.
   std::function<void()> after_state;
-  // Called once, when host memory is next attached.
-  std::function<void()> before_attach;
+  // Each is called once, when host memory is next attached or detached.
+  std::function<void()> before_attach, before_detach;
   // Commands that would count against a real stream's limit. Events don't.
   size_t queued_commands(StreamHandle stream);
 
@@ -112,6 +122,8 @@ class TestDriver final : public HostDriver, private Streams {
   void detach(void* memory) noexcept override;
   void write_word(StreamHandle stream, Address word, uint64_t value) override;
   void wait_word(StreamHandle stream, Address word, uint64_t value) override;
+  void copy(StreamHandle stream, Address to, Range from) override;
+  void await_event(Event event) override;
   Event record_event(StreamHandle stream) override;
   Event record_event_on_all() override;
   bool finish_event(Event event) override;

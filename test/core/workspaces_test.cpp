@@ -27,8 +27,9 @@ struct Blas : HeapFixture, Workspaces::Client {
   }
 
   using HeapFixture::allocate;
-  Address allocate(Heap&, size_t bytes, StreamHandle stream, Placement placement) override {
-    return allocate(bytes, stream, placement);
+  Address allocate(Heap&, size_t bytes, StreamHandle stream, Placement placement,
+                   const Region& region) override {
+    return ipcrc::allocate(runtime, heap, bytes, stream, placement, region);
   }
   void free(Address address) noexcept override { CHECK(Heap::free(address).size > 0); }
   void filter_entries(const std::function<bool(Workspaces::Entry)>& stays) override {

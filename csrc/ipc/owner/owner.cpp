@@ -19,8 +19,14 @@ std::optional<BlockRef> Owner::issue(Range bytes, CreditId credit, Terms terms) 
   Slot slot = view->slot;
   if (slot == kNoSlot) {
     slot = take_slot();
+    if (!Heap::set_slot(view->range.start, slot)) {
+      free_slots_.push_back(slot);
+      const std::string tag = view->region->tag;
+      throw ShareError(ShareError::Kind::kOther, "this tensor is asleep in region '" + tag +
+                                                     "', so it can't be sent. Call wake('" + tag +
+                                                     "') first.");
+    }
     records_[slot] = {view->range, records_[slot].generation, false, 0, terms.sent};
-    Heap::set_slot(view->range.start, slot);
   }
   Record& record = records_[slot];
   credits_.add(credit, {slot, self_.name}, terms);
@@ -175,23 +181,46 @@ void Owner::retire_candidates() {
   }
 }
 
-void Owner::try_to_retire(Slot slot) {
+// Moves the slot on to its next generation, unless a holder or a message needs the block.
+bool Owner::try_to_close(Slot slot) {
   Record& record = records_[slot];
-  if (record.reads != 0 || is_marked(slot)) return;
+  if (record.reads != 0 || is_marked(slot)) return false;
   ledger_.begin_closing(slot, record.generation);
   // Read the marks before the credits: a forwarder writes its credit before it unmarks.
   const bool marked = is_marked(slot);
   take_forwards();
-  if (marked || record.reads != 0) return ledger_.reopen(slot, record.generation);
+  if (marked || record.reads != 0) {
+    ledger_.reopen(slot, record.generation);
+    return false;
+  }
   // Whoever vetoes has marked the slot, and will queue a release when it unmarks.
-  if (!ledger_.finish_closing(slot, record.generation)) return;
+  if (!ledger_.finish_closing(slot, record.generation)) return false;
+  ++record.generation;
+  return true;
+}
 
+void Owner::try_to_retire(Slot slot) {
+  if (!try_to_close(slot)) return;
+  Record& record = records_[slot];
   limbo_bytes_[&record.driver()] -= record.range.size;
   const Range range = std::exchange(record.range, {});
-  ++record.generation;
   record.in_limbo = false;
   Heap::end_limbo(range.start);
   free_slots_.push_back(slot);
+}
+
+void Owner::unshare_idle(const Driver& driver, const Region& region) {
+  std::lock_guard lock(mutex_);
+  refresh();
+  for (Slot slot = 0; slot < records_.size(); ++slot) {
+    Record& record = records_[slot];
+    if (record.range.size == 0 || record.in_limbo || &record.driver() != &driver) continue;
+    if (Heap::view(record.range.start).value().region != &region || !try_to_close(slot)) continue;
+    // If the program has just freed the block, it is about to enter limbo with this slot.
+    if (!Heap::set_slot(record.range.start, kNoSlot)) continue;
+    record.range = {};
+    free_slots_.push_back(slot);
+  }
 }
 
 bool Owner::is_marked(Slot slot) const {
@@ -301,8 +330,9 @@ std::vector<SharedBlock> Owner::shared_blocks() {
       if (holder->table.marked(slot)) pids.push_back(holder->pid_to_show());
     }
     std::sort(pids.begin(), pids.end());
-    blocks.push_back({Heap::view(record.range.start).value().requested, &record.driver(),
-                      std::move(pids), record.reads, record.in_limbo != 0, now - record.shared_at});
+    const BlockView view = Heap::view(record.range.start).value();
+    blocks.push_back({view.requested, &record.driver(), view.region, std::move(pids), record.reads,
+                      record.in_limbo != 0, now - record.shared_at});
   }
   return blocks;
 }

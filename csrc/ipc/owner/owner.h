@@ -16,6 +16,7 @@ namespace ipcrc {
 struct SharedBlock {
   size_t nbytes;
   const Driver* driver;
+  const Region* region;
   std::vector<int64_t> pids;
   uint64_t unopened;
   bool in_limbo;
@@ -29,11 +30,14 @@ class Owner {
   const Descriptor& ledger_file() const { return ledger_file_; }
 
   // Shares the block that contains `bytes`, if it is not shared yet, and gives it a credit. Nothing
-  // if they lie in no block of ours.
+  // if they lie in no block of ours. Throws if the block is asleep.
   std::optional<BlockRef> issue(Range bytes, CreditId credit, Terms terms);
   // Throws unless the block lives, and lies where `block` says.
   void validate(const BlockRef& block);
   void entered_limbo(Slot slot);
+  // Makes the region's live blocks that no holder or unopened message needs ordinary ones again, so
+  // that they can sleep. Their old messages are stale from then on.
+  void unshare_idle(const Driver& driver, const Region& region);
 
   // Registers a holder until `watch` says that it is gone. Returns its table.
   Descriptor admit(const Peer& peer, pid_t pid, std::shared_ptr<const ProcessWatch> watch);
@@ -98,6 +102,7 @@ class Owner {
   void reap_holders(bool only_if_hung_up);
   void make_all_candidates();
   void retire_candidates();
+  bool try_to_close(Slot slot);
   void try_to_retire(Slot slot);
   bool is_marked(Slot slot) const;
   uint64_t count_references(Slot slot) const;

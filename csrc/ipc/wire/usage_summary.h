@@ -1,4 +1,4 @@
-// A summary of what one process shares and holds, for `python -m torch_ipcrc ps`.
+// A summary of what one process shares, holds and has asleep, for `python -m torch_ipcrc ps`.
 #pragma once
 
 #include <map>
@@ -16,6 +16,8 @@ class UsageSummary {
     kHolder,    // the owned blocks that process `pid` has open
     kHeld,      // blocks that are open here, of process `pid`
     kOrphaned,  // the same, and that process has ended
+    kAsleep,    // the regions that are asleep here, and the memory that they need to wake
+    kBackups,   // the regions' backups
   };
 
   struct Row {

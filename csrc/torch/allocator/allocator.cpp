@@ -148,7 +148,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
                                 const std::vector<std::pair<size_t, size_t>>& mapped) override {
     cca::CUDAAllocator& stock = StockMemory::get().stock();
     const bool exists = cuda_heap(device).private_pools().users(pool) > 0;
-    if (exists && !stock_for(device, pool)) StockMemory::get().mirror_pool(device, pool);
+    if (exists && !stock_for(device, pool)) StockMemory::get().add_twin_pool(device, pool);
     stock.restoreExpandableSegment(device, stream, pool, is_small, address, reserved, granularity,
                                    handle_type, mapped);
   }
@@ -205,7 +205,8 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   void cacheInfo(DeviceIndex device, size_t* largest) override {
     Heap& heap = cuda_heap(device);
     if (*largest == 0) *largest = heap.driver().capacity().free;
-    *largest = std::max(*largest, heap.largest_free(c10::cuda::getCurrentCUDAStream(device)));
+    *largest = std::max(
+        *largest, heap.largest_free(c10::cuda::getCurrentCUDAStream(device), CurrentRegion::get()));
   }
 
   // Private pools
@@ -237,7 +238,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
     if (auto* stock = stock_for(device, pool)) stock->releasePool(device, pool);
     release_pool(device, pool);
     if (stock_if_started() && getPoolUseCount(device, pool) == 0) {
-      StockMemory::get().release_mirror(device, pool);
+      StockMemory::get().release_twin_pool(device, pool);
     }
   }
 

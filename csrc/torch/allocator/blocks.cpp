@@ -94,14 +94,14 @@ Heap& cuda_heap(c10::DeviceIndex device) {
   return heap ? *heap : runtime().heap(driver_at(device));
 }
 
-void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream,
-                    Placement placement) {
+void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream, Placement placement,
+                    const Region& region) {
   if (size == 0) return nullptr;
   Runtime& all = runtime();
   Heap* found = all.find_heap(device);
   Heap& heap = found ? *found : cuda_heap(device);
   try {
-    return announced(heap, allocate(all, heap, size, stream, placement));
+    return announced(heap, allocate(all, heap, size, stream, placement, region));
   } catch (const OutOfMemory& error) {
     raise_out_of_memory(heap, size, stream, error);
   }

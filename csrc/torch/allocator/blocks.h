@@ -3,6 +3,7 @@
 
 #include "heap/heap.h"
 #include "torch/compat/cuda_stock.h"
+#include "torch/current_region.h"
 
 namespace ipcrc {
 
@@ -12,7 +13,8 @@ Heap& cuda_heap(c10::DeviceIndex device);
 
 // Null for 0 bytes. Throws c10::OutOfMemoryError.
 void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream,
-                    Placement placement = Placement::kAnywhere);
+                    Placement placement = Placement::kAnywhere,
+                    const Region& region = CurrentRegion::get());
 void* allocate_cuda_at(c10::DeviceIndex device, void* address, size_t size, cudaStream_t stream);
 // Throws if `pointer` is not a live block.
 void free_cuda_or_throw(void* pointer);

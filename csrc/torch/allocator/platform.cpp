@@ -1,7 +1,10 @@
 #include "torch/allocator/platform.h"
 
 #include "driver/cuda_driver.h"
+#include "sleep/cuda_hasher.h"
+#include "torch/allocator/blocks.h"
 #include "torch/allocator/stock_memory.h"
+#include "torch/compat/cuda_blas_tables.h"
 #include "torch/devices.h"
 
 namespace ipcrc {
@@ -27,6 +30,15 @@ class CudaPlatform final : public HostPlatform {
   void free_caches(Heap&, bool) override {
     auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (const std::string& name : callbacks->Keys()) callbacks->Create(name)->Execute();
+  }
+
+  std::unique_ptr<Hasher> make_hasher(Driver& driver) override {
+    return driver.streams() ? make_cuda_hasher(driver) : HostPlatform::make_hasher(driver);
+  }
+  // The cuBLAS workspaces that are left to PyTorch, as ordinary blocks.
+  std::vector<Address> blocks_of_all_regions() override {
+    if (!pytorch_caches_workspaces() || !blas_tables_check.passes()) return {};
+    return list_blas_workspaces(&free_cuda);
   }
 };
 

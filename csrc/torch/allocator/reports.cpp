@@ -107,6 +107,9 @@ cca::SnapshotInfo snapshot_of(PoolId only, bool with_traces) {
     if (heap == nullptr) continue;
     size_t& bytes = active[device];
     for (const SegmentView& segment : snapshot(*heap, only)) {
+      // Tools take the segments for what is reserved. torch_ipcrc/_compat/_snapshots.py lists
+      // these.
+      if (segment.asleep) continue;
       bytes += info.segments.emplace_back(segment_info(device, segment)).active_size;
     }
   }
@@ -125,7 +128,8 @@ std::vector<cca::StreamSegmentSize> stream_sizes(c10::DeviceIndex device) {
     heap->for_each_pool([&](const Pool& pool) {
       if (pool.traits().fixed || pool.reserved() == 0) return;
       sizes.emplace_back(static_cast<cudaStream_t>(pool.parent().stream().handle),
-                         pool.size_class() == SizeClass::kSmall, pool.reserved());
+                         pool.size_class() == SizeClass::kSmall,
+                         pool.reserved() - pool.sleeping_bytes());
     });
   }
   return sizes;

@@ -85,20 +85,20 @@ Address StockMemory::borrow(int device, PoolId pool, size_t bytes, StreamHandle 
   return allocate(bytes, stream);
 }
 
-void StockMemory::mirror_pool(c10::DeviceIndex device, PoolId pool) {
+void StockMemory::add_twin_pool(c10::DeviceIndex device, PoolId pool) {
   std::lock_guard lock(mutex_);
-  if (mirrors_.emplace(device, pool).second) stock_.createOrIncrefPool(device, pool, nullptr);
+  if (twin_pools_.emplace(device, pool).second) stock_.createOrIncrefPool(device, pool, nullptr);
 }
 
-void StockMemory::release_mirror(c10::DeviceIndex device, PoolId pool) {
+void StockMemory::release_twin_pool(c10::DeviceIndex device, PoolId pool) {
   std::lock_guard lock(mutex_);
-  if (mirrors_.erase({device, pool}) > 0) stock_.releasePool(device, pool);
+  if (twin_pools_.erase({device, pool}) > 0) stock_.releasePool(device, pool);
 }
 
 #if IPCRC_HAS_ALLOCATE_WITH_ADDRESS
 void* StockMemory::allocate_at(c10::DeviceIndex device, PoolId pool, void* address, size_t size) {
   if (pool == kDefaultPool) return stock_.allocateWithAddress(size, address).release_context();
-  mirror_pool(device, pool);
+  add_twin_pool(device, pool);
   const auto route = route_this_thread(stock_, device, pool);
   return stock_.allocateWithAddress(size, address).release_context();
 }

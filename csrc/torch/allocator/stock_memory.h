@@ -27,9 +27,9 @@ class StockMemory final : public StockAllocator {
   void add_tracker(cca::AllocatorTraceTracker tracker);
 
   // Gives the stock allocator a pool with the id of one of ours, for segments that it restores.
-  void mirror_pool(c10::DeviceIndex device, PoolId pool);
-  // Does nothing if the pool has no mirror.
-  void release_mirror(c10::DeviceIndex device, PoolId pool);
+  void add_twin_pool(c10::DeviceIndex device, PoolId pool);
+  // Does nothing if the pool has no twin.
+  void release_twin_pool(c10::DeviceIndex device, PoolId pool);
   // A block in such a segment, on the current stream. Throws unless it is free memory of `pool`.
   void* allocate_at(c10::DeviceIndex device, PoolId pool, void* address, size_t size);
   void record_stream(const c10::DataPtr& data, c10::cuda::CUDAStream stream);
@@ -52,7 +52,7 @@ class StockMemory final : public StockAllocator {
   std::function<void(cca::CUDAAllocator&)> history_setting_;
   std::vector<cca::AllocatorTraceTracker> trackers_;
   std::set<c10::DeviceIndex> capturing_;
-  std::set<std::pair<c10::DeviceIndex, PoolId>> mirrors_;
+  std::set<std::pair<c10::DeviceIndex, PoolId>> twin_pools_;
 };
 
 }  // namespace ipcrc

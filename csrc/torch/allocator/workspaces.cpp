@@ -27,9 +27,10 @@ class TorchWorkspaces final : public Workspaces::Client {
   std::set<Workspaces::Thread> autograd_threads;
 
  private:
-  Address allocate(Heap& heap, size_t bytes, StreamHandle stream, Placement placement) override {
+  Address allocate(Heap& heap, size_t bytes, StreamHandle stream, Placement placement,
+                   const Region& region) override {
     return address_of(allocate_cuda(device_of(heap.driver()).index(), bytes,
-                                    static_cast<cudaStream_t>(stream), placement));
+                                    static_cast<cudaStream_t>(stream), placement, region));
   }
   void free(Address address) noexcept override { free_cuda(pointer_at(address)); }
   void filter_entries(const std::function<bool(Workspaces::Entry)>& stays) override {
@@ -99,10 +100,10 @@ c10::DataPtr take_workspace(c10::DeviceIndex device, size_t size) {
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
   auto entry = std::make_unique<BlasEntry>(
       BlasEntry{0, Workspaces::calling_thread(), is_pytorchs_own(stream)});
-  const Workspaces::View taken =
-      runtime()
-          .workspaces(torch_workspaces())
-          .take({cuda_heap(device), entry->thread, stream.stream(), size, entry->stream_lasts});
+  const Workspaces::View taken = runtime()
+                                     .workspaces(torch_workspaces())
+                                     .take({cuda_heap(device), entry->thread, stream.stream(), size,
+                                            entry->stream_lasts, &CurrentRegion::get()});
   entry->number = taken.entry;
   own_entries.any = true;
   own_entries.of_a_graph |= taken.graph != kDefaultPool;

@@ -89,13 +89,35 @@ void filter_entries_as(c10::DeleterFnPtr deleter, Workspaces::Thread caller,
   extract_entries<Value>(blas_lt, deleter, stays);
 }
 
+template <class Value>
+std::vector<Address> list_workspaces_as(c10::DeleterFnPtr deleter) {
+  std::vector<Address> workspaces;
+  for (const BlasTableGetter getter : blas_table_getters()) {
+    auto& table = *static_cast<BlasTable<Value>*>(getter());
+    std::shared_lock lock(table.mutex);
+    for (const auto& [key, value] : table.map) {
+      if (data_of(value).get_deleter() == deleter)
+        workspaces.push_back(address_of(data_of(value).get()));
+    }
+  }
+  return workspaces;
+}
+
+struct BlasTableAccess {
+  decltype(&filter_blas_entries) filter;
+  decltype(&list_blas_workspaces) list;
+};
+
+template <class Value>
+constexpr BlasTableAccess kAccessAs{&filter_entries_as<Value>, &list_workspaces_as<Value>};
+
 std::string& torch_include_folder() {
   static auto& folder = *new std::string;
   return folder;
 }
 
 // The one for this build's layout. Relaxed: the check that sets it publishes it.
-std::atomic<decltype(&filter_blas_entries)> filter_for_layout = nullptr;
+std::atomic<const BlasTableAccess*> access_for_layout = nullptr;
 
 // Without line comments and white space.
 std::string bare_text(std::istream& source) {
@@ -121,9 +143,9 @@ Check::Failure probe_blas_tables() {
            has("WorkspaceMapWithMutex&cublaslt_handle_stream_to_workspace();");
   };
   if (declares_tables_of("at::DataPtr")) {
-    filter_for_layout.store(&filter_entries_as<c10::DataPtr>, std::memory_order_relaxed);
+    access_for_layout.store(&kAccessAs<c10::DataPtr>, std::memory_order_relaxed);
   } else if (declares_tables_of("std::pair<at::DataPtr,size_t>")) {
-    filter_for_layout.store(&filter_entries_as<SizedData>, std::memory_order_relaxed);
+    access_for_layout.store(&kAccessAs<SizedData>, std::memory_order_relaxed);
   } else {
     return path + " declares them with a layout that torch_ipcrc doesn't know";
   }
@@ -156,7 +178,11 @@ std::array<BlasTableGetter, 2> blas_table_getters() {
 
 void filter_blas_entries(c10::DeleterFnPtr deleter, Workspaces::Thread caller,
                          const std::function<bool(Workspaces::Entry)>& stays) {
-  filter_for_layout.load(std::memory_order_relaxed)(deleter, caller, stays);
+  access_for_layout.load(std::memory_order_relaxed)->filter(deleter, caller, stays);
+}
+
+std::vector<Address> list_blas_workspaces(c10::DeleterFnPtr deleter) {
+  return access_for_layout.load(std::memory_order_relaxed)->list(deleter);
 }
 
 void clear_blas_tables() {

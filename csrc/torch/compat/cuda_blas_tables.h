@@ -32,6 +32,8 @@ struct BlasEntry {
 // blas_tables_check must have passed.
 void filter_blas_entries(c10::DeleterFnPtr deleter, Workspaces::Thread caller,
                          const std::function<bool(Workspaces::Entry)>& stays);
+// The workspaces that have this deleter. blas_tables_check must have passed.
+std::vector<Address> list_blas_workspaces(c10::DeleterFnPtr deleter);
 // Erases every entry, ours or not. PyTorch does that itself, so it needs no check.
 void clear_blas_tables();
 

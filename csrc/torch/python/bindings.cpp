@@ -8,6 +8,7 @@
 #include "os/interrupt.h"
 #include "runtime/out_of_memory.h"
 #include "runtime/reclaim.h"
+#include "runtime/sleep.h"
 #include "torch/compat/python_objects.h"
 #include "torch/devices.h"
 #include "torch/python/storages.h"
@@ -33,6 +34,8 @@ void translate_error(std::exception_ptr thrown) {
   } catch (python_error& error) {
     error.restore();
   } catch (const OutOfMemory& error) {
+    raise("torch", "OutOfMemoryError", error);
+  } catch (const NoRoom& error) {
     raise("torch", "OutOfMemoryError", error);
   }
 }
@@ -146,11 +149,22 @@ void bind_reports(py::module_& module) {
         Heap* heap = runtime().find_heap(device_index);
         const Readings readings = heap ? heap->statistics().read() : Readings();
         Node* sharing = find_node();
+        size_t sleeping_bytes = 0, backup_bytes = 0, copied_bytes = 0;
+        if (Sleeper* sleeper = heap ? runtime().find_sleeper(*heap) : nullptr) {
+          for (const auto& [region, bytes] : sleeping_bytes_by_region(*heap))
+            sleeping_bytes += bytes;
+          for (const auto& [region, status] : sleeper->statuses())
+            backup_bytes += status.backup_bytes;
+          copied_bytes = sleeper->copied_bytes();
+        }
         return std::map<std::string, int64_t>{
             {"allocated_bytes", readings(Gauge::kAllocatedBytes).current},
             {"peak_allocated_bytes", readings(Gauge::kAllocatedBytes).peak},
             {"reserved_bytes", readings(Gauge::kReservedBytes).current},
             {"peak_reserved_bytes", readings(Gauge::kReservedBytes).peak},
+            {"sleeping_bytes", sleeping_bytes},
+            {"backup_bytes", backup_bytes},
+            {"backup_copied_bytes", copied_bytes},
             {"limbo_bytes", sharing ? sharing->owner().limbo_bytes(driver) : 0},
             {"imported_bytes", sharing ? sharing->holder().imported_bytes(driver) : 0},
             {"waits_given_up", sharing ? sharing->holder().waits_given_up() : 0},
@@ -203,6 +217,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_reducers(module);
   bind_share(module);
   bind_receive(module);
+  bind_sleep(module);
   bind_survey(module);
   bind_windows(module);
   bind_memory(module);

@@ -86,6 +86,7 @@ void bind_checks(py::module_& module);
 void bind_reducers(py::module_& module);
 void bind_share(py::module_& module);
 void bind_receive(py::module_& module);
+void bind_sleep(py::module_& module);
 void bind_storages(py::module_& module);
 void bind_survey(py::module_& module);
 void bind_windows(py::module_& module);

@@ -1,6 +1,7 @@
 // The checks of torch/compat/, for `doctor` and for the install.
 #include <filesystem>
 
+#include "torch/compat/inherited_region.h"
 #include "torch/compat/python_objects.h"
 #include "torch/python/bindings.h"
 
@@ -15,7 +16,7 @@ namespace ipcrc {
 namespace {
 
 Check* const kChecks[] = {
-    &tensor_building_check,
+    &tensor_building_check,     &inherited_region_check,
 #ifdef IPCRC_WITH_CUDA
     &allocator_interface_check, &allocator_virtuals_check, &pinned_virtuals_check,
     &blas_tables_check,         &blas_lookup_check,        &stream_ids_check,

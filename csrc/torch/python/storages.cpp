@@ -5,6 +5,7 @@
 #include "runtime/allocate.h"
 #include "runtime/host_data.h"
 #include "torch/compat/weak_storage.h"
+#include "torch/current_region.h"
 #include "torch/devices.h"
 
 #ifdef IPCRC_WITH_CUDA
@@ -79,7 +80,8 @@ c10::Storage new_storage(size_t nbytes, int device_index) {
 c10::DataPtr allocate_host_data(size_t nbytes) {
   if (nbytes == 0) return {nullptr, c10::kCPU};
   Heap& heap = runtime().heap(driver_at(Driver::kHostIndex));
-  const Address block = allocate(runtime(), heap, nbytes, nullptr);
+  const Address block =
+      allocate(runtime(), heap, nbytes, nullptr, Placement::kAnywhere, CurrentRegion::get());
   return host_data_at(block, make_host_data(block));
 }
 

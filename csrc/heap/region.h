@@ -1,0 +1,35 @@
+// A region is the pools, on every stream and in every graph, that sleep together.
+#pragma once
+
+#include <vector>
+
+#include "memory/extent.h"
+
+namespace ipcrc {
+
+// It is known by its address, and lives as long as the process.
+struct Region {
+  const char* tag;
+};
+
+inline constexpr Region kDefaultRegion{"default"};
+
+// What sleep has made of a block.
+enum class Sleep : uint8_t {
+  kAwake,
+  // Its contents are in a backup.
+  kKept,
+  // The same, and they matter after a free too, as in a graph's pool.
+  kKeptEvenIfFree,
+  kLost,
+};
+
+// The part of a region that is asleep, or is falling asleep. Each list is in the order of
+// addresses.
+struct SleepingPart {
+  std::vector<std::shared_ptr<Extent>> extents;
+  // The blocks whose contents are kept. One may reach into an extent that stays awake.
+  std::vector<Range> kept;
+};
+
+}  // namespace ipcrc

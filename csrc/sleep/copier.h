@@ -1,0 +1,64 @@
+// Copies between a device and its backups, in order, and beside the calling thread where the device
+// has streams. Not thread-safe.
+#pragma once
+
+#include <cstring>
+#include <deque>
+
+#include "driver/driver.h"
+
+namespace ipcrc {
+
+class Copier {
+ public:
+  // `stream` is idle, and is ours alone. On the host it is null, as `streams` is.
+  Copier(Streams* streams, StreamHandle stream) : streams_(streams), stream_(stream) {}
+  Copier(const Copier&) = delete;
+  Copier& operator=(const Copier&) = delete;
+
+  // After a failure, the memory may be released only once no copy is using it.
+  ~Copier() {
+    try {
+      if (busy_) finish();
+    } catch (const std::exception&) {
+      // The device is broken, and copies no more.
+    }
+    for (const Streams::Event point : points_) streams_->discard_event(point);
+  }
+
+  void copy(Address to, Range from) {
+    if (streams_ == nullptr) {
+      std::memcpy(pointer_at(to), pointer_at(from.start), from.size);
+      return;
+    }
+    busy_ = true;
+    streams_->copy(stream_, to, from);
+  }
+
+  // Adds a point behind the copies so far.
+  void add_point() {
+    if (streams_ != nullptr) points_.push_back(streams_->record_event(stream_));
+  }
+  // Waits for the oldest point, and removes it.
+  void await_point() {
+    if (streams_ == nullptr) return;
+    streams_->await_event(points_.front());
+    streams_->discard_event(points_.front());
+    points_.pop_front();
+  }
+
+  void finish() {
+    if (!busy_) return;
+    add_point();
+    while (!points_.empty()) await_point();
+    busy_ = false;
+  }
+
+ private:
+  Streams* const streams_;
+  const StreamHandle stream_;
+  std::deque<Streams::Event> points_;
+  bool busy_ = false;
+};
+
+}  // namespace ipcrc

@@ -1,0 +1,94 @@
+// Puts the regions of one heap to sleep, and wakes them. Thread-safe. docs/sleep.md has the
+// promises.
+//
+// A sleep unmaps nothing until its backup is pinned and every copy is queued. A wake that fails
+// unmaps what it has mapped. So each either happens or leaves all as it was.
+#pragma once
+
+#include "heap/sleeping.h"
+#include "sleep/backup.h"
+#include "sleep/copier.h"
+
+namespace ipcrc {
+
+class Sleeper {
+ public:
+  // It may throw, or give null, and every sleep then copies all.
+  using MakeHasher = std::function<std::unique_ptr<Hasher>()>;
+
+  struct Order {
+    const Region* region;
+    bool keep;
+  };
+
+  struct Slept {
+    size_t released_bytes = 0;
+    // See FallingAsleep.
+    size_t registered_bytes = 0;
+  };
+
+  struct Status {
+    bool asleep = false;
+    size_t backup_bytes = 0;
+  };
+
+  // `sharing` hears of the extents that peers must unmap.
+  Sleeper(Heap& heap, ChunkSource chunks, MakeHasher make_hasher, SharingHooks& sharing);
+  ~Sleeper();
+
+  const ChunkSource& chunks() const { return chunks_; }
+
+  // Throws if a graph is being captured on the device. The next three do that too.
+  void require_no_capture(const char* call) { require_pause(call); }
+
+  // Throws NoRoom if the backups don't fit. See start_sleep() for `newest_inherited`.
+  Slept sleep(std::span<const Order> orders, ExtentId newest_inherited);
+  // Returns 0, or else the bytes that it needs and could not have.
+  size_t wake(std::span<const Region* const> regions);
+  // Frees all that no sleeping block has.
+  void drop_backups();
+
+  // Throws std::invalid_argument, saying why, unless `bytes` are asleep and kept.
+  Backup::View view(Range bytes);
+  // These don't wait for a sleep or a wake that is under way.
+  std::map<const Region*, Status> statuses();
+  // How much all sleeps together have copied. Relaxed: it orders nothing.
+  size_t copied_bytes() const { return copied_bytes_.load(std::memory_order_relaxed); }
+
+ private:
+  // One region's share of a sleep.
+  struct Falling {
+    const Region* region;
+    FallingAsleep part;
+    Backup::Runs runs = {};
+  };
+
+  // These need the heap's lock of extents.
+  Captures::Pause require_pause(const char* call);
+  void wait_for_devices();
+  Copier copier();
+  Hasher* hasher();
+  Backup& backup_of(const Region& region);
+  void queue_backups(std::span<Falling> falling, std::span<const std::shared_ptr<Extent>> extents,
+                     Copier& copier);
+  bool restore(std::span<const std::shared_ptr<Extent>> extents,
+               std::span<const Transfer> transfers);
+  void publish(const Region& region, std::optional<bool> asleep = std::nullopt);
+
+  Heap& heap_;
+  const ChunkSource chunks_;
+  const MakeHasher make_hasher_;
+  SharingHooks& sharing_;
+  std::atomic<size_t> copied_bytes_ = 0;
+
+  StreamHandle stream_ = nullptr;
+  std::unique_ptr<Hasher> hasher_;
+  std::map<const Region*, Backup> backups_;
+  // Whether the program may have queued a copy into a backup since the last wake.
+  bool viewed_ = false;
+
+  LeafMutex statuses_mutex_;
+  std::map<const Region*, Status> statuses_;
+};
+
+}  // namespace ipcrc
