@@ -19,6 +19,7 @@ from ._errors import BadMessageError, IpcError, PeerGoneError, PeerTimeoutError,
 from ._install import allocator, install, is_installed
 from ._memory import SharedBlock, collect, empty, empty_cache, holders, ref_count, stats
 from ._sharing import Ticket, drain, receive, revoke_unopened, share
+from ._sleep import Region, backup_of, drop_backups, region, regions, sleep, wake
 from ._window import Window
 from .kv import KVTensor
 
@@ -30,14 +31,17 @@ __all__ = [
     "KVTensor",
     "PeerGoneError",
     "PeerTimeoutError",
+    "Region",
     "SharedBlock",
     "StaleMessageError",
     "Ticket",
     "Window",
     "allocator",
+    "backup_of",
     "collect",
     "cublas",
     "drain",
+    "drop_backups",
     "empty",
     "empty_cache",
     "holders",
@@ -46,9 +50,13 @@ __all__ = [
     "pinned",
     "receive",
     "ref_count",
+    "region",
+    "regions",
     "revoke_unopened",
     "share",
+    "sleep",
     "stats",
+    "wake",
 ]
 
 _startup.run()

@@ -49,7 +49,7 @@ def empty(
     shape = [operator.index(length) for length in lengths]
     if any(length < 0 for length in shape):
         raise ValueError(f"a size can't be negative, and this is {tuple(shape)}.")
-    index = _index_of(torch.get_default_device() if device is None else device)
+    index = index_of(torch.get_default_device() if device is None else device)
     tensor = torch.empty(0, dtype=dtype, device=device_at(index))
     nbytes = math.prod(shape) * tensor.element_size()
     if nbytes >= 2**63:
@@ -79,7 +79,7 @@ def stats(device: Device = None) -> dict[str, int]:
     """This process's memory on one device: by default the current GPU, or the host without one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    return _native.stats(_index_of(device))
+    return _native.stats(index_of(device))
 
 
 def collect() -> None:
@@ -94,7 +94,7 @@ def empty_cache() -> None:
     _native.empty_cache()
 
 
-def _index_of(device: torch.device | str | int) -> int:
+def index_of(device: torch.device | str | int) -> int:
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if device.type == "cpu":
         return HOST_INDEX

@@ -1,4 +1,7 @@
-"""A producer hands a model's weights to two consumers. One is killed, and the memory comes back."""
+"""A producer hands a model's weights to two consumers. One is killed, and the memory comes back.
+
+Before that, the producer sleeps and wakes.
+"""
 
 import os
 from multiprocessing.connection import Connection
@@ -9,8 +12,9 @@ import torch.multiprocessing
 from torch import nn
 
 from .._install import is_installed
-from .._memory import empty_cache, holders, stats
+from .._memory import empty, empty_cache, holders, stats
 from .._sharing import receive, share, wait_until
+from .._sleep import region, sleep, wake
 
 _WIDTH, _LAYERS = 2048, 8
 _PATIENCE_S = 120
@@ -92,10 +96,23 @@ def run() -> None:
     row("", "holders", "unopened", "allocated", "in limbo", "reserved")
 
     torch.manual_seed(0)
-    weights = _model().to(device).state_dict()
+    with region("weights"):
+        weights = {
+            name: empty(weight.shape, device=device).copy_(weight)
+            for name, weight in _model().state_dict().items()
+        }
     expected = _compute(weights)
+    step(f"The producer makes {len(weights)} weights")
+
+    sleep(device=device)
+    step("It sleeps")
+    wake(device=device)
+    if (result := _compute(weights)) != expected:
+        raise SystemExit(f"The producer computed {result} after its sleep, and {expected} before.")
+    step("It wakes, and computes the same")
+
     ticket = share(weights, readers=2)
-    step(f"The producer shares {len(weights)} weights")
+    step("It shares them")
 
     for name, pipe in pipes.items():
         pipe.send(ticket)

@@ -15,7 +15,7 @@ from .._sharing._structure import HOST_INDEX
 # Seconds for all processes together. One that is stopped never answers.
 _PATIENCE = 3.0
 # The values of UsageSummary::Kind.
-_OWNED, _UNOPENED, _HOLDER, _HELD, _ORPHANED = range(1, 6)
+_OWNED, _UNOPENED, _HOLDER, _HELD, _ORPHANED, _ASLEEP, _BACKUPS = range(1, 8)
 
 _Record = dict[str, Any]
 
@@ -61,6 +61,8 @@ def _devices(rows: list["_native._Row"]) -> list[_Record]:
                 "unopened": {"messages": 0, "bytes": 0, "limbo_bytes": 0, "oldest_s": 0.0},
                 "holders": [],
                 "held": [],
+                "sleeping_bytes": 0,
+                "backup_bytes": 0,
             },
         )
         sizes = {"bytes": nbytes, "limbo_bytes": limbo_bytes}
@@ -73,6 +75,8 @@ def _devices(rows: list["_native._Row"]) -> list[_Record]:
         elif kind in (_HELD, _ORPHANED):
             owner = {"owner_pid": pid, "owner_alive": kind == _HELD}
             device["held"].append({**owner, "blocks": count, "bytes": nbytes})
+        elif kind in (_ASLEEP, _BACKUPS):
+            device["sleeping_bytes" if kind == _ASLEEP else "backup_bytes"] = nbytes
     return [devices[index] for index in sorted(devices)]
 
 
@@ -102,6 +106,10 @@ def _describe_device(device: _Record) -> Iterator[str]:
     for held in device["held"]:
         fate = "" if held["owner_alive"] else ", which has ended"
         yield f"holds {_amount(held, 'block')} of process {held['owner_pid']}{fate}"
+    if device["sleeping_bytes"]:
+        yield f"asleep: {_native.format_size(device['sleeping_bytes'])}"
+    if device["backup_bytes"]:
+        yield f"backups in host memory: {_native.format_size(device['backup_bytes'])}"
 
 
 def _amount(sizes: _Record, noun: str) -> str:

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from .. import _native
 from .._compat import _storages
 from .._sharing import wait_until
 from ._release import before_release
@@ -60,6 +61,8 @@ class Registration:
     handle: int
     span: range
     first_extent: int
+    # NCCL would go on using the memory that a sleep gives up.
+    keeps_awake: object
     # A graph's pool reuses a dropped buffer, so one from a capture ends with its graphs instead.
     in_graphs: Callable[[], bool] | None = None
     storage: Callable[[], torch.UntypedStorage | None] = lambda: None
@@ -155,8 +158,10 @@ class Registry:
         )
         self._abandoned = False
         # It counts as unused until every rank is known to have it.
+        awake = _native.keep_awake(request.tensor.untyped_storage())
+        first_extent = request.extents[0][0]
         added = Registration(
-            self._count, symmetric, in_step, handle, span, request.extents[0][0], fence=lambda: True
+            self._count, symmetric, in_step, handle, span, first_extent, awake, fence=lambda: True
         )
         if handle:
             self._live.append(added)

@@ -1,0 +1,245 @@
+"""Regions, and giving their memory back to the GPU for a while. See ``docs/sleep.md``."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from . import _native, cublas
+from ._compat import _lazy_bits, _snapshots
+from ._install import is_installed
+from ._memory import Device, index_of
+from ._sharing._structure import HOST_INDEX, device_at
+from ._window import sweep_registrations
+
+DEFAULT_TAG = "default"
+LONGEST_TAG = 255
+# Seconds between two tries of a wake.
+_RETRY_STEP = 0.02
+
+# The native regions by tag and `keep`. Memory that was made with keep=True is kept, whatever a
+# later entry into the same tag says.
+_regions: dict[tuple[str, bool], int] = {(DEFAULT_TAG, True): _native.default_region()}
+_warned: set[str] = set()
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    """One region on one device. ``region["nbytes"]`` is ``region.nbytes``."""
+
+    __module__ = "torch_ipcrc"
+
+    tag: str
+    device: torch.device
+    #: Its tensors and its graphs' pools, awake or asleep.
+    nbytes: int
+    #: Whether it has been put to sleep, and not woken since.
+    asleep: bool
+    #: The host memory of its backup, which stays for the next sleep.
+    backup_bytes: int
+    #: The processes that have tensors of it open, and so keep those on the device.
+    kept_awake_by: list[int]
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+
+def region(
+    tag: str, keep: bool = True, memory: str = "mapped"
+) -> contextlib.AbstractContextManager[None]:
+    """What this thread allocates or captures inside belongs to ``tag``, in backward passes too.
+
+    Regions nest, and everything outside them belongs to ``"default"``. With ``keep=False`` the
+    contents are lost in sleep.
+    """
+    _check_tag(tag)
+    keep = _as_keep(keep)
+    if memory == "classic":
+        raise ValueError(
+            'a region can\'t have memory="classic": all of this heap is mapped memory, and classic '
+            "memory could not sleep. Leave the argument out."
+        )
+    if memory != "mapped":
+        raise ValueError(f'memory must be "mapped", and is {memory!r}.')
+    if (tag, keep) not in _regions:
+        # The name is only for messages, in which any text must be printable.
+        _regions.setdefault((tag, keep), _native.new_region(repr(tag)[1:-1]))
+    return _Inside(_regions[tag, keep])
+
+
+class _Inside(contextlib.AbstractContextManager[None], contextlib.ContextDecorator):
+    """One object may be entered many times, and by several threads."""
+
+    def __init__(self, native: int) -> None:
+        self._native = native
+
+    def __enter__(self) -> None:
+        _native.enter_region(self._native)
+
+    def __exit__(self, *exception: object) -> None:
+        _native.leave_region(self._native)
+
+
+def sleep(*tags: str, keep: bool | None = None, device: Device = None) -> int:
+    """Waits for the device, backs up what is kept, and gives the regions' memory to the driver.
+
+    No tags means every region, and no device every GPU. ``keep`` overrides the regions' own.
+    Returns the bytes that this process let go of. No kernel may use their tensors until ``wake()``.
+    """
+    keep = None if keep is None else _as_keep(keep)
+    index, chosen = _index_or_all(device), _regions_of(tags)
+    if index != HOST_INDEX and torch.cuda.is_initialized():
+        _prepare_gpus(with_default=any(tag == DEFAULT_TAG for tag, _ in chosen))
+    sweep_registrations()
+    orders = [(native, own if keep is None else keep) for (_, own), native in chosen.items()]
+    released, left_awake = _native.sleep(orders, index)
+    if left_awake:
+        _warn_once(
+            "awake",
+            f"{_native.format_size(left_awake)} stays awake. It is classic memory of another "
+            "allocator, or lies beside a window's buffer, memory that NCCL has registered, or a "
+            "cuBLAS workspace of PyTorch's. Keep those in a region of their own, or release them "
+            "before sleep().",
+        )
+    return released
+
+
+def _prepare_gpus(with_default: bool) -> None:
+    if not is_installed():
+        _warn_once(
+            "not installed",
+            "another CUDA allocator is in charge, so only tensors from torch_ipcrc.empty() sleep. "
+            "Import torch_ipcrc before the first CUDA call.",
+        )
+        return
+    _snapshots.add_list("sleeping_segments", _sleeping_segments)
+    # The native sleep reaches only this thread's workspaces, and refuses a capture by itself.
+    if with_default and cublas.workspaces() and not torch.cuda.is_current_stream_capturing():
+        cublas.clear()
+
+
+def wake(*tags: str, device: Device = None, timeout: float | None = 0) -> None:
+    """Brings the regions' memory back at the same addresses, with the contents that were kept.
+
+    If the device has too little, it tries for ``timeout`` seconds, or for ever with None, and then
+    raises ``torch.OutOfMemoryError``. The regions then stay asleep, and nothing is lost.
+    """
+    if timeout is None:
+        timeout = math.inf
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout is a number of seconds, and this is {timeout!r}.")
+    if not timeout >= 0:
+        raise ValueError(f"timeout can't be negative or NaN, and this is {timeout!r}.")
+    index, chosen = _index_or_all(device), list(_regions_of(tags).values())
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return _native.wake(chosen, index)
+        except torch.OutOfMemoryError:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise
+        time.sleep(min(left, _RETRY_STEP))
+
+
+def regions() -> list[Region]:
+    """One record for each tag and device that has memory or a backup."""
+    rows = _native.regions()
+    tags = _tags()
+    parts: dict[tuple[int, str], list[tuple[int, bool, int, set[int]]]] = {}
+    for native, index, nbytes, asleep, backup_bytes, pids in rows:
+        parts.setdefault((index, tags[native]), []).append((nbytes, asleep, backup_bytes, pids))
+    records = []
+    for (index, tag), of_tag in sorted(parts.items()):
+        sizes, states, backups, holders = zip(*of_tag, strict=True)
+        pids_of_tag = sorted(set().union(*holders))
+        records.append(
+            Region(tag, device_at(index), sum(sizes), any(states), sum(backups), pids_of_tag)
+        )
+    return records
+
+
+def backup_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A CPU tensor on a sleeping tensor's backup. What is written there is what wakes up."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"backup_of() takes a tensor, and got {type(tensor).__name__}.")
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    if not is_dense or hasattr(tensor, "__tensor_flatten__"):
+        raise TypeError(
+            "backup_of() takes a dense tensor with memory of its own. Give it the parts of this "
+            "one, such as DTensor.to_local() or values()."
+        )
+    if tensor.numel() == 0:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if tensor.untyped_storage().nbytes() == 0:
+        raise ValueError("this tensor's storage was resized to 0 bytes, so it has no backup.")
+    storage = _native.backup_storage(tensor.untyped_storage())
+    backup = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    backup.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    if bits := _lazy_bits.of(tensor):
+        _lazy_bits.setters.require()
+        _lazy_bits.apply(backup, bits)
+    return backup
+
+
+def drop_backups() -> None:
+    """Frees the backups of regions that are awake. They are otherwise kept for the next sleep."""
+    _native.drop_backups()
+
+
+def _check_tag(tag: object) -> None:
+    if not isinstance(tag, str):
+        raise TypeError(
+            f"a region's tag is a string, and this is {tag!r}. Give several as separate arguments."
+        )
+    if not 0 < len(tag) <= LONGEST_TAG:
+        raise ValueError(f"a tag has 1 to {LONGEST_TAG} characters, and this has {len(tag)}.")
+
+
+def _as_keep(keep: object) -> bool:
+    if keep not in (True, False):
+        raise TypeError(f"keep is True or False, and this is {keep!r}.")
+    return bool(keep)
+
+
+def _regions_of(tags: tuple[str, ...]) -> dict[tuple[str, bool], int]:
+    everything = dict(_regions)
+    known = sorted({tag for tag, _ in everything})
+    for tag in tags:
+        _check_tag(tag)
+        if tag not in known:
+            raise ValueError(
+                f"there is no region {tag!r}. This process has {', '.join(map(repr, known))}. "
+                f"Allocate inside `with torch_ipcrc.region({tag!r}):` first."
+            )
+    return {key: native for key, native in everything.items() if not tags or key[0] in tags}
+
+
+def _tags() -> dict[int, str]:
+    return {native: tag for (tag, _), native in dict(_regions).items()}
+
+
+def _index_or_all(device: Device) -> int | None:
+    if device is None:
+        return None
+    index = index_of(device)
+    if index != HOST_INDEX and not 0 <= index < (count := torch.cuda.device_count()):
+        raise ValueError(f"there is no cuda:{index}: this process sees {count} GPU(s).")
+    return index
+
+
+def _sleeping_segments() -> Iterator[dict[str, Any]]:
+    keys = ("device", "address", "total_size", "allocated_size", "stream", "segment_pool_id")
+    for native, *values in _native.sleeping_segments():
+        yield {"region": _tags()[native], **dict(zip(keys, values, strict=True))}
+
+
+def _warn_once(subject: str, text: str) -> None:
+    if subject not in _warned:
+        _warned.add(subject)
+        warnings.warn(f"torch_ipcrc: {text}", RuntimeWarning, stacklevel=3)
