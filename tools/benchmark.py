@@ -17,8 +17,8 @@ import torch
 from benchmarks.report import FILE_VARIABLE, Figure
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = "allocator", "sharing", "scale", "cublas", "pinned", "windows", "kv", "import"
-NEED_A_GPU = "allocator", "sharing", "cublas", "pinned"
+PARTS = "allocator", "sharing", "sleep", "scale", "cublas", "pinned", "windows", "kv", "import"
+NEED_A_GPU = "allocator", "sharing", "sleep", "cublas", "pinned"
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
 
 

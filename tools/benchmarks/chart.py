@@ -18,6 +18,8 @@ HEADLINES = {
     "us for each of 1,000 in a ticket": "Hand over 1,000 tensors in a ticket",
     "ms to hand over an 8B model, first": "Hand over an 8B model, first time",
     "ms to hand over an 8B model, later": "Hand over an 8B model, again",
+    "s for a first sleep": "First sleep (torch_memory_saver)",
+    "s for a sleep with nothing changed, beside the saver": "Sleep, frozen weights (the same)",
     "first pinning, GiB/s": "Pin new host memory",
     "peak MiB, 8 threads, 1 x 32 streams": "cuBLAS workspaces (peak memory)",
     "us for a round trip of 4 KiB": "Window round trip (NCCL on sockets)",
