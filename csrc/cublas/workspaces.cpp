@@ -48,14 +48,14 @@ std::optional<Workspaces::View> Workspaces::reuse(const Miss& miss, PoolId graph
   std::vector<Workspace*> busy = spares_by_age(miss.heap);
   std::erase_if(busy, [&](const Workspace* one) { return !suits(*one); });
   const Captures::Pause pause = miss.heap.captures().try_pause();
-  size_t fenced = 0;
-  // The oldest has usually passed, and then one question to the driver is all that this takes.
+  size_t lagging = 0;
+  // The oldest spare's stream has usually finished with it, so this usually makes one driver call.
   for (Workspace* one : busy) {
     if (pause) check_spare(*one);
     if (one->passed) return assign(*one, miss);
-    fenced += one->fence != nullptr;
+    lagging += one->last_use != nullptr;
   }
-  crowded = pause && fenced >= most_busy_spares_;
+  crowded = pause && lagging >= most_busy_spares_;
   return std::nullopt;
 }
 
@@ -82,7 +82,7 @@ Workspaces::View Workspaces::allocate(const Miss& miss, PoolId graph) {
 
 Workspaces::View Workspaces::assign(Workspace& workspace, const Miss& miss) {
   if (workspace.is_spare()) Heap::reuse_spare(workspace.range.start);
-  discard_fence(workspace);
+  discard_last_use(workspace);
   workspace.passed = false;
   workspace.entry = ++last_entry_;
   workspace.in_table = true;
@@ -104,7 +104,8 @@ bool Workspaces::earns_keeping(const Workspace& workspace) {
     if (one.thread == workspace.thread && (!oldest || one.entry < oldest->entry)) oldest = &one;
   }
   if (kept <= kMostKept) return true;
-  // A hit is never heard of, so only age can tell that a thread has left a stream for good.
+  // PyTorch doesn't tell us when a look-up finds its entry. So only a workspace's age shows that
+  // its thread has left the stream for good.
   if (oldest == nullptr || workspace.entry - oldest->entry < kTenure) return false;
   oldest->kept = false;
   return kept - oldest->range.size <= kMostKept;
@@ -125,7 +126,8 @@ void Workspaces::give_up(Workspace& workspace, Thread by) {
   if (workspace.thread == by) workspace.thread = 0;
 }
 
-// The entries may go afterwards, since only their own thread looks them up.
+// The table's entries are removed after the lock is released. That is safe because only this thread
+// looks them up.
 void Workspaces::give_up_own(Thread thread, const Choice& chosen) {
   std::unique_lock lock(mutex_);
   bool any = false;
@@ -157,7 +159,7 @@ Workspaces::Workspace* Workspaces::find(Entry entry) {
   return found == all_.end() ? nullptr : &*found;
 }
 
-// Those that no thread may be about to use, from the oldest on.
+// The spares that no thread may be about to use, oldest first.
 std::vector<Workspaces::Workspace*> Workspaces::spares_by_age(const Heap& heap) {
   std::vector<Workspace*> spares;
   for (Workspace& one : all_) {
@@ -172,19 +174,19 @@ std::vector<Workspaces::Workspace*> Workspaces::spares_by_age(const Heap& heap) 
 void Workspaces::check_spare(Workspace& spare) {
   if (spare.passed || !spare.stream_lasts) return;
   Streams& streams = *spare.stream.driver->streams();
-  if (spare.fence != nullptr) {
-    spare.passed = streams.finish_event(spare.fence);
-    if (spare.passed) spare.fence = nullptr;
+  if (spare.last_use != nullptr) {
+    spare.passed = streams.finish_event(spare.last_use);
+    if (spare.passed) spare.last_use = nullptr;
     return;
   }
   const Streams::State state = streams.state(spare.stream.handle);
-  if (state == Streams::State::kBusy) spare.fence = streams.record_event(spare.stream.handle);
+  if (state == Streams::State::kBusy) spare.last_use = streams.record_event(spare.stream.handle);
   spare.passed = state == Streams::State::kIdle;
 }
 
-void Workspaces::discard_fence(Workspace& workspace) {
-  if (const Streams::Event fence = std::exchange(workspace.fence, nullptr)) {
-    workspace.stream.driver->streams()->discard_event(fence);
+void Workspaces::discard_last_use(Workspace& workspace) {
+  if (const Streams::Event last_use = std::exchange(workspace.last_use, nullptr)) {
+    workspace.stream.driver->streams()->discard_event(last_use);
   }
 }
 
@@ -276,7 +278,7 @@ void Workspaces::free_spares_after_waiting(Heap& heap) {
       [&](const Workspace& one) { return one.heap == &heap && one.is_spare() && one.thread == 0; });
   if (spares.empty()) return;
   if (heap.wait_for_device()) {
-    std::ranges::for_each(spares, discard_fence);
+    std::ranges::for_each(spares, discard_last_use);
     return free_all(spares);
   }
   std::lock_guard lock(mutex_);

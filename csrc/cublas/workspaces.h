@@ -64,7 +64,8 @@ class Workspaces {
   // when it goes on to others, while all that is kept so is within `kMostKept`.
   static constexpr size_t kRecent = 16;
   static constexpr size_t kMostKept = 512 * kMiB;
-  // Beyond that its oldest makes way, once there have been this many misses since.
+  // Beyond that limit a thread's oldest kept workspace is given up, once it is this many misses
+  // old.
   static constexpr Entry kTenure = 64;
   // With this many spares whose streams lag, a thread waits for one of them, and the heap does not
   // grow. Those streams may be waiting for the thread's next launch, so it waits only for a while,
@@ -116,8 +117,8 @@ class Workspaces {
     bool stream_lasts;
     bool in_table = true;
     bool kept = false;
-    // For a spare: a point behind its last use, until that is passed.
-    Streams::Event fence = nullptr;
+    // For a spare: an event behind its last use, until the stream has passed that.
+    Streams::Event last_use = nullptr;
     bool passed = false;
   };
   using List = std::list<Workspace>;
@@ -146,7 +147,7 @@ class Workspaces {
   static void give_up(Workspace& workspace, Thread by);
   std::vector<Workspace*> spares_by_age(const Heap& heap);
   static void check_spare(Workspace& spare);
-  static void discard_fence(Workspace& workspace);
+  static void discard_last_use(Workspace& workspace);
 
   Client& client_;
   Mutex<LockRank::kWorkspaces> mutex_;

@@ -51,7 +51,8 @@ bool Captures::is_over(Capture& capture) {
   const auto never_began = [&] {
     return capture.thread.has_ended() || Clock::now() - capture.announced > kLongestStart;
   };
-  // A stream that may have been destroyed can't be asked. A capture that fails destroys its graph.
+  // A stream that may have been destroyed can't be asked. Go by the capture's graph instead, which
+  // is destroyed if the capture fails.
   if (!capture.origin_lasts && !is_current) {
     return capture.id != Streams::kNoCapture ? !is_alive_locked(capture.id) : never_began();
   }

@@ -106,7 +106,8 @@ class Captures {
   size_t pauses_ = 0;
   size_t announcing_ = 0;
   std::map<Streams::CaptureId, Graph> graphs_;
-  // Those that a graph refused, which therefore counts as alive for good.
+  // Tokens that could not be tied to their graphs. Keeping them makes those graphs count as alive
+  // for good, which is the safe guess.
   std::vector<std::shared_ptr<void>> refused_tokens_;
 };
 

@@ -212,7 +212,7 @@ class CudaDriver final : public Driver, private Streams {
     const Scope scope(*this);
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     CUresult result = api_.cuStreamIsCapturing(native(stream), &capture);
-    // The default stream is out of bounds while any blocking stream is capturing.
+    // The default stream can't be used while any blocking stream is capturing.
     if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return State::kCapturing;
     api_.check(result, "query a stream");
     if (capture != CU_STREAM_CAPTURE_STATUS_NONE) return State::kCapturing;
@@ -375,7 +375,8 @@ class CudaDriver final : public Driver, private Streams {
     std::lock_guard lock(block_to_free_mutex_);
     prepare_to_synchronize();
     if (block_to_free_ == 0) return synchronize();
-    // CUDA says only that a free may wait. Every driver's does, and this shows one that doesn't.
+    // CUDA promises only that cuMemFree may wait for the device. It does on every driver that we
+    // know, and this event would reveal one on which it doesn't.
     const StreamHandle own = current().handle;
     const Event witness = state(own) == State::kBusy ? record_event(own) : nullptr;
     api_.check(api_.cuMemFree(std::exchange(block_to_free_, 0)), "wait for the GPU");

@@ -84,8 +84,9 @@ StreamFence StreamFences::add_event(Timeline& timeline, Streams::Event event) {
   return {timeline.index, ++timeline.issued};
 }
 
-// Turns the last fence into a store, which speaks for the earlier ones too. Those keep their
-// events, since what lies between them and the last one may wait for their readers.
+// Turns the newest fence from an event into a store, which passes the earlier fences too. Those
+// keep their events: the work between them and the newest may be waiting for a peer that waits for
+// them.
 void StreamFences::store_newest(Timeline& timeline, size_t most_stores) {
   if (timeline.overflow == nullptr || timeline.events.empty()) return;
   const auto [value, event] = timeline.events.back();

@@ -29,12 +29,12 @@ class Pool;
 
 struct Block {
   enum class State : uint8_t {
-    kHole,       // no extent is mapped here
-    kFree,       // in the free lists
-    kDormant,    // free, and not to be handed out until it wakes
-    kLive,       // the program has it
-    kDropped,    // the program has freed it; it is in limbo, is kept, or waits for other streams
-    kSpare,      // a cache keeps it for later: it counts as free, and nobody else can have it
+    kHole,     // no extent is mapped here
+    kFree,     // in the free lists
+    kDormant,  // free, and not to be handed out until it wakes
+    kLive,     // the program has it
+    kDropped,  // the program has freed it; it is in limbo, is withheld, or waits for other streams
+    kSpare,    // a cache keeps it for later: it counts as free, and nobody else can have it
     kInTransit,  // an extent is being mapped here, or has left the pool and is still mapped here
   };
 
@@ -46,7 +46,7 @@ struct Block {
     Stack freed_at;
   };
 
-  // Whether a block has a successor is a coin toss, so neither of these branches on it.
+  // Whether a block has a successor can't be predicted, so these two avoid a branch on it.
   void push_onto(Block*& head) {
     next = head;
     (next != nullptr ? next : this)->link = &next;
@@ -63,7 +63,7 @@ struct Block {
   bool active() const { return state == State::kLive || state == State::kDropped; }
   bool in_use() const { return active() || state == State::kSpare; }
   // For a dropped block: whether nothing needs it any more.
-  bool is_done() const { return slot == kNoSlot && !awaits_streams && !kept; }
+  bool is_done() const { return slot == kNoSlot && !awaits_streams && !withheld; }
   bool usable() const { return in_use() || state == State::kFree || state == State::kDormant; }
 
   Address address = 0;
@@ -86,8 +86,8 @@ struct Block {
   // A block is asleep as a whole, if any extent under it is.
   Sleep sleep = Sleep::kAwake;
   bool awaits_streams = false;
-  // See Heap::set_kept().
-  bool kept = false;
+  // See Heap::set_withheld().
+  bool withheld = false;
 };
 
 }  // namespace ipcrc

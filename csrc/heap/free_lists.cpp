@@ -28,7 +28,8 @@ void FreeLists::remove(Block& block) {
 }
 
 Block* FreeLists::find(size_t size) const {
-  // Programs ask for the same sizes again, so the request's own list is worth a few looks.
+  // The list of the request's own size may hold smaller blocks too. Programs ask for the same sizes
+  // again, so its first few are worth checking.
   return find(size, 4);
 }
 

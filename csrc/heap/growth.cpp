@@ -23,8 +23,9 @@ bool Growth::grow(Pool& pool, size_t size, bool may_move, const Stack& stack) {
   if (size > supply.limit()) return false;
 
   std::vector<Pool::FreeExtent> free;
-  // A graph's pool would never give an extent back, and a small one would pin it with a few blocks.
-  // But the stock allocator serves a foreign capture from the stream's cache, so it has no more.
+  // No extent moves into a graph's pool, which would never give it back, or into a small pool,
+  // where a few blocks would keep it in use. Foreign graphs are the exception: the stock allocator
+  // serves them from the stream's cache, so such a program may not fit otherwise.
   const bool takes_cache = pool.id() == kDefaultPool || pool.id() == kForeignGraphs;
   if (may_move && takes_cache && pool.size_class() == SizeClass::kLarge) {
     earn_moves();
@@ -57,14 +58,14 @@ void Growth::earn_moves() {
                           policy.most_vacated - std::min(vacated_.size(), policy.most_vacated)});
 }
 
-// The largest free block's first, from its end back. Picking by size would cut holes into many
-// blocks, and each stretch between two holes later wastes a tail that is too short for the next
-// request.
+// The extents that may move: those of the largest free block first, from its end back. Picking them
+// by size would cut holes into many blocks, and each stretch between two holes later wastes a tail
+// that is too short for the next request.
 std::vector<Pool::FreeExtent> Growth::movable() const {
   std::vector<Pool::FreeExtent> free;
   for (Pool* pool : ordinary_) {
-    // A foreign graph may use a small block unseen, and the stock allocator never gives those to
-    // a large one. The default stream can't be captured.
+    // A foreign graph may use a small block without our knowing. The stock allocator never reuses
+    // that memory for a large block, so we do only on the default stream, which can't be captured.
     if (pool->size_class() == SizeClass::kLarge || stream_.handle == nullptr) {
       pool->list_free_extents(free);
     }
@@ -82,7 +83,7 @@ Growth::Plan Growth::plan_for(Pool::Site site, std::span<const Pool::FreeExtent>
   size_t room = site.hole->size;
   for (const Pool::FreeExtent& free : movable) {
     if (plan.fresh == 0 || plan.moves.size() == moves_left_) break;
-    // The site counts on the free blocks beside it.
+    // The free blocks beside the hole are already part of the planned block.
     if (free.block == site.hole->before || free.block == site.hole->after) continue;
     if (size_of(free) > room) continue;
     plan.fresh -= std::min(plan.fresh, size_of(free));

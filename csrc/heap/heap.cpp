@@ -41,7 +41,7 @@ Address Heap::allocate_cached(size_t bytes, StreamHandle stream, const Region& r
                              private_pools_.routing() || captures_.has_seen_foreign();
   const Request request{bytes, stream, may_be_routed ? private_pools_.route(stream) : PoolSpec{},
                         journal_.capture_stack(Tracer::Occasion::kAllocate)};
-  if (request.pool.traits.foreign) return 0;
+  if (request.pool.traits.stock) return 0;
   const Address address = pools_of(stream, region).allocate(request);
   journal_.flush();
   return address;
@@ -159,14 +159,14 @@ void Heap::reuse_spare(Address address) {
   if (Pool* pool = pool_around(address)) pool->parent().reuse_spare(*pool, address);
 }
 
-void Heap::set_kept(Address address, bool kept) {
+void Heap::set_withheld(Address address, bool withheld) {
   Pool& pool = *pool_around(address);
-  pool.parent().set_kept(pool, address, kept);
+  pool.parent().set_withheld(pool, address, withheld);
 }
 
-bool Heap::reuse_kept(Address address) {
+bool Heap::reuse_withheld(Address address) {
   Pool& pool = *pool_around(address);
-  return pool.parent().reuse_kept(pool, address);
+  return pool.parent().reuse_withheld(pool, address);
 }
 
 bool Heap::record_stream(Address address, Stream stream) {

@@ -38,8 +38,8 @@ class Heap {
   // Throws unless `range` is free memory of this heap. It stays in the pool that it lies in.
   Address allocate_at(Range range, size_t requested);
 
-  // These find the heap from the address. Unless they are for a cache or a keeper, which knows its
-  // blocks, they do nothing with an address that no heap has.
+  // These find the heap from the address. Unless they are for a cache or the pinned heap, which
+  // knows its blocks, they do nothing with an address that no heap has.
 
   static Heap* of(Address address);
   // The result's size is 0 if no live or spare block starts there.
@@ -48,10 +48,11 @@ class Heap {
   // no tracer, so any lock may be held.
   static void make_spare(Address address);
   static void reuse_spare(Address address);
-  // While a block is kept, freeing it does not let anybody else have it.
-  static void set_kept(Address address, bool kept);
-  // Makes a kept block live again. False unless it is freed, and other streams are done with it.
-  static bool reuse_kept(Address address);
+  // While a block is withheld, freeing it does not let anybody else have it.
+  static void set_withheld(Address address, bool withheld);
+  // Makes a withheld block live again. False unless it is freed, and other streams are done with
+  // it.
+  static bool reuse_withheld(Address address);
   // The block around `address` is not reused until `stream` has passed the point of its free.
   // Returns false if there is no such block, and `stream` is not the pool's own.
   static bool record_stream(Address address, Stream stream);

@@ -23,8 +23,8 @@ struct PoolTraits {
   bool no_split = false;
   // Its free blocks serve ordinary requests that would fail otherwise.
   bool lends = false;
-  // It has an allocator of its own, so its memory is not ours.
-  bool foreign = false;
+  // It has an allocator of its own, so the stock allocator serves it.
+  bool stock = false;
   // A graph has been captured into it, and may keep data in its free blocks between replays.
   bool captured = false;
   // Cudagraph trees take its blocks back by force, so none can be shared.

@@ -18,7 +18,8 @@ void PrivatePools::release_locked(PoolId id) {
   const auto entry = pools_.find(id);
   if (entry == pools_.end() || --entry->second.users > 0) return;
   pools_.erase(entry);
-  // A route that was never ended has a filter that dies with its graph.
+  // A route that was never ended must go now: its filter refers to the graph, which is being
+  // destroyed.
   while (erase_route(id)) {
   }
 }
@@ -69,7 +70,7 @@ void PrivatePools::begin_route(PoolId id, Filter filter, StreamHandle current, b
   ++entry.users;
   entry.traits.captured |= starts_capture || in_capture;
   // Only cudagraph trees run eager code in a graph's pool, which they do to warm up.
-  entry.traits.recycled |= eager && !entry.traits.fixed && !entry.traits.foreign;
+  entry.traits.recycled |= eager && !entry.traits.fixed && !entry.traits.stock;
 }
 
 bool PrivatePools::end_route(PoolId id) {

@@ -11,7 +11,7 @@ void Statistics::enroll(Tally& tally) {
 
 void Statistics::settle(Tally& tally) {
   std::lock_guard lock(mutex_);
-  // Only adding up can show that there is room for all again.
+  // Borrowing never finds out that every stream could have slack again, so add up now and then.
   const bool may_borrow = ++kept_.settlements % kBorrowsInARow != 0;
   for (size_t cell = 0; cell < kCells; ++cell) {
     Tally::Cell& own = tally.cells_[cell];
@@ -19,7 +19,8 @@ void Statistics::settle(Tally& tally) {
   }
 }
 
-// Streams that take turns, with no room for all at once, hand the room on, and nothing is added up.
+// Takes slack from the tally that last ran short. Streams that allocate in turn near the peak then
+// pass the slack along, and no count has to be added up over all streams.
 bool Statistics::borrow(size_t cell, Tally::Cell& own) {
   Tally::Cell*& last = last_short_[cell];
   const int64_t missing = -own.slack();
@@ -29,8 +30,8 @@ bool Statistics::borrow(size_t cell, Tally::Cell& own) {
   return true;
 }
 
-// Other streams keep their ceilings if they can. So streams in a steady state each end up with what
-// they need, and none comes back here.
+// Other streams keep their ceilings if they can. In a steady state each stream then has the ceiling
+// that it needs, and none has to settle again.
 void Statistics::settle(size_t cell, Tally::Cell& own) {
   ++kept_.sums;
   const Reading now = total(cell);

@@ -125,7 +125,7 @@ Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
   std::unique_lock lock(mutex_);
   Block* block = pool.find(address);
   if (block == nullptr || block->state == Block::State::kDropped) return {};
-  Freed freed{block->size, block->slot, block->kept};
+  Freed freed{block->size, block->slot, block->withheld};
   if (block->state == Block::State::kSpare) {
     pool.put_back(*block);
     return freed;
@@ -182,14 +182,14 @@ void StreamPools::reuse_spare(Pool& pool, Address address) {
   hand_out(&block, {block.requested, stream_.handle, {}, nullptr});
 }
 
-void StreamPools::set_kept(Pool& pool, Address address, bool kept) {
+void StreamPools::set_withheld(Pool& pool, Address address, bool withheld) {
   std::lock_guard lock(mutex_);
   Block& block = *pool.find(address);
-  block.kept = kept;
+  block.withheld = withheld;
   if (block.state == Block::State::kDropped && block.is_done()) recycle(block);
 }
 
-bool StreamPools::reuse_kept(Pool& pool, Address address) {
+bool StreamPools::reuse_withheld(Pool& pool, Address address) {
   std::lock_guard lock(mutex_);
   Block& block = *pool.find(address);
   if (block.state != Block::State::kDropped || block.awaits_streams) return false;

@@ -43,7 +43,7 @@ struct Freed {
   // 0 for no block.
   size_t size = 0;
   Slot slot = kNoSlot;
-  bool kept = false;
+  bool withheld = false;
   // Whether it, or an earlier block of its stream, waits for another stream.
   bool awaits_streams = false;
 };
@@ -74,8 +74,8 @@ class alignas(64) StreamPools {
   void end_limbo(Pool& pool, Address address);
   void make_spare(Pool& pool, Address address);
   void reuse_spare(Pool& pool, Address address);
-  void set_kept(Pool& pool, Address address, bool kept);
-  bool reuse_kept(Pool& pool, Address address);
+  void set_withheld(Pool& pool, Address address, bool withheld);
+  bool reuse_withheld(Pool& pool, Address address);
 
   // These accept any address inside a block.
   bool record_stream(Pool& pool, Address address, Stream stream);

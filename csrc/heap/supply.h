@@ -25,7 +25,7 @@ struct ExtentPolicy {
   size_t most_ahead = 512 * kMiB;
   // Moving an idle extent takes about as long as launching a few dozen kernels. A stream can make
   // `most_moves` at once, and earns another for each `allocations_per_move`. With none left it
-  // grows instead, which ends any back and forth for good.
+  // grows instead, so extents can't move back and forth for ever.
   size_t most_moves = 512;
   size_t allocations_per_move = 256;
   // It also grows instead once so many of its old addresses are still mapped. Each costs 1 KiB of
@@ -67,10 +67,10 @@ class Supply {
   double fraction() const { return fraction_.load(std::memory_order_relaxed); }
   void set_fraction(double fraction) { fraction_.store(fraction, std::memory_order_relaxed); }
   // What another allocator of this process has, which counts against the limit too.
-  void set_foreign(size_t bytes) { foreign_.store(bytes, std::memory_order_relaxed); }
+  void set_stock_bytes(size_t bytes) { stock_bytes_.store(bytes, std::memory_order_relaxed); }
   bool allows(size_t bytes) const {
-    return reserved_.load(std::memory_order_relaxed) + foreign_.load(std::memory_order_relaxed) +
-               bytes <=
+    return reserved_.load(std::memory_order_relaxed) +
+               stock_bytes_.load(std::memory_order_relaxed) + bytes <=
            limit();
   }
 
@@ -98,7 +98,7 @@ class Supply {
   const size_t granularity_;
   const size_t total_;
   std::atomic<double> fraction_ = 1;
-  std::atomic<size_t> foreign_ = 0;
+  std::atomic<size_t> stock_bytes_ = 0;
   std::atomic<size_t> reserved_ = 0;
 };
 

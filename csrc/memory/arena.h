@@ -23,7 +23,7 @@ class Arena {
     return index < kTableSize ? table_[index].load(std::memory_order_acquire) : nullptr;
   }
 
-  // Makes every address foreign, so that a forked child frees nothing of its parent's.
+  // Makes every address unknown, so that a forked child frees nothing of its parent's.
   static void forget_all_after_fork() noexcept;
 
   Range range() const { return reservation_->range(); }

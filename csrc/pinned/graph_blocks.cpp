@@ -6,7 +6,7 @@ namespace ipcrc {
 
 void GraphBlocks::add(Range block, Graph graph, bool copied) {
   std::lock_guard lock(mutex_);
-  Heap::set_kept(block.start, true);
+  Heap::set_withheld(block.start, true);
   Entry& entry = entries_.try_emplace(block.start, Entry{block.size}).first->second;
   entry.graphs.insert(graph);
   entry.copied |= copied;
@@ -29,7 +29,7 @@ Address GraphBlocks::reuse_temporary(size_t size, Graph graph) {
   for (; next != temporaries_.end(); ++next) {
     const auto [pools, id, its_size, block] = *next;
     if (pools != graph.pools || id != graph.id || its_size / 2 > size) break;
-    if (!Heap::reuse_kept(block)) continue;
+    if (!Heap::reuse_withheld(block)) continue;
     temporaries_.erase(next);
     Entry& entry = entries_.at(block);
     entry.graphs.insert(graph);
@@ -75,7 +75,7 @@ void GraphBlocks::make_leftover(Entries::iterator entry) {
 void GraphBlocks::release(const Entries::value_type& leftover) {
   --leftover_totals_.count;
   leftover_totals_.bytes -= leftover.second.size;
-  Heap::set_kept(leftover.first, false);
+  Heap::set_withheld(leftover.first, false);
 }
 
 GraphBlocks::Leftovers GraphBlocks::leftovers() {

@@ -121,7 +121,7 @@ bool PinnedHeap::record_stream(Address address, Stream stream) {
 void PinnedHeap::free(Address address) {
   if (Heap::of(address) != &heap_) return;
   const Freed freed = Heap::free(address);
-  if (freed.kept) graph_blocks_.note_free(address);
+  if (freed.withheld) graph_blocks_.note_free(address);
   if (freed.awaits_streams) retirer_.run_by(Clock::now() + kRetireStep);
   note_idle();
 }

@@ -21,7 +21,7 @@ Address borrow_from_stock(Runtime& runtime, Heap& heap, const Request& request) 
   StockAllocator* stock = runtime.platform().stock_allocator();
   if (stock == nullptr || request.pool.id != kDefaultPool) return 0;
   for (const PoolSpec& lender : heap.private_pools().lenders()) {
-    if (!lender.traits.foreign) continue;
+    if (!lender.traits.stock) continue;
     const int device = heap.driver().index();
     if (const Address address = stock->borrow(device, lender.id, request.bytes, request.stream)) {
       return address;
@@ -49,7 +49,7 @@ Address allocate_from_stock(Runtime& runtime, Heap& heap, const Request& request
 
 Address allocate_slowly(Runtime& runtime, Heap& heap, const Request& request) {
   if (request.bytes > FreeLists::kLargestSize) fail_to_allocate(runtime, heap, request.bytes);
-  if (request.pool.traits.foreign) return allocate_from_stock(runtime, heap, request);
+  if (request.pool.traits.stock) return allocate_from_stock(runtime, heap, request);
   // The fast path has not looked for these.
   if (request.placement != Placement::kAnywhere) {
     if (const Address address = heap.search(request)) return address;

@@ -27,7 +27,7 @@ void free_caches(Runtime& runtime, Heap& heap, bool urgent) {
     const int device = heap.driver().index();
     stock->follow_captures(device, heap.captures());
     if (urgent) stock->empty_cache();
-    heap.supply().set_foreign(stock->reserved_bytes(device));
+    heap.supply().set_stock_bytes(stock->reserved_bytes(device));
   }
   give_up_idle_workspaces(runtime, heap, urgent);
   runtime.platform().free_caches(heap, urgent);

@@ -112,10 +112,10 @@ TEST_CASE_FIXTURE(Pools, "a request inside a MemPool gets memory that is cached 
 }
 
 TEST_CASE_FIXTURE(Pools, "a pool with its own allocator gets nothing from the heap") {
-  heap.private_pools().retain(kMemPool, {.foreign = true});
+  heap.private_pools().retain(kMemPool, {.stock = true});
   heap.private_pools().begin_route(kMemPool, [](StreamHandle) { return true; }, kMain);
   CHECK(heap.allocate_cached(kMiB, kMain) == 0);
-  CHECK(heap.request_for(kMiB, kMain).pool.traits.foreign);
+  CHECK(heap.request_for(kMiB, kMain).pool.traits.stock);
   CHECK(reserved() == 0);
 }
 

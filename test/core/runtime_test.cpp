@@ -76,7 +76,7 @@ TEST_CASE_FIXTURE(Program, "the stock allocator's cache counts, and goes before 
 
 TEST_CASE_FIXTURE(Program, "a pool of the stock allocator's lends last, and only if it may") {
   make(60 * kMiB);
-  heap.private_pools().retain(kPool, {.foreign = true});
+  heap.private_pools().retain(kPool, {.stock = true});
   CHECK_THROWS_AS(make(8 * kMiB), OutOfMemory);
   heap.private_pools().change_traits(kPool, [](PoolTraits& traits) { traits.lends = true; });
   calls.clear();
@@ -87,7 +87,7 @@ TEST_CASE_FIXTURE(Program, "a pool of the stock allocator's lends last, and only
 
 TEST_CASE_FIXTURE(Program, "our cache makes room when the stock allocator runs out") {
   Heap::free(make(60 * kMiB));
-  heap.private_pools().retain(kPool, {.foreign = true});
+  heap.private_pools().retain(kPool, {.stock = true});
   route_all_to(kPool);
   calls.clear();
   CHECK(make(8 * kMiB) == kStockBlock);

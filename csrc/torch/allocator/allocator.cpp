@@ -46,8 +46,8 @@ void free_uncached(void* pointer) noexcept {
 // The stock allocator, if the pool has an allocator of its own.
 cca::CUDAAllocator* stock_for(DeviceIndex device, PoolId pool) {
   Heap* heap = runtime().find_heap(device);
-  const bool foreign = heap && heap->private_pools().traits(pool).foreign;
-  return foreign ? &StockMemory::get().stock() : nullptr;
+  const bool is_stock = heap && heap->private_pools().traits(pool).stock;
+  return is_stock ? &StockMemory::get().stock() : nullptr;
 }
 
 cca::CUDAAllocator* stock_if_started() {
@@ -213,13 +213,13 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
 
   void createOrIncrefPool(DeviceIndex device, c10::MempoolId_t pool,
                           std::shared_ptr<CUDAAllocator> source) override {
-    const bool foreign = source != nullptr && source.get() != this;
-    if (foreign || stock_for(device, pool)) {
+    const bool is_stock = source != nullptr && source.get() != this;
+    if (is_stock || stock_for(device, pool)) {
       cca::CUDAAllocator& stock = StockMemory::get().stock();
       stock.setMemoryFraction(getMemoryFraction(device), device);
       stock.createOrIncrefPool(device, pool, std::move(source));
     }
-    cuda_heap(device).private_pools().retain(pool, {.fixed = true, .foreign = foreign});
+    cuda_heap(device).private_pools().retain(pool, {.fixed = true, .stock = is_stock});
   }
 
   void beginAllocateToPool(DeviceIndex device, c10::MempoolId_t pool,

@@ -18,7 +18,8 @@ void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream,
 void* allocate_cuda_at(c10::DeviceIndex device, void* address, size_t size, cudaStream_t stream);
 // Throws if `pointer` is not a live block.
 void free_cuda_or_throw(void* pointer);
-// The deleter of every CUDA block, foreign ones included. Its context is the block's address.
+// The deleter of every CUDA block, the stock allocator's included. Its context is the block's
+// address.
 void free_cuda(void* pointer) noexcept;
 
 inline c10::DataPtr cuda_data(void* block, c10::DeviceIndex device) {

@@ -1,4 +1,4 @@
-// Statistics and snapshots in PyTorch's forms, with the foreign memory added in.
+// Statistics and snapshots in PyTorch's forms, with the stock allocator's memory added in.
 #pragma once
 
 #include "heap/heap.h"
