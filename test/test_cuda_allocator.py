@@ -113,6 +113,24 @@ def test_an_extent_moves_under_a_busy_stream_without_a_wait_or_a_wrong_byte(spaw
     )
 
 
+def test_the_device_allocator_does_not_take_pinned_memory_for_its_own(spawn):
+    spawn().run(
+        """
+        import pytest
+        pinned = torch.full((1024,), 7, dtype=torch.int32, pin_memory=True)
+        torch.cuda.memory._record_memory_history(context=None)
+        with pytest.raises(RuntimeError, match="invalid device pointer"):
+            torch.cuda.caching_allocator_delete(pinned.data_ptr())
+        if hasattr(torch._C, "_cuda_annotateMemory"):
+            with pytest.raises(RuntimeError):
+                torch._C._cuda_annotateMemory(pinned.data_ptr(), "a note")
+        assert torch.cuda.memory._snapshot()["segments"] == []
+        torch.zeros(1024, pin_memory=True)
+        assert holds(pinned, 7)
+        """
+    )
+
+
 def test_raw_allocations_and_dlpack(spawn):
     spawn().run(
         """

@@ -184,7 +184,16 @@ def test_a_lazy_clone_is_as_lazy_behind_the_relay():
 @pytest.mark.parametrize("private", [False, True])
 def test_a_saved_segment_is_restored_at_its_address(spawn, private):
     saver, loader = spawn(), spawn()
-    saver.run("first, second = filled(1, 'cuda'), filled(2, 'cuda')")
+    saver.run(
+        """
+        import contextlib
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool) if private else contextlib.nullcontext():
+            first, second = filled(1, "cuda"), filled(2, "cuda")
+        """,
+        private=private,
+    )
     loader.run(
         PREAMBLE
         + """

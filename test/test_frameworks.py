@@ -142,3 +142,25 @@ def test_the_functions_may_be_wrapped_before_us(device):
         assert calls == [1]
         """
     )
+
+
+def test_functions_that_were_wrapped_and_frozen_before_us_keep_lazy_bits(device):
+    run_python(
+        f"""
+        import gc
+        from multiprocessing.reduction import ForkingPickler
+        from torch.multiprocessing import reductions
+
+        def wrap(original):
+            return lambda *arguments: original(*arguments)
+
+        reductions.reduce_tensor = wrap(reductions.reduce_tensor)
+        reductions.init_reductions()
+        gc.freeze()
+        frozen = gc.get_freeze_count()
+        from peers import *
+        sent = filled(7, {device!r}).view(torch.cfloat).conj()
+        assert ForkingPickler.loads(ForkingPickler.dumps(sent)).is_conj()
+        assert frozen // 2 < gc.get_freeze_count() <= frozen
+        """
+    )

@@ -70,7 +70,8 @@ Address Heap::grow(const Request& request) {
   private_pools_.end_failed_captures();
   // No extent may move: a graph may have captured a use of a block that has been freed since, a
   // tracker may have registered the extent, and blocks of no stream have no order to rely on.
-  const bool stay = captures_.under_way() || journal_.has_tracker() || request.stream == kNoStream;
+  const bool stay =
+      captures_.under_way() || journal_.tracks_extents() || request.stream == kNoStream;
   // The end of a foreign capture is not announced.
   if (!stay) pools_of(request.stream, *request.region).resume_after_capture();
   return allocate_slowly(request, stay ? Effort::kGrow : Effort::kMoveOrGrow);

@@ -6,10 +6,14 @@ namespace ipcrc {
 
 void Journal::record(TraceEvent event) {
   Tracer* attached = tracer();
+  if (attached == nullptr && event.is_of_segment()) {
+    attached = segment_tracer_.load(std::memory_order_acquire);
+  }
   if (attached == nullptr) return;
   std::lock_guard lock(mutex_);
   event.moment = attached->capture_moment();
   events_.emplace_back(attached, std::move(event));
+  untraced_.fetch_add(1, std::memory_order_relaxed);
 }
 
 void Journal::hand_over() noexcept {
@@ -26,6 +30,7 @@ void Journal::hand_over() noexcept {
       // What it reports has happened, perhaps in a deleter, and can't be undone.
       report(std::string("a trace tracker failed: ") + error.what());
     }
+    untraced_.fetch_sub(1, std::memory_order_release);
   }
 }
 

@@ -30,6 +30,10 @@ struct TraceEvent {
     kUnmap,
   };
 
+  bool is_of_segment() const {
+    return action == Action::kSegmentAllocate || action == Action::kSegmentFree;
+  }
+
   Action action;
   Range range;
   Stream stream;
@@ -58,11 +62,20 @@ class Journal {
   // Null detaches. A tracer must outlive the journal. Release: pairs with tracer().
   void attach(Tracer* tracer) { tracer_.store(tracer, std::memory_order_release); }
   bool enabled() const { return tracer() != nullptr; }
+  // While nothing else is attached, `tracer` hears of fixed segments alone, which costs a block
+  // nothing. It is for a trace tracker, so it stays. Release: pairs with record().
+  void attach_for_segments(Tracer& tracer) {
+    segment_tracer_.store(&tracer, std::memory_order_release);
+  }
 
   // A trace tracker may register the extents that it hears of, so from now on none moves. Relaxed:
   // the tracker hears of nothing before attach().
-  void note_tracker() { has_tracker_.store(true, std::memory_order_relaxed); }
-  bool has_tracker() const { return has_tracker_.load(std::memory_order_relaxed); }
+  void note_tracker() { tracks_extents_.store(true, std::memory_order_relaxed); }
+  bool tracks_extents() const { return tracks_extents_.load(std::memory_order_relaxed); }
+  // Whether a tracker of either kind may have registered the fixed segments.
+  bool has_tracker() const {
+    return tracks_extents() || segment_tracer_.load(std::memory_order_relaxed) != nullptr;
+  }
 
   Stack capture_stack(Tracer::Occasion occasion) const {
     Tracer* attached = tracer();
@@ -72,7 +85,7 @@ class Journal {
   void record(TraceEvent event);
   // On return, all that this thread has recorded has been traced. Hold no stream's lock.
   void flush() noexcept {
-    if (enabled()) hand_over();
+    if (untraced_.load(std::memory_order_acquire) != 0) hand_over();
   }
 
  private:
@@ -80,7 +93,10 @@ class Journal {
   void hand_over() noexcept;
 
   std::atomic<Tracer*> tracer_ = nullptr;
-  std::atomic<bool> has_tracker_ = false;
+  std::atomic<Tracer*> segment_tracer_ = nullptr;
+  std::atomic<bool> tracks_extents_ = false;
+  // Events that are queued or being traced. The release in hand_over() pairs with flush().
+  std::atomic<size_t> untraced_ = 0;
   // Recursive, since a tracker may allocate.
   RecursiveMutex<LockRank::kTracing> handing_over_;
   LeafMutex mutex_;

@@ -96,6 +96,21 @@ TEST_CASE_FIXTURE(Fragmented, "an extent stays where it is if someone may count 
   CHECK(reserved() == 36 * kMiB);
 }
 
+TEST_CASE_FIXTURE(Fragmented,
+                  "a tracker of fixed segments hears of nothing else, and extents move") {
+  struct : Tracer {
+    Stack capture_stack(Occasion) override { return nullptr; }
+    void trace(const TraceEvent&) override { ++events; }
+    int events = 0;
+  } static tracer;
+  journal.attach_for_segments(tracer);
+  Heap::free(allocate(16 * kMiB, kMain));
+  CHECK(reserved() == 20 * kMiB);
+  heap.release_free_extents();
+  CHECK(tracer.events == 0);
+  CHECK(journal.has_tracker());
+}
+
 TEST_CASE_FIXTURE(HeapFixture,
                   "an idle stream's extent is not taken from under a kernel elsewhere") {
   // Safe with the stock allocator, if kSide waits for kMain before it is next used.

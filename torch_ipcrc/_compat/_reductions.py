@@ -6,8 +6,9 @@ the pickling fails for a function that is no longer under its name.
 """
 
 import gc
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -79,7 +80,22 @@ def _pytorchs_own(name: str) -> Any:
 
     if is_it(namespace[name]):
         return namespace[name]
-    return next(filter(is_it, gc.get_referrers(namespace)), None)
+    found = next(filter(is_it, gc.get_referrers(namespace)), None)
+    if found is None and gc.get_freeze_count() > 0:
+        # get_referrers() skips what gc.freeze() has frozen, and unfreezing can't be undone.
+        found = next(filter(is_it, _reachable_from(namespace, ForkingPickler, sys.modules)), None)
+    return found
+
+
+def _reachable_from(*roots: object) -> Iterator[object]:
+    """The nearest first, so a search for what a wrapper holds ends early."""
+    seen: dict[int, object] = {}
+    level = list(roots)
+    while level:
+        fresh = {id(one): one for one in filter(gc.is_tracked, level) if id(one) not in seen}
+        yield from fresh.values()
+        seen.update(fresh)
+        level = gc.get_referents(*fresh.values())
 
 
 def _defined(name: str) -> Any:

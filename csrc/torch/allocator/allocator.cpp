@@ -18,6 +18,7 @@
 #include "torch/compat/cuda_blas_lookup.h"
 #include "torch/compat/cuda_blas_tables.h"
 #include "torch/compat/cuda_interfaces.h"
+#include "torch/compat/cuda_process_group.h"
 #include "torch/compat/versions.h"
 #include "torch/devices.h"
 
@@ -120,7 +121,11 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
     return isEnabled() ? allocate_cuda(allocating_device(), size, stream) : allocate_uncached(size);
   }
-  void raw_delete(void* pointer) override { free_cuda_or_throw(pointer); }
+  void raw_delete(void* pointer) override {
+    TORCH_CHECK(!is_in_host_heap(pointer), "invalid device pointer: ", pointer,
+                " is in host memory. Drop its tensor to free it.");
+    free_cuda_or_throw(pointer);
+  }
   c10::DeleterFnPtr raw_deleter() const override {
     return isEnabled() ? &free_cuda : &free_uncached;
   }
@@ -159,7 +164,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   // block that a graph or a peer may write to, or during a capture, which may have allocated it.
   std::optional<c10::AllocationStreamInfo> allocation_stream_info(
       const void* pointer) const override {
-    const std::optional<BlockView> block = Heap::view(address_of(pointer));
+    const std::optional<BlockView> block = cuda_block_around(pointer);
     if (!block || block->pool != kDefaultPool || block->slot != kNoSlot) return std::nullopt;
     const DeviceIndex device = device_of(Heap::of(block->range.start)->driver()).index();
     if (is_capturing(device)) return std::nullopt;
@@ -179,7 +184,8 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   }
 
   void* getBaseAllocation(void* pointer, size_t* size) override {
-    const std::optional<Range> segment = segment_around(address_of(pointer));
+    const std::optional<Range> segment =
+        is_in_host_heap(pointer) ? std::nullopt : segment_around(address_of(pointer));
     if (!segment) return StockMemory::get().stock().getBaseAllocation(pointer, size);
     if (size != nullptr) *size = segment->size;
     return pointer_at(segment->start);
@@ -314,7 +320,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
 
   cca::DeviceStats getDeviceStats(DeviceIndex device) override { return device_stats(device); }
   cca::SnapshotInfo snapshot(c10::MempoolId_t pool, bool with_traces) override {
-    return snapshot_of(pool, with_traces);
+    return snapshot_of(pool, with_traces, is_nccl_process_group(__builtin_return_address(0)));
   }
   std::vector<cca::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
     return stream_sizes(device);
@@ -356,7 +362,11 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   std::string getUserMetadata() override { return History::user_metadata(); }
 
   void attachAllocatorTraceTracker(cca::AllocatorTraceTracker tracker) override {
-    History::get().add_tracker(tracker);
+    if (is_nccl_process_group(__builtin_return_address(0))) {
+      History::get().add_segment_tracker(tracker);
+    } else {
+      History::get().add_tracker(tracker);
+    }
     StockMemory::get().add_tracker(std::move(tracker));
   }
   void attachOutOfMemoryObserver(cca::OutOfMemoryObserver observer) override {
@@ -369,14 +379,14 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
 #endif
 #if IPCRC_HAS_CONTEXT_FOR_POINTER
   std::shared_ptr<c10::GatheredContext> getContextForPointer(const void* pointer) override {
-    if (const auto block = Heap::view(address_of(pointer))) return context_of(block->stack);
+    if (const auto block = cuda_block_around(pointer)) return context_of(block->stack);
     return stock_if_started() ? stock_if_started()->getContextForPointer(pointer) : nullptr;
   }
 #endif
 #if IPCRC_HAS_MEMORY_ANNOTATIONS
   bool supportsUserMetadata() override { return true; }
   void annotateMemory(const void* pointer, const std::string& text) override {
-    const std::optional<BlockView> block = Heap::view(address_of(pointer));
+    const std::optional<BlockView> block = cuda_block_around(pointer);
     if (!block) return StockMemory::get().stock().annotateMemory(pointer, text);
     History& history = History::get();
     history.add(cca::TraceEntry::ANNOTATE,

@@ -94,6 +94,15 @@ Heap& cuda_heap(c10::DeviceIndex device) {
   return heap ? *heap : runtime().heap(driver_at(device));
 }
 
+bool is_in_host_heap(const void* pointer) {
+  const Heap* heap = Heap::of(address_of(pointer));
+  return heap != nullptr && heap->driver().index() == Driver::kHostIndex;
+}
+
+std::optional<BlockView> cuda_block_around(const void* pointer) {
+  return is_in_host_heap(pointer) ? std::nullopt : Heap::view(address_of(pointer));
+}
+
 void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream, Placement placement,
                     const Region& region) {
   if (size == 0) return nullptr;

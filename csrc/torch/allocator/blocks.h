@@ -11,6 +11,11 @@ namespace ipcrc {
 c10::DeviceIndex allocating_device();
 Heap& cuda_heap(c10::DeviceIndex device);
 
+// Heap's look-ups find host and pinned memory too, which a CUDA allocator must not take for its
+// own.
+bool is_in_host_heap(const void* pointer);
+std::optional<BlockView> cuda_block_around(const void* pointer);
+
 // Null for 0 bytes. Throws c10::OutOfMemoryError.
 void* allocate_cuda(c10::DeviceIndex device, size_t size, cudaStream_t stream,
                     Placement placement = Placement::kAnywhere,

@@ -70,6 +70,12 @@ void History::add_tracker(cca::AllocatorTraceTracker tracker) {
   attach_if_needed();
 }
 
+void History::add_segment_tracker(cca::AllocatorTraceTracker tracker) {
+  std::lock_guard lock(mutex_);
+  segment_trackers_.push_back(std::move(tracker));
+  journal().attach_for_segments(*this);
+}
+
 void History::attach_if_needed() {
   journal().attach(enabled() || !trackers_.empty() ? this : nullptr);
 }
@@ -110,6 +116,9 @@ void History::add(cca::TraceEntry::Action action, c10::DeviceIndex device, Range
                         moment.compile_context, moment.metadata);
   std::lock_guard lock(mutex_);
   for (const auto& tracker : trackers_) tracker(entry);
+  if (action == cca::TraceEntry::SEGMENT_ALLOC || action == cca::TraceEntry::SEGMENT_FREE) {
+    for (const auto& tracker : segment_trackers_) tracker(entry);
+  }
   if (!enabled() || std::ranges::count(skipped_, action) > 0) return;
   auto& entries = entries_[device];
   entries.push_back(std::move(entry));

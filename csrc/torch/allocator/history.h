@@ -24,6 +24,8 @@ class History final : public Tracer {
   // Relaxed: it orders nothing.
   bool enabled() const { return enabled_.load(std::memory_order_relaxed); }
   void add_tracker(cca::AllocatorTraceTracker tracker);
+  // It hears only of fixed segments, so it keeps no extent from moving.
+  void add_segment_tracker(cca::AllocatorTraceTracker tracker);
 
   Stack capture_stack(Occasion occasion) override;
   std::shared_ptr<void> capture_moment() override;
@@ -67,6 +69,7 @@ class History final : public Tracer {
   size_t most_entries_ = 1;
   std::vector<cca::TraceEntry::Action> skipped_;
   std::vector<cca::AllocatorTraceTracker> trackers_;
+  std::vector<cca::AllocatorTraceTracker> segment_trackers_;
   std::map<c10::DeviceIndex, std::deque<cca::TraceEntry>> entries_;
   std::deque<c10::CachingDeviceAllocator::AnnotationEntry> annotations_;
   c10::ApproximateClockToUnixTimeConverter clock_;

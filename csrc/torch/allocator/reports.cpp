@@ -30,8 +30,10 @@ cca::SegmentInfo segment_info(c10::DeviceIndex device, const SegmentView& segmen
   info.total_size = segment.range.size;
   info.stream = segment.stream;
   info.is_large = segment.size_class == SizeClass::kLarge;
-  info.is_expandable = !segment.fixed;
-  if (!segment.fixed) set_reservation(info, segment.arena, 2 * kMiB);
+  // A program that asks for expandable segments may count on restoring a MemPool's elsewhere.
+  info.is_expandable = !segment.fixed ||
+                       c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments();
+  if (info.is_expandable) set_reservation(info, segment.arena, 2 * kMiB);
   info.owner_private_pool_id = segment.pool;
   for (const SegmentView::Part& block : segment.blocks) {
     info.blocks.push_back(
@@ -93,7 +95,7 @@ cca::DeviceStats device_stats(c10::DeviceIndex device) {
   return stats;
 }
 
-cca::SnapshotInfo snapshot_of(PoolId only, bool with_traces) {
+cca::SnapshotInfo snapshot_of(PoolId only, bool with_traces, bool fixed_only) {
   cca::CUDAAllocator* stock = StockMemory::get().stock_if_started();
   cca::SnapshotInfo info = stock ? stock->snapshot(only, with_traces) : cca::SnapshotInfo();
   for (auto& trace : info.device_traces) {
@@ -110,6 +112,7 @@ cca::SnapshotInfo snapshot_of(PoolId only, bool with_traces) {
       // Tools take the segments for what is reserved. torch_ipcrc/_compat/_snapshots.py lists
       // these.
       if (segment.asleep) continue;
+      if (fixed_only && !segment.fixed) continue;
       bytes += info.segments.emplace_back(segment_info(device, segment)).active_size;
     }
   }
