@@ -44,7 +44,7 @@ def features():
 def test_every_check_passes_without_starting_cuda(spawn):
     peer = spawn()
     checks = peer.get("ipcrc._native.compat_checks()")
-    assert len(checks) == (8 if torch.version.cuda else 1)
+    assert len(checks) == (9 if torch.version.cuda else 2)
     assert [check for check in checks if check[2] is not None] == []
     assert peer.get("ipcrc._native.install_obstacle(), torch.cuda.is_initialized()") == (
         None,
