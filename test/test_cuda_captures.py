@@ -194,6 +194,7 @@ def test_a_free_on_another_thread_is_no_node_of_a_stream_that_joins(run):
             stream.wait_stream(side)
         call("cuGraphGetNodes", graph.raw_cuda_graph(), None, ctypes.byref(count))
         assert count.value == 1
+        torch.cuda.synchronize()
         stats = torch.cuda.memory_stats()
         assert stats["active.all.current"] == stats["allocation.all.current"]
         """

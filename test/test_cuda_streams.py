@@ -123,7 +123,9 @@ def test_a_receiver_that_sees_no_gpu_names_the_one_it_needs():
 def test_a_receiver_without_the_package_gets_an_error():
     items = filled(7, "cuda").untyped_storage()._share_cuda_()
     source = f"import torch; torch.cuda.init(); torch.UntypedStorage._new_shared_cuda(*{items!r})"
-    assert "RuntimeError" in run_python(source, check=False).stderr
+    # Where the package is installed, its entry point would open the message.
+    result = run_python(source, check=False, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+    assert "RuntimeError" in result.stderr
 
 
 def test_a_send_waits_for_what_its_otherwise_idle_stream_waits_for(warm_peer):

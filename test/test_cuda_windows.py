@@ -29,7 +29,7 @@ def test_a_captured_window_keeps_no_buffer_and_replays_right(ranks, deregister):
         graph, win = torch.cuda.CUDAGraph(), ipcrc.Window()
         with torch.cuda.graph(graph):
             buffer = torch.empty_like(x)
-            with pytest.warns(UserWarning, match="answer for the buffer's life"):
+            with pytest.warns(UserWarning, match="keep the buffer alive yourself"):
                 win.tensor_register(buffer)
             assert win.get_tensor() is None
             assert win.nccl_registered, win.nccl_reason

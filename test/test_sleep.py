@@ -32,7 +32,7 @@ def test_a_region_leaves_the_device_and_returns_at_the_same_addresses(run, devic
 
         released = ipcrc.sleep("weights", device=device)
         assert released == before - count("reserved") == count("sleeping") >= 26 * MIB
-        assert count("reserved") == outside.nbytes and holds(outside, 1)
+        assert count("reserved") == outside.nbytes
         asleep = record("weights")
         assert (asleep.device, asleep.asleep, asleep["kept_awake_by"]) == (outside.device, True, [])
         assert asleep.nbytes == asleep.backup_bytes == count("backup") == 26 * MIB + 4096
@@ -41,7 +41,7 @@ def test_a_region_leaves_the_device_and_returns_at_the_same_addresses(run, devic
         ipcrc.wake("weights", device=device)
         assert (count("reserved"), count("sleeping"), record("weights").asleep) == (before, 0, False)
         assert all(holds(weight, number) for number, weight in enumerate(weights))
-        assert holds(view, 2) and weights[2].data_ptr() == address
+        assert holds(view, 2) and weights[2].data_ptr() == address and holds(outside, 1)
         ipcrc.drop_backups()
         assert count("backup") == 0
         """,

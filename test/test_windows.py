@@ -330,7 +330,7 @@ def test_the_end_of_a_window_tells_nccls_registry_whether_its_buffer_lives_on(sp
 
         def offer(self, handle, tensor, *_):
             span = range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
-            added = Registration(handle, True, True, handle, span, 0)
+            added = Registration(handle, True, True, handle, span, 0, None)
             added.storage = __import__("weakref").ref(tensor.untyped_storage())
             registry._live.append(added)
             return registry, added
