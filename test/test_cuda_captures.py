@@ -147,6 +147,24 @@ def test_a_foreign_graphs_temporaries_are_given_to_no_later_tensor(run, warmed_u
     )
 
 
+def test_a_foreign_graphs_small_temporaries_come_back_after_a_sleep(run):
+    run(
+        """
+        result = filled(0, "cuda", 4096)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            filled(0, "cuda", 4096)
+            with ForeignGraph() as graph:
+                result.copy_(filled(5, "cuda", 4096))
+            ipcrc.sleep()
+            assert torch.cuda.memory_reserved() == 0
+            ipcrc.wake()
+            graph.replay()
+            assert holds(result, 5)
+        """
+    )
+
+
 def test_emptying_the_cache_breaks_no_foreign_capture_of_another_thread(run):
     run(
         """

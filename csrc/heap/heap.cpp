@@ -288,7 +288,7 @@ size_t Heap::release_unless_capturing(PoolId only, const Region* region, const S
   std::vector<Pool::Departure> departures;
   try {
     for (StreamPools* pools : all_streams(region))
-      pools->start_departures(wanted, stack, departures);
+      pools->start_departures(wanted, /*for_sleep=*/region != nullptr, stack, departures);
     if (!departures.empty()) synchronize();
   } catch (...) {
     for (auto& departure : departures) pools_for(departure).cancel_departure(departure);

@@ -84,7 +84,8 @@ class Heap {
   void resume_after_capture();
   // Waits for the device, and gives every wholly free extent back to it: those of `only`, if it is
   // a private pool. Does nothing during a capture of PyTorch's, as the stock allocator does.
-  // With a `region`, only that one's. Returns the bytes of memory that this let go of.
+  // With a `region`, only those of it that need not sleep and wake with it. Returns the bytes of
+  // memory that this let go of.
   size_t release_free_extents(PoolId only = kDefaultPool, const Region* region = nullptr);
   // Gives back the largest wholly free extent of kNoStream, without waiting for any stream. Returns
   // its size, or 0 if there is none.

@@ -295,14 +295,19 @@ std::vector<std::shared_ptr<Extent>> StreamPools::export_extents(Pool& pool, Ran
   return extents;
 }
 
-void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted, const Stack& stack,
-                                   std::vector<Pool::Departure>& departures) {
+void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted, bool for_sleep,
+                                   const Stack& stack, std::vector<Pool::Departure>& departures) {
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
   if (wanted(kDefaultPool)) growth_.take_vacated(departures);
   std::vector<Pool::FreeExtent> free;
+  const bool can_be_captured = stream_.handle != nullptr && stream_.handle != kNoStream;
   for (auto& [key, pool] : pools_) {
     if (!wanted(pool.id())) continue;
+    // See Heap::allocate_cached(). A program knows not to empty the cache under such a graph, but
+    // counts on it after a wake.
+    const bool is_small_cache = pool.id() == kDefaultPool && pool.size_class() == SizeClass::kSmall;
+    if (for_sleep && can_be_captured && is_small_cache) continue;
     pool.list_free_extents(free);
     pool.list_dormant_extents(free);
   }

@@ -90,8 +90,9 @@ class alignas(64) StreamPools {
   bool finish_waiting();
   void resume_after_capture();
 
-  void start_departures(const std::function<bool(PoolId)>& wanted, const Stack& stack,
-                        std::vector<Pool::Departure>& departures);
+  // `for_sleep` leaves the extents that a foreign graph may use without our knowing.
+  void start_departures(const std::function<bool(PoolId)>& wanted, bool for_sleep,
+                        const Stack& stack, std::vector<Pool::Departure>& departures);
   // Nothing if no extent is wholly free.
   std::optional<Pool::Departure> start_largest_departure();
   void finish_departure(Pool::Departure departure);
