@@ -48,6 +48,24 @@ def test_a_graph_sleeps_with_its_region_and_replays_after(run):
     )
 
 
+def test_a_pool_is_not_restored_under_its_sleeping_tensors(run):
+    run(
+        """
+        x, graph = filled(1, "cuda"), torch.cuda.CUDAGraph()
+        with ipcrc.region("graphs"), torch.cuda.graph(graph):
+            y = x + 1
+        graph.replay()
+        checkpoint = torch._C._cuda_getCheckpointState(0, graph.pool())
+        ipcrc.sleep("graphs")
+        with pytest.raises(RuntimeError, match="tensors in region 'graphs' are asleep"):
+            torch._C._cuda_setCheckpointPoolState(0, checkpoint, [], [])
+        assert torch._C._cuda_checkPoolLiveAllocations(0, graph.pool(), {y.data_ptr()})
+        ipcrc.wake("graphs")
+        assert holds(y, 2)
+        """
+    )
+
+
 def test_a_backward_pass_allocates_in_the_region_of_its_caller(run):
     run(
         """

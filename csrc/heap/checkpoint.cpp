@@ -27,7 +27,22 @@ std::vector<Address> Checkpoint::live_now(Heap& heap, PoolId pool) {
   return addresses;
 }
 
+// Graphs of several regions may share a pool. A sleeping block can't be allocated again.
+void Checkpoint::require_entries_awake(Heap& heap) const {
+  heap.for_each_pool([&](const Pool& pool) {
+    if (pool.id() != pool_ || pool.sleeping_bytes() == 0) return;
+    for (const Entry& entry : entries_) {
+      const Block* block = pool.block_around(entry.range.start);
+      if (block == nullptr || block->sleep == Sleep::kAwake) continue;
+      const std::string tag = pool.parent().region().tag;
+      throw std::runtime_error("this pool can't be restored while its tensors in region '" + tag +
+                               "' are asleep. Call wake('" + tag + "') first.");
+    }
+  });
+}
+
 Checkpoint::Change Checkpoint::restore(Heap& heap) const {
+  require_entries_awake(heap);
   Change change{live_now(heap, pool_), {}};
   for (const Address address : change.freed) {
     if (Heap::view(address).value().slot != kNoSlot) {

@@ -34,6 +34,7 @@ class Checkpoint {
   };
 
   static std::vector<Entry> entries_of(Heap& heap, PoolId pool);
+  void require_entries_awake(Heap& heap) const;
 
   const PoolId pool_;
   const std::vector<Entry> entries_;
