@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from peers import MIB, filled, holds
 from test_tensor_kinds import KINDS, describe
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 
 import torch_ipcrc as ipcrc
 from torch_ipcrc._sharing import _structure
@@ -137,6 +138,22 @@ def test_named_tuples_of_one_class_arrive_with_one_class():
     classes = [typing.NamedTuple(f"C{i}", [("x", int)]) for i in range(300)]
     got = round_trip([kind(i) for i in range(2) for kind in classes])
     assert len(set(map(type, got))) == 300
+
+
+def test_pytorchs_own_values_arrive_as_themselves():
+    dtypes = [value for value in vars(torch).values() if isinstance(value, torch.dtype)]
+    others = [torch.sparse_csr, torch.channels_last, torch.per_channel_affine, torch.Size([2, 3])]
+    sent = [*dtypes, *others, *map(torch.device, ["cpu", "cuda", "cuda:7"]), {torch.half: 1}]
+    got = round_trip(sent)
+    assert got == sent and list(map(type, got)) == list(map(type, sent))
+
+
+def test_pytorchs_own_named_tuples_arrive_with_their_classes():
+    square = torch.eye(3)
+    sent = [square.max(0), square.topk(1), torch.linalg.qr(square), pack_sequence([square])]
+    got = round_trip(sent)
+    assert list(map(type, got)) == list(map(type, sent)) and contents(got) == contents(sent)
+    assert got[0].indices.data_ptr() == sent[0].indices.data_ptr()
 
 
 def test_a_part_that_repeats_is_written_once():

@@ -190,9 +190,9 @@ def test_bad_arguments_are_explained_and_change_nothing():
     assert_expected_inline(
         "\n".join(lines),
         """\
-TypeError: obj[1]['model'] is of type ReLU, which share() can't send. It takes tensors, and dicts, lists and tuples of them and of plain values; for a module, pass its state_dict().
+TypeError: obj[1]['model'] is of type ReLU, which share() can't send. It takes tensors, plain values, dicts, lists, tuples and what torch_ipcrc.register() takes; for a module, pass its state_dict().
 RuntimeError: obj[1] is part of an autograd graph, which can't cross processes. Send its detach().
-TypeError: obj[1] is a Mine, and a ticket can't name a subclass. Send the plain tensors in it, or put it on a torch.multiprocessing queue.
+TypeError: obj[1] is of type Mine, which is not registered. Call torch_ipcrc.register(Mine) here and in each receiver.
 ValueError: share() takes 100 levels of nesting, and this has more, or contains itself. Flatten it.
 ValueError: readers must be from 1 to 2**32 - 1, and is 0.
 TypeError: readers must be an int, and is 1.5.

@@ -18,7 +18,7 @@ from . import _startup, cublas, pinned
 from ._errors import BadMessageError, IpcError, PeerGoneError, PeerTimeoutError, StaleMessageError
 from ._install import allocator, install, is_installed
 from ._memory import SharedBlock, collect, empty, empty_cache, holders, ref_count, stats
-from ._sharing import Ticket, drain, receive, revoke_unopened, share
+from ._sharing import Ticket, drain, receive, register, revoke_unopened, share
 from ._sleep import Region, backup_of, drop_backups, region, regions, sleep, wake
 from ._window import Window
 from .kv import KVTensor
@@ -52,6 +52,7 @@ __all__ = [
     "ref_count",
     "region",
     "regions",
+    "register",
     "revoke_unopened",
     "share",
     "sleep",

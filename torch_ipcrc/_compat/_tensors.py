@@ -1,10 +1,10 @@
-"""The parts of sparse, nested and quantized tensors, and tensors that have no elements here."""
+"""The parts of sparse, nested and quantized tensors, and what subclasses of ``Tensor`` need."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._checks import check, expect, expect_attributes, expect_uses
 
@@ -84,6 +84,23 @@ def empty_quantized(
     return torch._empty_per_channel_affine_quantized(
         size, scales=scale, zero_points=zero, axis=axis, dtype=dtype, device=device
     )
+
+
+@check("the mark of a subclass's Parameter", "tickets can't carry such parameters")
+def parameter_mark() -> None:
+    probe: Any = torch.empty(0, device="cpu")
+    probe._is_param = True
+    expect(isinstance(probe, nn.Parameter), "_is_param does not make a Parameter")
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    """``nn.Parameter()`` would also detach it, which may copy it or drop its attributes."""
+    parameter_mark.require()
+    tensor._is_param = True
+
+
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 # As a subclass's ``__torch_function__``, it sends every op straight to ``__torch_dispatch__``.

@@ -1,14 +1,13 @@
 """What the compiled code leaves to Python when it writes or reads a ticket.
 
 A composite is anything but a plain value, a container or a dense tensor. It travels as a sequence
-of those, which ends with its kind. Nothing here unpickles or imports, so a ticket can't make its
-receiver run code.
+of those, which ends with its kind. Nothing here unpickles or imports what a ticket names, so a
+ticket can make its receiver run only the code of classes that the receiver has registered.
 """
 
 import collections
 import functools
 import os
-import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,24 +17,16 @@ from torch import Tensor, UntypedStorage, nn
 from .. import _native
 from .._compat import _tensors
 from .._errors import IpcError
+from . import _instances, _shards, _torch_values
+from ._places import Place
+from ._registry import REGISTERED, form_of, name_of
+from ._torch_values import CONSTANTS, TORCH_TUPLES
 
 HOST_INDEX = -1
 
-_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_BUILDERS = _torch_values.BUILDERS | _instances.BUILDERS | _shards.BUILDERS
 _ROW_LAYOUTS = {str(layout): layout for layout in (torch.sparse_csr, torch.sparse_bsr)}
 _COLUMN_LAYOUTS = {str(layout): layout for layout in (torch.sparse_csc, torch.sparse_bsc)}
-
-
-class _Place:
-    """Where an object lies in a structure. It is formatted only for an error: keys can be huge."""
-
-    def __init__(self, path: Sequence[object]) -> None:
-        self._path = path
-
-    def __str__(self) -> str:
-        brief = reprlib.Repr()
-        brief.maxstring, brief.maxlevel = 200, 3
-        return "obj" + "".join(f"[{brief.repr(step)}]" for step in self._path)
 
 
 @functools.lru_cache(maxsize=256)
@@ -56,6 +47,8 @@ class NamedTuples:
         """None for one that travels as a plain tuple."""
         kind = type(obj)
         if kind not in self._classes:
+            if kind in TORCH_TUPLES:
+                return *obj, TORCH_TUPLES[kind], "torch tuple"
             self._classes[kind] = self._describe(kind)
         length, name, fields = self._classes[kind]
         items = tuple(obj) if length >= 0 else ()
@@ -73,29 +66,50 @@ class NamedTuples:
 
 
 def take_apart(obj: object, path: Sequence[object]) -> tuple[Any, ...]:
-    name = _Place(path)
-    if not isinstance(obj, Tensor):
-        raise TypeError(
-            f"{name} is of type {type(obj).__name__}, which share() can't send. It takes tensors, "
-            "and dicts, lists and tuples of them and of plain values; for a module, pass its "
-            "state_dict()."
+    name = Place(path)
+    if isinstance(obj, Tensor):
+        if obj.requires_grad and not obj.is_leaf:
+            raise RuntimeError(
+                f"{name} is part of an autograd graph, which can't cross processes. Send its "
+                "detach()."
+            )
+        if type(obj) in (Tensor, nn.Parameter) or obj.layout is torch.jagged:
+            return _unusual_tensor(obj, name)
+    if type(obj) in REGISTERED:
+        return _instances.take_apart(obj, name)
+    if isinstance(obj, type) and obj in REGISTERED:
+        return name_of(obj), "class"
+    if parts := _torch_values.take_apart(obj) or _shards.take_apart(obj):
+        return parts
+    raise TypeError(_why_refused(type(obj), name))
+
+
+def _why_refused(cls: type, name: Place) -> str:
+    if form_of(cls):
+        return (
+            f"{name} is of type {cls.__name__}, which is not registered. Call "
+            f"torch_ipcrc.register({cls.__name__}) here and in each receiver."
         )
-    if obj.requires_grad and not obj.is_leaf:
-        raise RuntimeError(
-            f"{name} is part of an autograd graph, which can't cross processes. Send its detach()."
+    if issubclass(cls, Tensor):
+        return (
+            f"{name} is of type {cls.__name__}, a tensor subclass with no __tensor_flatten__ "
+            "and __tensor_unflatten__. Add those and register it, or send the plain tensors in it."
         )
-    if obj.layout is not torch.jagged and type(obj) not in (Tensor, nn.Parameter):
-        raise TypeError(
-            f"{name} is a {type(obj).__name__}, and a ticket can't name a subclass. Send the plain "
-            "tensors in it, or put it on a torch.multiprocessing queue."
-        )
+    return (
+        f"{name} is of type {cls.__name__}, which share() can't send. It takes tensors, plain "
+        "values, dicts, lists, tuples and what torch_ipcrc.register() takes; for a module, pass "
+        "its state_dict()."
+    )
+
+
+def _unusual_tensor(obj: Tensor, name: Place) -> tuple[Any, ...]:
     if not (obj.is_cuda or obj.is_cpu or obj.is_meta):
         raise TypeError(f"{name} is on {obj.device}. Move it to a CUDA GPU or the CPU.")
     *parts, kind = _tensor_parts(obj.detach(), name)
     return *parts, isinstance(obj, nn.Parameter), obj.requires_grad, kind
 
 
-def _tensor_parts(tensor: Any, name: _Place) -> tuple[Any, ...]:
+def _tensor_parts(tensor: Any, name: Place) -> tuple[Any, ...]:
     layout = str(tensor.layout)
     if tensor.layout is torch.jagged:
         dimension = _tensors.jagged_dimension(tensor)
@@ -110,14 +124,15 @@ def _tensor_parts(tensor: Any, name: _Place) -> tuple[Any, ...]:
         data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
             tensor.untyped_storage()
         )
-        geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        geometry = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
         return data, str(tensor.dtype), *geometry, *_quantizer(tensor), "quantized"
+    size = tuple(tensor.shape)
     if tensor.layout is torch.sparse_coo:
-        return *_tensors.coo_parts(tensor), tensor.shape, tensor.is_coalesced(), "coo"
+        return *_tensors.coo_parts(tensor), size, tensor.is_coalesced(), "coo"
     if layout in _ROW_LAYOUTS:
-        return tensor.crow_indices(), tensor.col_indices(), tensor.values(), tensor.shape, layout
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values(), size, layout
     if layout in _COLUMN_LAYOUTS:
-        return tensor.ccol_indices(), tensor.row_indices(), tensor.values(), tensor.shape, layout
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values(), size, layout
     if tensor.layout is torch.strided:
         raise ValueError(
             f"{name} has no storage for its elements, as after a resize of its storage to 0. "
@@ -140,6 +155,8 @@ class Assembler:
         self._classes: dict[tuple[str, str], Any] = {}
 
     def __call__(self, items: list[Any]) -> Any:
+        if items[-1] in _BUILDERS:
+            return _BUILDERS[items[-1]](*items[:-1])
         *parts, first, second, kind = items
         if kind == "named":
             if (first, second) not in self._classes:
@@ -160,7 +177,7 @@ def _tensor_from(kind: str, parts: list[Any]) -> Tensor:
         return _tensors.nested_view(parts[0], parts[1:])
     if kind == "quantized":
         data, dtype, offset, size, stride, *quantizer = parts
-        tensor = _tensors.empty_quantized(_DTYPES[dtype], data.device, *quantizer)
+        tensor = _tensors.empty_quantized(CONSTANTS[dtype], data.device, *quantizer)
         _check_quantized_fits(tensor, data.numel(), offset, size, stride)
         return tensor.set_(data.untyped_storage(), offset, size, stride)
     where: dict[str, Any] = {"device": parts[1].device, "check_invariants": False}

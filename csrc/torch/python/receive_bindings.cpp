@@ -112,6 +112,7 @@ py::object build_received(std::string_view tree, std::span<const c10::Storage> s
   try {
     return build_tree(tree, storages);
   } catch (const py::error_already_set& error) {
+    if (error.matches(py::module_::import("torch_ipcrc._errors").attr("IpcError"))) throw;
     // A malformed ticket causes these. Any other exception is the program's own, such as one from a
     // signal handler.
     const std::array kinds{PyExc_TypeError,      PyExc_ValueError,      PyExc_LookupError,

@@ -49,8 +49,10 @@ class Flattener {
 
   void add(py::handle object) {
     PyObject* raw = object.ptr();
-    if (PyUnicode_Check(raw)) return add_text(object);
+    if (PyUnicode_CheckExact(raw)) return add_text(object);
     if (const at::Tensor* tensor = plain_tensor(object)) return add_tensor(object, *tensor);
+    if (is_registered(object)) return encoder.add_repeat(object) ? void() : add_composite(object);
+    if (PyUnicode_Check(raw)) return add_text(object);
     if (object.is_none()) return encoder.add_none();
     if (PyBool_Check(raw)) return encoder.add_number(Tag::kBool, raw == Py_True);
     if (PyLong_Check(raw)) return add_int(object);
@@ -66,6 +68,13 @@ class Flattener {
     if (PyTuple_CheckExact(raw)) return add_sequence(Tag::kTuple, object, object);
     if (PyTuple_Check(raw)) return add_tuple_subclass(object);
     add_composite(object);
+  }
+
+  // A subclass of a plain value or container travels as its base, unless it is registered.
+  bool is_registered(py::handle object) {
+    if (!PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_HEAPTYPE)) return false;
+    if (!registered_) registered_ = structure_function("REGISTERED");
+    return py::reinterpret_borrow<py::dict>(registered_).contains(py::type::handle_of(object));
   }
 
   void add_composite(py::handle object) {
@@ -152,6 +161,7 @@ class Flattener {
   // From the root to the object that is being added, for error messages.
   std::vector<PathEntry> path_;
   py::object take_tuple_apart_;
+  py::object registered_;
 };
 
 // Does what the receiver will, while a refusal still costs nothing.
