@@ -92,6 +92,29 @@ def test_a_backward_pass_allocates_in_the_region_of_its_caller(run):
     )
 
 
+@pytest.mark.parametrize("tags", [("first",), ()])
+def test_graphs_draw_random_numbers_while_the_first_graph_sleeps(run, tags):
+    run(
+        """
+        def captured(tag):
+            graph = torch.cuda.CUDAGraph()
+            with ipcrc.region(tag), torch.cuda.graph(graph):
+                torch.rand(8, device="cuda")
+            return graph
+
+        first, second = captured("first"), captured("second")
+        ipcrc.sleep(*tags)
+        assert tags or torch.cuda.memory_reserved() == 0
+        ipcrc.wake("second")
+        second.replay()
+        ipcrc.sleep(*tags)
+        captured("third").replay()
+        torch.cuda.synchronize()
+        """,
+        tags=tags,
+    )
+
+
 def test_a_profiler_may_start_inside_a_region_and_stop_outside(run):
     run(
         """

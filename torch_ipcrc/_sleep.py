@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import _native, cublas
-from ._compat import _lazy_bits, _snapshots
+from ._compat import _generators, _lazy_bits, _snapshots
 from ._install import is_installed
 from ._memory import Device, index_of
 from ._sharing._structure import HOST_INDEX, device_at
@@ -26,6 +26,8 @@ _RETRY_STEP = 0.02
 # The native regions by tag and `keep`. Memory that was made with keep=True is kept, whatever a
 # later entry into the same tag says.
 _regions: dict[tuple[str, bool], int] = {(DEFAULT_TAG, True): _native.default_region()}
+# What the graphs of all regions share. It counts as "default", and sleeps only with them all.
+_GENERATOR_STATE = _native.new_region("generator state")
 _warned: set[str] = set()
 
 
@@ -68,6 +70,7 @@ def region(
     if memory != "mapped":
         raise ValueError(f'memory must be "mapped", and is {memory!r}.')
     if (tag, keep) not in _regions:
+        _generators.allocate_shared_state_inside(_generator_state_region)
         # The name is only for messages, in which any text must be printable.
         _regions.setdefault((tag, keep), _native.new_region(repr(tag)[1:-1]))
     return _Inside(_regions[tag, keep])
@@ -86,6 +89,11 @@ class _Inside(contextlib.AbstractContextManager[None], contextlib.ContextDecorat
         _native.leave_region(self._native)
 
 
+def _generator_state_region() -> _Inside:
+    _native.wake([_GENERATOR_STATE], torch.cuda.current_device())
+    return _Inside(_GENERATOR_STATE)
+
+
 def sleep(*tags: str, keep: bool | None = None, device: Device = None) -> int:
     """Waits for the device, backs up what is kept, and gives the regions' memory to the driver.
 
@@ -98,6 +106,9 @@ def sleep(*tags: str, keep: bool | None = None, device: Device = None) -> int:
         _prepare_gpus(with_default=any(tag == DEFAULT_TAG for tag, _ in chosen))
     sweep_registrations()
     orders = [(native, own if keep is None else keep) for (_, own), native in chosen.items()]
+    if not tags:
+        # It is filled before each use.
+        orders.append((_GENERATOR_STATE, False))
     released, left_awake = _native.sleep(orders, index)
     if left_awake:
         _warn_once(
@@ -136,7 +147,7 @@ def wake(*tags: str, device: Device = None, timeout: float | None = 0) -> None:
         raise TypeError(f"timeout is a number of seconds, and this is {timeout!r}.")
     if not timeout >= 0:
         raise ValueError(f"timeout can't be negative or NaN, and this is {timeout!r}.")
-    index, chosen = _index_or_all(device), list(_regions_of(tags).values())
+    index, chosen = _index_or_all(device), [*_regions_of(tags).values(), _GENERATOR_STATE]
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -221,7 +232,8 @@ def _regions_of(tags: tuple[str, ...]) -> dict[tuple[str, bool], int]:
 
 
 def _tags() -> dict[int, str]:
-    return {native: tag for (tag, _), native in dict(_regions).items()}
+    tags = {native: tag for (tag, _), native in dict(_regions).items()}
+    return {**tags, _GENERATOR_STATE: DEFAULT_TAG}
 
 
 def _index_or_all(device: Device) -> int | None:
