@@ -72,6 +72,29 @@ def test_regions_nest_and_are_for_one_thread(run, device):
     )
 
 
+def test_a_region_decorates_only_what_runs_during_the_call(run):
+    run(
+        """
+        import enum
+
+        class Tag(str, enum.Enum):
+            WEIGHTS = "weights"
+
+        def generator(): yield
+        async def coroutine(): pass
+        async def stream(): yield
+
+        for function in generator, coroutine, stream:
+            with pytest.raises(TypeError, match="can't decorate"):
+                ipcrc.region(Tag.WEIGHTS)(function)
+        tensor = ipcrc.region(Tag.WEIGHTS)(filled)(1, "cpu")
+        assert ipcrc.sleep("weights", device="cpu") == tensor.nbytes
+        with pytest.raises(ipcrc.IpcError, match="asleep in region 'weights',"):
+            ipcrc.share(tensor)
+        """
+    )
+
+
 def test_what_was_made_to_be_kept_is_kept_unless_the_sleep_says_otherwise(run, device):
     run(
         """

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import math
 import numbers
 import time
@@ -72,7 +73,7 @@ def region(
     if (tag, keep) not in _regions:
         _generators.allocate_shared_state_inside(_generator_state_region)
         # The name is only for messages, in which any text must be printable.
-        _regions.setdefault((tag, keep), _native.new_region(repr(tag)[1:-1]))
+        _regions.setdefault((tag, keep), _native.new_region(str.__repr__(tag)[1:-1]))
     return _Inside(_regions[tag, keep])
 
 
@@ -87,6 +88,15 @@ class _Inside(contextlib.AbstractContextManager[None], contextlib.ContextDecorat
 
     def __exit__(self, *exception: object) -> None:
         _native.leave_region(self._native)
+
+    def __call__(self, function: Any) -> Any:
+        kinds = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if any(is_kind(function) for is_kind in kinds):
+            raise TypeError(
+                "a region can't decorate a generator or a coroutine, whose body runs after the "
+                "call. Put `with region(...):` inside it, around code that doesn't yield or await."
+            )
+        return super().__call__(function)
 
 
 def _generator_state_region() -> _Inside:
