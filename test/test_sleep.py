@@ -228,6 +228,27 @@ def test_what_a_forked_child_shares_stays_awake(run):
     )
 
 
+def test_a_forked_child_has_a_backup_only_if_it_may_have_a_tensor_on_it(run, device):
+    run(
+        """
+        def in_child(number):
+            if (child := os.fork()) == 0:
+                os._exit(number())
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+        def anonymous_shared_mappings():
+            return open("/proc/self/maps").read().count("/dev/zero")
+
+        tensor, before = filled(7, device), in_child(anonymous_shared_mappings)
+        ipcrc.sleep(device=device)
+        assert in_child(anonymous_shared_mappings) == before < anonymous_shared_mappings()
+        backup = ipcrc.backup_of(tensor)
+        assert in_child(lambda: int(backup[0])) == 7
+        """,
+        device=device,
+    )
+
+
 def test_ps_shows_what_is_asleep(spawn, device):
     sleeper = spawn()
     sleeper.run("tensor = filled(1, device); ipcrc.sleep(device=device)", device=device)

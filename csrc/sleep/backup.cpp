@@ -190,6 +190,7 @@ std::optional<Backup::View> Backup::view(Range bytes) {
   if (found == runs_.end() || !found->second.place.on_device.contains(bytes)) return std::nullopt;
   Run& run = found->second;
   run.digests.clear();
+  run.place.chunk->pass_to_children();
   std::shared_ptr<void> token = run.place.chunk->viewers.lock();
   if (!token) run.place.chunk->viewers = token = std::make_shared<char>();
   return View{part_of(run.place, bytes).on_host, std::move(token)};

@@ -1,5 +1,7 @@
 #include "sleep/chunks.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "os/background_thread.h"
@@ -38,12 +40,18 @@ void Chunk::pin() {
   try {
     if (std::unique_ptr<Backing> backing = source_.memory.create(range_.size)) {
       extent_.emplace(range_, std::move(backing));
+      // A forked child, such as a DataLoader's worker, would keep the pages after we free them.
+      ::madvise(pointer_at(range_.start), range_.size, MADV_DONTFORK);
       return;
     }
   } catch (const std::runtime_error& error) {
     obstacle = error.what();
   }
   fail_to_pin("Tried to pin " + format_size(range_.size) + " for a backup, and " + obstacle + ".");
+}
+
+void Chunk::pass_to_children() {
+  ::madvise(pointer_at(range_.start), range_.size, MADV_DOFORK);
 }
 
 ChunkPinning::ChunkPinning(const std::vector<Chunk*>& chunks) {

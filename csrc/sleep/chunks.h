@@ -34,6 +34,8 @@ class Chunk {
   Range range() const { return range_; }
   bool is_pinned() const { return extent_.has_value(); }
   void pin();
+  // Forked children don't have its memory before this.
+  void pass_to_children();
 
   // Lives as long as the program has a tensor on the chunk, through which it may write.
   std::weak_ptr<void> viewers;
