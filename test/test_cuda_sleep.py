@@ -233,6 +233,11 @@ def test_each_device_sleeps_by_itself_or_with_the_others(run, spawn):
         ipcrc.sleep("weights", device=1)
         assert [(one.device.index, one.asleep) for one in ipcrc.regions() if one.tag == "weights"] == [(0, False), (1, True)]
         assert ipcrc.sleep("weights") == 4 * MIB
+        torch.cuda.set_per_process_memory_fraction(0.0, 1)
+        with pytest.raises(torch.OutOfMemoryError, match="GPU 1 .* nothing on this device has woken"):
+            ipcrc.wake()
+        assert [one.asleep for one in ipcrc.regions() if one.tag == "weights"] == [False, True]
+        torch.cuda.set_per_process_memory_fraction(1.0, 1)
         ipcrc.wake()
         assert holds(first.to("cuda:1"), 1) and holds(second.to("cuda:0"), 2)
         """

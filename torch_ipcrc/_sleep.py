@@ -149,7 +149,8 @@ def wake(*tags: str, device: Device = None, timeout: float | None = 0) -> None:
     """Brings the regions' memory back at the same addresses, with the contents that were kept.
 
     If the device has too little, it tries for ``timeout`` seconds, or for ever with None, and then
-    raises ``torch.OutOfMemoryError``. The regions then stay asleep, and nothing is lost.
+    raises ``torch.OutOfMemoryError``. Nothing is lost. The regions then stay asleep on that device
+    and the later ones, and are awake on the earlier ones.
     """
     if timeout is None:
         timeout = math.inf

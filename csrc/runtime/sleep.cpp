@@ -67,9 +67,10 @@ Sleeper::Slept sleep_on(Runtime& runtime, Heap& heap, std::span<const Sleeper::O
   Node* node = runtime.find_node();
   const OutOfMemory account(
       heap, needed, node ? describe_limbo_of(node->owner().shared_blocks(), heap.driver()) : "");
-  throw NoRoom(std::string(account.what()) +
-               " Nothing was lost, and it is all still asleep. Free some memory and call wake() "
-               "again, or give it a timeout to wait for another process.");
+  throw NoRoom(
+      std::string(account.what()) +
+      " Nothing was lost, and nothing on this device has woken. Free some memory and call wake() "
+      "again, or give it a timeout to wait for another process.");
 }
 
 }  // namespace
