@@ -95,7 +95,8 @@ def test_every_placement_arrives_in_a_process_that_has_no_group(sender):
 
 def test_local_ops_work_and_a_collective_raises(sender):
     got = received(sender, "shard(Shard(0), Shard(1))")
-    assert (got + got).to_local().tolist() == [[0, 2], [4, 6]]
+    for add in torch.add, torch.compile(lambda a, b: a + b, backend="eager"):
+        assert add(got, got).to_local().tolist() == [[0, 2], [4, 6]]
     for call in got.full_tensor, lambda: got.device_mesh.get_group("tp"):
         with pytest.raises(ipcrc.IpcError, match="no process groups"):
             call()

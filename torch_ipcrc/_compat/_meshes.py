@@ -35,6 +35,17 @@ def current_mesh(names: tuple[str, ...] | None) -> DeviceMesh | None:
     return stack[-1][names] if names and is_slice else stack[-1]
 
 
+class _NoGroups(list[Any]):
+    """The names of a detached mesh's groups. Every collective starts by looking one up."""
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise IpcError(
+            "this DTensor came in a ticket, and its mesh has no process groups, so it can't "
+            "communicate. Use its to_local(), or receive it inside `with mesh:`, for a mesh of "
+            "this process that has the sender's shape, names and coordinate."
+        )
+
+
 class DetachedMesh(DeviceMesh):
     """It stands where the sender does. Whatever would communicate raises."""
 
@@ -56,6 +67,7 @@ class DetachedMesh(DeviceMesh):
             super().__init__(
                 device_type, ranks, mesh_dim_names=names, _init_backend=False, _rank=self._sender
             )
+        self._dim_group_names = _NoGroups()
 
     # DTensor caches the result of each op by its inputs' meshes. Were this equal to a mesh that has
     # groups, or to one at another coordinate, each would turn up in the other's results.
@@ -95,11 +107,3 @@ class DetachedMesh(DeviceMesh):
         if coordinate is None:
             raise IpcError("the sender of this mesh was not one of its ranks.")
         return tuple(coordinate)
-
-    @property
-    def _dim_group_names(self) -> NoReturn:  # type: ignore[override]
-        raise IpcError(
-            "this DTensor came in a ticket, and its mesh has no process groups, so it can't "
-            "communicate. Use its to_local(), or receive it inside `with mesh:`, for a mesh of "
-            "this process that has the sender's shape, names and coordinate."
-        )
