@@ -5,6 +5,12 @@
 #include "heap/pool_id.h"
 
 namespace ipcrc {
+namespace {
+
+// Relaxed: it points to code.
+std::atomic<size_t (*)()> margin_source = nullptr;
+
+}  // namespace
 
 Supply::Supply(Driver& driver, MemorySource& source, ExtentPolicy policy)
     : driver_(driver),
@@ -12,6 +18,15 @@ Supply::Supply(Driver& driver, MemorySource& source, ExtentPolicy policy)
       policy_(policy),
       granularity_(source.granularity()),
       total_(source.capacity().total) {}
+
+void Supply::set_margin_source(size_t (*source)()) {
+  margin_source.store(source, std::memory_order_relaxed);
+}
+
+size_t Supply::margin() const {
+  const auto source = margin_source.load(std::memory_order_relaxed);
+  return source && policy_.limited && driver_.index() != Driver::kHostIndex ? source() : 0;
+}
 
 size_t Supply::segment_size(size_t pool_size, size_t size) const {
   if (!policy_.packed) {
@@ -48,6 +63,8 @@ std::shared_ptr<Extent> Supply::make(Range hole, size_t shortfall, size_t block_
 }
 
 std::shared_ptr<Extent> Supply::make_exactly(Range range) {
+  if (const size_t left = margin(); left > 0 && source_.capacity().free < left + range.size)
+    return nullptr;
   std::shared_ptr<Backing> backing = make_backing(range.size);
   return backing ? std::make_shared<Extent>(range, std::move(backing)) : nullptr;
 }

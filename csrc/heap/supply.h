@@ -80,6 +80,10 @@ class Supply {
     return allows(bytes) && (bytes <= policy_.largest || bytes <= source_.capacity().free);
   }
 
+  // `source` says how much of a GPU the calling thread's new extents must leave free.
+  static void set_margin_source(size_t (*source)());
+  size_t margin() const;
+
   // How large an extent a pool would like, when it has grown by `load` since its last free.
   size_t generous_size(size_t pool_size, size_t load) const;
   // How large a segment a fixed pool would like, for a block of `size`.

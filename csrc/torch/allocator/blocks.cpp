@@ -70,7 +70,11 @@ void* announced(Heap& heap, Address block) {
       observer(device.index(), size, error.reserved, supply.total());
     }
   }
-  C10_THROW_ERROR(OutOfMemoryError, error.what());
+  std::string message = error.what();
+  if (const size_t margin = supply.margin()) {
+    message += " torch_memory_saver's memory_margin_bytes keeps " + format_size(margin) + " free.";
+  }
+  C10_THROW_ERROR(OutOfMemoryError, message);
 }
 
 }  // namespace
