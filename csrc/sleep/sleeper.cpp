@@ -225,6 +225,13 @@ Backup::View Sleeper::view(Range bytes) {
   return *view;
 }
 
+std::optional<Backup::View> Sleeper::view_of_last_sleep(Range bytes) {
+  const auto lock = heap_.lock_extents();
+  const std::optional<SleepOfBlock> block = sleep_at(bytes.start);
+  if (!block || statuses()[block->region].asleep) return std::nullopt;
+  return backup_of(*block->region).view(bytes);
+}
+
 std::map<const Region*, Sleeper::Status> Sleeper::statuses() {
   std::lock_guard lock(statuses_mutex_);
   return statuses_;

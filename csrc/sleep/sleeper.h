@@ -50,6 +50,8 @@ class Sleeper {
 
   // Throws std::invalid_argument, saying why, unless `bytes` are asleep and kept.
   Backup::View view(Range bytes);
+  // What the last sleep kept of `bytes`, if their region has woken and still has that backup.
+  std::optional<Backup::View> view_of_last_sleep(Range bytes);
   // These don't wait for a sleep or a wake that is under way.
   std::map<const Region*, Status> statuses();
   // How much all sleeps together have copied. Relaxed: it orders nothing.
