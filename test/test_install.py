@@ -126,7 +126,7 @@ def test_a_bad_setting_is_an_error_that_names_it():
     assert_expected_inline(
         "\n".join(lines),
         """\
-TORCH_IPCRC_LINGR is not a setting of torch_ipcrc. Unset it, or use one of TORCH_IPCRC_ALLOW_UIDS, TORCH_IPCRC_AUTO_INSTALL, TORCH_IPCRC_CUBLAS, TORCH_IPCRC_CXXFLAGS, TORCH_IPCRC_DIR, TORCH_IPCRC_ENABLE, TORCH_IPCRC_FIXED_SEGMENTS, TORCH_IPCRC_LINGER, TORCH_IPCRC_MESSAGE_TTL, TORCH_IPCRC_PINNED, TORCH_IPCRC_PINNED_IDLE_MB, TORCH_IPCRC_STREAM_TIMEOUT.
+TORCH_IPCRC_LINGR is not a setting of torch_ipcrc. Unset it, or use one of TORCH_IPCRC_ALLOW_UIDS, TORCH_IPCRC_AUTO_INSTALL, TORCH_IPCRC_CUBLAS, TORCH_IPCRC_CXXFLAGS, TORCH_IPCRC_DIR, TORCH_IPCRC_ENABLE, TORCH_IPCRC_FIXED_SEGMENTS, TORCH_IPCRC_LINGER, TORCH_IPCRC_MEMORY_SAVER, TORCH_IPCRC_MESSAGE_TTL, TORCH_IPCRC_PINNED, TORCH_IPCRC_PINNED_IDLE_MB, TORCH_IPCRC_STREAM_TIMEOUT.
 TORCH_IPCRC_LINGER='nan' is not valid. Give a number of seconds, 0 or more.
 TORCH_IPCRC_AUTO_INSTALL='maybe' is not valid. Give 1, true, on or yes, or else 0, false, off or no.
 TORCH_IPCRC_ALLOW_UIDS='root' is not valid. Give numeric user ids with commas between them.

@@ -10,6 +10,7 @@ import torch
 
 from . import _graph_registration, _native
 from ._compat import _versions
+from ._saver_import import watch_for_memory_saver
 from ._settings import settings
 
 
@@ -50,6 +51,8 @@ def install() -> None:
     if _native.can_install():
         torch.cuda.memory.change_current_allocator(allocator())
         _native.install_companions()
+        if settings().memory_saver:
+            watch_for_memory_saver()
     else:
         # The other ranks may have been in time, and all must have the same setting.
         _graph_registration.make_safe(os.environ, settings().fixed_segments)

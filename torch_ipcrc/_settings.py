@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     enable: bool = False
     fixed_segments: bool = False
     linger: float = 5.0
+    memory_saver: bool = True
     message_ttl: float | None = None
     pinned: bool = True
     pinned_idle_mb: int | None = None
@@ -71,6 +72,7 @@ _FORMS: dict[str, tuple[Callable[[str], Any], str]] = {
     "ENABLE": (flag, FLAG_FORM),
     "FIXED_SEGMENTS": (flag, FLAG_FORM),
     "LINGER": (_seconds, "a number of seconds, 0 or more"),
+    "MEMORY_SAVER": (flag, FLAG_FORM),
     "MESSAGE_TTL": (_positive_seconds, "a number of seconds above 0"),
     "PINNED": (flag, FLAG_FORM),
     "PINNED_IDLE_MB": (_mebibytes, "a whole number of MiB, 0 or more"),

@@ -16,19 +16,27 @@ class CurrentRegion {
       return kDefaultRegion;
     }
     const Region* region = own_ ? own_ : inherited_region();
+    return region ? *region : *outermost_.load(std::memory_order_acquire);
+  }
+
+  // The same without torch_memory_saver's regions. Those have only what the thread itself
+  // allocates, since a program that is written for that package expects no more to be paused.
+  static const Region& without_saver() {
+    const Region* region = stack().empty() ? inherited_region() : passed_on();
     return region ? *region : kDefaultRegion;
   }
 
   static void enter(const Region& region) {
     if (stack().empty()) outermost_inherited_ = inherited_region();
-    stack().push_back(&region);
+    stack().push_back({&region});
     entered_.fetch_add(1, std::memory_order_relaxed);
     follow_stack();
   }
 
   // Ends the thread's latest entry into `region`. Generators and coroutines may leave in any order.
   static void leave(const Region& region) {
-    const auto entry = std::find(stack().rbegin(), stack().rend(), &region);
+    const auto entry = std::find_if(stack().rbegin(), stack().rend(),
+                                    [&](const Entry& one) { return one.region == &region; });
     if (entry == stack().rend()) {
       throw std::runtime_error(
           "this thread is not inside the region that it leaves. A region is for one thread: leave "
@@ -39,19 +47,45 @@ class CurrentRegion {
     follow_stack();
   }
 
+  // Says that the thread's latest entry is one of torch_memory_saver's.
+  static void mark_as_savers() {
+    stack().at(stack().size() - 1).is_savers = true;
+    follow_stack();
+  }
+
+  // From now on, every thread that is inside no region allocates in torch_memory_saver's `region`.
+  static void enter_with_whole_process(const Region& region) {
+    outermost_.store(&region, std::memory_order_release);
+    entered_.fetch_add(1, std::memory_order_relaxed);
+  }
+
  private:
-  static std::vector<const Region*>& stack() {
-    thread_local std::vector<const Region*> entered;
+  struct Entry {
+    const Region* region;
+    bool is_savers = false;
+  };
+
+  static std::vector<Entry>& stack() {
+    thread_local std::vector<Entry> entered;
     return entered;
   }
 
+  // What the thread's backward passes inherit.
+  static const Region* passed_on() {
+    const auto entry = std::find_if(stack().rbegin(), stack().rend(),
+                                    [](const Entry& one) { return !one.is_savers; });
+    return entry == stack().rend() ? outermost_inherited_ : entry->region;
+  }
+
   static void follow_stack() {
-    own_ = stack().empty() ? nullptr : stack().back();
-    if (inherited_region_check.passes()) set_inherited_region(own_ ? own_ : outermost_inherited_);
+    own_ = stack().empty() ? nullptr : stack().back().region;
+    if (inherited_region_check.passes()) set_inherited_region(passed_on());
   }
 
   // Relaxed: autograd's threads get their work through a lock.
   static inline std::atomic<size_t> entered_ = 0;
+  // The release in enter_with_whole_process() pairs with the acquire in get().
+  static inline std::atomic<const Region*> outermost_ = &kDefaultRegion;
   // The top of the stack, which is quicker to ask than PyTorch's table.
   static inline thread_local const Region* own_ = nullptr;
   // What that table had when the stack was last empty.

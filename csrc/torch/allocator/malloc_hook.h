@@ -9,4 +9,7 @@ namespace ipcrc {
 // The library's path. Our heaps don't call cudaMalloc, so it would see none of their memory.
 const std::optional<std::string>& cuda_malloc_hook();
 
+// From now on torch_memory_saver's library is not such a hook, since our regions do its work.
+void accept_memory_saver_hook();
+
 }  // namespace ipcrc

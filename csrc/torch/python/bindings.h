@@ -92,6 +92,7 @@ void bind_survey(py::module_& module);
 void bind_windows(py::module_& module);
 // Only with a CUDA build of torch.
 void bind_cuda(py::module_& module);
+void bind_memory_saver(py::module_& module);
 void bind_stream_order(py::module_& module);
 
 }  // namespace ipcrc

@@ -84,6 +84,7 @@ void bind_cuda(py::module_& module) {
   module.def("install_companions", &install_companions);
   bind_workspaces(module);
   bind_pinned(module);
+  bind_memory_saver(module);
 }
 
 }  // namespace ipcrc
