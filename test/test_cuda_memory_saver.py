@@ -15,9 +15,12 @@ from test_cuda_like_stock import HOOK
 from torch_ipcrc._build import _toolchain
 
 PACKAGE = importlib.util.find_spec("torch_memory_saver")
+IS_RECENT = PACKAGE and any(
+    "retain_cpu_backup" in path.read_text() for path in Path(PACKAGE.origin).parent.glob("*.py")
+)
 pytestmark = [
     pytest.mark.cuda,
-    pytest.mark.skipif(PACKAGE is None, reason="needs torch_memory_saver: pip install it"),
+    pytest.mark.skipif(not IS_RECENT, reason="needs torch_memory_saver 0.0.10 or later"),
 ]
 
 HELPERS = """
@@ -275,11 +278,13 @@ def test_the_whole_process_is_a_region_but_for_what_it_exempts():
         thread.start(), thread.join()
         library.tms_set_interesting_region(True)
         later = full(5)
+        product = torch.ones(64, 64, device="cuda") @ torch.ones(64, 64, device="cuda")
 
         saver.pause()
         assert asleep() == {"torch_memory_saver", "grad_buffer"} and holds(exempt, 3)
         assert holds(saver.get_cpu_backup(of_thread[0]), 4) and holds(saver.get_cpu_backup(later), 5)
         reserved = torch.cuda.memory_reserved()
+        assert reserved == exempt.nbytes
         with saver.disable():
             assert holds(full(6, 64 * MIB), 6)
         assert torch.cuda.memory_reserved() == reserved

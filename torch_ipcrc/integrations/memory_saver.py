@@ -20,7 +20,7 @@ import torch
 
 from _torch_ipcrc_entry import say
 
-from .. import _native, _sleep
+from .. import _native, _sleep, cublas
 from .._saver_import import SAVER, saver_is_preloaded
 from .._settings import settings
 
@@ -219,8 +219,9 @@ def _chosen(tag: bytes | None) -> dict[str, bool]:
 def _pause(real: Callable[[bytes | None], Any], tag: bytes | None) -> Any:
     if tags := _chosen(tag):
         _sleep.sleep(*tags)
-        if _whole_process and SAVER in tags:
-            # For the cuBLAS workspaces, which are in no region of its.
+        if _whole_process and SAVER in tags and cublas.workspaces():
+            # They are in our default region, which is never paused.
+            cublas.clear()
             torch.cuda.empty_cache()
     return real(tag)
 
