@@ -1,4 +1,4 @@
-"""What ``import torch`` runs of torch_ipcrc, through a ``torch.backends`` entry point.
+"""What ``import torch`` and vLLM run of torch_ipcrc, through their entry points.
 
 Every program pays for this, so it is outside the package, whose import may compile.
 """
@@ -13,6 +13,8 @@ from typing import Any
 met_a_handle = False
 # Whether TORCH_IPCRC_ENABLE, and not the program, began the first import of the package.
 switched_on = False
+# Whether vLLM has loaded our plug-in in this process.
+loaded_by_vllm = False
 
 _ON = ("1", "true", "t", "on", "yes", "y", "enable", "enabled")
 _OFF = ("0", "false", "f", "off", "no", "n", "disable", "disabled")
@@ -57,6 +59,26 @@ def load() -> None:
     # Otherwise the program is importing the package itself, and gets any error from that.
     elif "torch_ipcrc" not in sys.modules:
         _switch_on()
+
+
+def load_for_vllm() -> None:
+    """vLLM calls this in each of its processes, whether or not the program has asked for us."""
+    global loaded_by_vllm
+    loaded_by_vllm = True
+    if is_enabled():
+        _pass_settings_to_ray_workers()
+        # Such a worker gets its variables after `import torch`.
+        if "torch_ipcrc" not in sys.modules and not switched_on:
+            _switch_on()
+    # Installing the allocator imports this, if that has happened.
+    if integration := sys.modules.get("torch_ipcrc.integrations.vllm"):
+        integration.plug_in()
+
+
+def _pass_settings_to_ray_workers() -> None:
+    name = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
+    prefixes = [one.strip() for one in os.environ.get(name, "").split(",") if one.strip()]
+    os.environ[name] = ",".join(dict.fromkeys([*prefixes, "TORCH_IPCRC_"]))
 
 
 def _switch_on() -> None:
