@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _graph_registration, _native
+from . import _graph_registration, _native, integrations
 from ._compat import _versions
 from ._saver_import import watch_for_memory_saver
 from ._settings import settings
@@ -32,6 +32,7 @@ def allocator() -> torch.cuda.memory.CUDAPluggableAllocator:
         )
     made = _Allocator()
     _graph_registration.make_safe(os.environ, settings().fixed_segments)
+    integrations.watch_for_vllm()
     return made
 
 
