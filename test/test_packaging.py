@@ -161,3 +161,13 @@ def test_a_process_that_meets_a_handle_opens_it_and_installs_nothing(installed, 
     )
     assert "torch_ipcrc" not in done.stderr
     assert ipcrc.holders()[0].unopened == (device == "cuda")
+
+
+def test_vllms_entry_point_imports_nothing_unless_it_is_switched_on(installed):
+    installed.run_source(
+        """
+        import importlib.metadata, sys
+        importlib.metadata.entry_points(group="vllm.general_plugins")["torch_ipcrc"].load()()
+        assert not {"torch", "torch_ipcrc"} & set(sys.modules)
+        """
+    )
