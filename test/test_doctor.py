@@ -77,3 +77,46 @@ def test_a_failed_check_names_its_loss_and_needs_a_fix_only_if_the_import_does(
     monkeypatch.setitem(vars(check), "failure", "it has moved")
     returned, said = diagnose()
     assert returned == status and f"{check.what}: it has moved. So {check.loss}." in said
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Leaves only a package's metadata, so that importing it would fail."""
+
+    def install(name, version, entry_points=""):
+        folder = tmp_path / f"{name}-{version}.dist-info"
+        folder.mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        (folder / "entry_points.txt").write_text(entry_points)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    return install
+
+
+def test_it_names_the_frameworks_that_it_finds(diagnose, install):
+    install("megatron_core", "0.21.0")
+    install("slime", "0.3.1")
+    status, said = diagnose()
+    assert "ok   framework    Megatron 0.21.0. " in said and "framework    slime 0.3.1. " in said
+    assert status == 0 and said.count("framework") < len(_doctor._FRAMEWORKS)
+
+
+@pytest.mark.parametrize(
+    ("registered", "allowed", "text"),
+    [
+        (True, None, "ok   framework    vLLM 0.26.0. Its sleep mode runs on regions."),
+        (True, "other,torch_ipcrc", "runs on regions"),
+        (True, "other", "VLLM_PLUGINS leaves our plug-in out"),
+        (False, None, "our plug-in is not installed"),
+    ],
+)
+def test_it_says_whether_vllm_will_load_the_plug_in(
+    diagnose, install, monkeypatch, registered, allowed, text
+):
+    install("vllm", "0.26.0")
+    install("torch_ipcrc", "0", "[vllm.general_plugins]\ntorch_ipcrc = a:b" if registered else "")
+    monkeypatch.delenv("VLLM_PLUGINS", raising=False)
+    if allowed:
+        monkeypatch.setenv("VLLM_PLUGINS", allowed)
+    status, said = diagnose()
+    assert status == 0 and text in said

@@ -209,6 +209,44 @@ _CHECKS: dict[str, Callable[[], Finding]] = {
 }
 
 
+# By distribution: the name, and the gist of its part of docs/frameworks.md.
+_FRAMEWORKS = {
+    "vllm": ("vLLM", "Its sleep mode runs on regions."),
+    "sglang": (
+        "SGLang",
+        "Its older custom all-reduce, which is not the default, needs classic memory.",
+    ),
+    "verl": ("verl", "Give TORCH_IPCRC_ENABLE=1 to every Ray worker."),
+    "slime": ("slime", "Give TORCH_IPCRC_ENABLE=1 to every Ray worker."),
+    "megatron-core": ("Megatron", "Give TORCH_IPCRC_ENABLE=1 to every rank."),
+    "lmcache": ("LMCache", "Its server needs this package too."),
+    "ray": ("Ray", "Its workers get TORCH_IPCRC_ENABLE=1 from runtime_env, or from `ray start`."),
+    "torch_memory_saver": ("torch_memory_saver", "Its regions become ours."),
+}
+
+
+def _vllm_plug_in_obstacle() -> str | None:
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if "torch_ipcrc" not in importlib.metadata.entry_points(group="vllm.general_plugins").names:
+        return "our plug-in is not installed. Run `pip install .` in the clone"
+    if allowed is not None and "torch_ipcrc" not in allowed.split(","):
+        return "VLLM_PLUGINS leaves our plug-in out. Add torch_ipcrc to it"
+    return None
+
+
+def _frameworks() -> Iterator[Finding]:
+    """Imports none of them, which would take long and might start CUDA."""
+    for distribution, (name, advice) in _FRAMEWORKS.items():
+        try:
+            found = f"{name} {importlib.metadata.version(distribution)}"
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        if distribution == "vllm" and (obstacle := _vllm_plug_in_obstacle()):
+            yield NOTE, f"{found}. Its sleep mode keeps its own allocator, because {obstacle}."
+        else:
+            yield OK, f"{found}. {advice}"
+
+
 def _compat_finding(what: str, loss: str, failure: str | None, needed: bool) -> Finding:
     if failure is None:
         return OK, what
@@ -236,6 +274,8 @@ def _findings() -> Iterator[tuple[str, Finding]]:
             yield name, check()
         except (ImportError, OSError, ValueError) as error:
             yield name, (FIX, str(error))
+    for finding in _frameworks():
+        yield "framework", finding
     for one in _all.checks():
         needed = one in _needed.CHECKS
         yield "Python check", _compat_finding(one.what, one.loss, one.failure, needed)
