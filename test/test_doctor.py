@@ -104,7 +104,7 @@ def test_it_names_the_frameworks_that_it_finds(diagnose, install):
 @pytest.mark.parametrize(
     ("registered", "allowed", "text"),
     [
-        (True, None, "ok   framework    vLLM 0.26.0. Its sleep mode runs on regions."),
+        (True, None, "ok   framework    vLLM 0.26.0. With TORCH_IPCRC_ENABLE=1, its sleep"),
         (True, "other,torch_ipcrc", "runs on regions"),
         (True, "other", "VLLM_PLUGINS leaves our plug-in out"),
         (False, None, "our plug-in is not installed"),

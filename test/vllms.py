@@ -42,7 +42,7 @@ def write_sketch(folder, old="", new=""):
 
 def import_real():
     """vLLM as on a GPU. Its compiled kernels, which the stand-in could not run, do nothing."""
-    for name in "vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa2_C", "xgrammar":
+    for name in ABSENT_MODULES:
         sys.modules[name] = mock.MagicMock(__spec__=mock.MagicMock())
     library = torch.library.Library("_C", "FRAGMENT")
     for name in "scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported":
@@ -61,6 +61,13 @@ def import_real():
 
 
 # vLLM names these while it is imported.
+ABSENT_MODULES = [
+    "vllm._C_stable_libtorch",
+    "vllm.vllm_flash_attn._vllm_fa2_C",
+    "xgrammar",
+    "xgrammar.openai_tool_call_schema",
+    "xgrammar.structural_tag",
+]
 ABSENT_OPS = """
     static_scaled_fp8_quant dynamic_scaled_fp8_quant dynamic_per_token_scaled_fp8_quant
     per_token_group_fp8_quant silu_and_mul rotary_embedding

@@ -211,7 +211,7 @@ _CHECKS: dict[str, Callable[[], Finding]] = {
 
 # By distribution: the name, and the gist of its part of docs/frameworks.md.
 _FRAMEWORKS = {
-    "vllm": ("vLLM", "Its sleep mode runs on regions."),
+    "vllm": ("vLLM", "With TORCH_IPCRC_ENABLE=1, its sleep mode runs on regions."),
     "sglang": (
         "SGLang",
         "Its older custom all-reduce, which is not the default, needs classic memory.",
@@ -221,7 +221,10 @@ _FRAMEWORKS = {
     "megatron-core": ("Megatron", "Give TORCH_IPCRC_ENABLE=1 to every rank."),
     "lmcache": ("LMCache", "Its server needs this package too."),
     "ray": ("Ray", "Its workers get TORCH_IPCRC_ENABLE=1 from runtime_env, or from `ray start`."),
-    "torch_memory_saver": ("torch_memory_saver", "Its regions become ours."),
+    "torch_memory_saver": (
+        "torch_memory_saver",
+        "Its regions become ours, unless TORCH_IPCRC_MEMORY_SAVER=0.",
+    ),
 }
 
 
