@@ -3,7 +3,6 @@
 import expecttest
 import pytest
 import torch
-from peers import eventually
 
 import torch_ipcrc as ipcrc
 from torch_ipcrc._cli import _ps
@@ -179,37 +178,6 @@ def test_a_sleep_copies_only_what_has_changed(run, device):
         """,
         device=device,
     )
-
-
-def test_shared_memory_stays_awake_and_a_sleeping_tensor_cannot_be_sent(spawn, device):
-    owner, holder = spawn(), spawn()
-    owner.run(PREAMBLE, device=device)
-    owner.run(
-        """
-        with ipcrc.region("weights"):
-            shared, private = filled(1, device), filled(2, device)
-        """
-    )
-    holder.run("held = ipcrc.receive(ticket)", ticket=owner.get("ipcrc.share(shared)"))
-    owner.run(
-        """
-        assert ipcrc.sleep("weights", device=device) == private.nbytes
-        assert record("weights").kept_awake_by == [pid]
-        for send in ipcrc.share, ForkingPickler.dumps:
-            with pytest.raises(ipcrc.IpcError, match="asleep in region 'weights'"):
-                send(private)
-        shared += 1
-        finish(device)
-        """,
-        pid=holder.pid,
-    )
-    holder.run("assert holds(held, 2); del held; finish(device); ipcrc.collect()", device=device)
-    eventually(lambda: owner.get("ipcrc.sleep(device=device) > 0"))
-    assert owner.get("count('reserved'), record('weights').kept_awake_by") == (0, [])
-    assert holder.get("ipcrc.stats(device)['imported_bytes']") == 0
-
-    owner.run("ipcrc.wake(device=device); shared += 1")
-    assert holder.get("holds(ipcrc.receive(ticket), 3)", ticket=owner.get("ipcrc.share(shared)"))
 
 
 def test_what_a_forked_child_shares_stays_awake(run):

@@ -15,10 +15,29 @@ if _sys.argv[:2] in (["-m", "doctor"], ["-m", "--help"], ["-m", "-h"]) and (
     _main()
 
 from . import _startup, cublas, pinned
-from ._errors import BadMessageError, IpcError, PeerGoneError, PeerTimeoutError, StaleMessageError
+from ._errors import (
+    BadMessageError,
+    IncompleteUpdateError,
+    IpcError,
+    PeerGoneError,
+    PeerTimeoutError,
+    StaleMessageError,
+)
 from ._install import allocator, install, is_installed
 from ._memory import SharedBlock, collect, empty, empty_cache, holders, ref_count, stats
-from ._sharing import Ticket, drain, receive, register, revoke_unopened, share
+from ._sharing import (
+    Publication,
+    PublicationRecord,
+    Ticket,
+    attach,
+    drain,
+    publications,
+    publish,
+    receive,
+    register,
+    revoke_unopened,
+    share,
+)
 from ._sleep import Region, backup_of, drop_backups, region, regions, sleep, wake
 from ._window import Window
 from .kv import KVTensor
@@ -27,16 +46,20 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BadMessageError",
+    "IncompleteUpdateError",
     "IpcError",
     "KVTensor",
     "PeerGoneError",
     "PeerTimeoutError",
+    "Publication",
+    "PublicationRecord",
     "Region",
     "SharedBlock",
     "StaleMessageError",
     "Ticket",
     "Window",
     "allocator",
+    "attach",
     "backup_of",
     "collect",
     "cublas",
@@ -48,6 +71,8 @@ __all__ = [
     "install",
     "is_installed",
     "pinned",
+    "publications",
+    "publish",
     "receive",
     "ref_count",
     "region",

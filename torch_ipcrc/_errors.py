@@ -8,7 +8,7 @@ class IpcError(RuntimeError):
 
 
 class StaleMessageError(IpcError):
-    """The message's block has been freed."""
+    """The message's block has been freed, or a strict ticket has no reads left."""
 
     __module__ = "torch_ipcrc"
 
@@ -27,5 +27,11 @@ class BadMessageError(IpcError):
 
 class PeerTimeoutError(IpcError, TimeoutError):
     """A process that the call needs is alive, and did not answer in time."""
+
+    __module__ = "torch_ipcrc"
+
+
+class IncompleteUpdateError(IpcError):
+    """A publication's last write was not completed."""
 
     __module__ = "torch_ipcrc"

@@ -40,13 +40,13 @@ class Region:
 
     tag: str
     device: torch.device
-    #: Its tensors and its graphs' pools, awake or asleep.
+    #: Its tensors, received ones too, and its graphs' pools, awake or asleep.
     nbytes: int
     #: Whether it has been put to sleep, and not woken since.
     asleep: bool
     #: The host memory of its backup, which stays for the next sleep.
     backup_bytes: int
-    #: The processes that have tensors of it open, and so keep those on the device.
+    #: The other processes that have tensors of it awake, and so keep those on the device.
     kept_awake_by: list[int]
 
     def __getitem__(self, name: str) -> Any:
@@ -56,10 +56,10 @@ class Region:
 def region(
     tag: str, keep: bool = True, memory: str = "mapped"
 ) -> contextlib.AbstractContextManager[None]:
-    """What this thread allocates or captures inside belongs to ``tag``, in backward passes too.
+    """What this thread allocates, captures or receives inside belongs to ``tag``.
 
-    Regions nest, and everything outside them belongs to ``"default"``. With ``keep=False`` the
-    contents are lost in sleep.
+    So does what its backward passes allocate. Regions nest, and everything outside them belongs to
+    ``"default"``. With ``keep=False`` the contents are lost in sleep.
     """
     _check_tag(tag)
     keep = _as_keep(keep)
@@ -119,7 +119,7 @@ def sleep(*tags: str, keep: bool | None = None, device: Device = None) -> int:
     if not tags:
         # It is filled before each use.
         orders.append((_GENERATOR_STATE, False))
-    released, left_awake = _native.sleep(orders, index)
+    released, left_awake, stuck = _native.sleep(orders, index)
     if left_awake:
         _warn_once(
             "awake",
@@ -127,6 +127,12 @@ def sleep(*tags: str, keep: bool | None = None, device: Device = None) -> int:
             "allocator, or lies beside a window's buffer, memory that NCCL has registered, or a "
             "cuBLAS workspace of PyTorch's. Keep those in a region of their own, or release them "
             "before sleep().",
+        )
+    if stuck:
+        _warn_once(
+            "stuck",
+            f"{_native.format_size(stuck)} of shared memory stays awake, since a process has too "
+            "few descriptors to keep it while asleep. Raise `ulimit -n` in all that share it.",
         )
     return released
 

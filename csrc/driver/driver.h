@@ -33,6 +33,8 @@ class Driver {
   int index() const { return index_; }
   const Uuid& uuid() const { return uuid_; }
 
+  // See AbsentDriver.
+  virtual bool is_absent() const { return false; }
   // Null where all work is done by the time that its call returns.
   virtual Streams* streams() = 0;
 

@@ -14,6 +14,12 @@ namespace ipcrc {
 using Word = std::atomic<uint64_t>;
 static_assert(Word::is_always_lock_free && sizeof(Word) == 8);
 
+inline void raise_to(Word& word, uint64_t least) {
+  uint64_t seen = word.load();
+  while (seen < least && !word.compare_exchange_weak(seen, least)) {
+  }
+}
+
 // Once a GPU has attached them they must live as long as the process: unpinning host memory waits
 // for every running kernel.
 class MappedCounters {

@@ -64,8 +64,8 @@ class Heap {
 
   // These are for the sharing layer, which knows that the block is in use.
 
-  // While a block has a slot, it stays awake, and freeing it puts it in limbo. Returns false, and
-  // changes nothing, unless the block is live and awake.
+  // While a block has a slot, freeing it puts it in limbo. Returns false, and changes nothing,
+  // unless the block is live and awake.
   static bool set_slot(Address address, Slot slot);
   static void end_limbo(Address address);
   // The extents under `range`, which never move again.

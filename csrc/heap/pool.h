@@ -114,7 +114,7 @@ class Pool {
   // These change only the records: the caller unmaps the extents afterwards, or has mapped them.
   void set_asleep(Extent& extent, bool asleep);
   // Call one of these after that. The first gives each awake block on a sleeping extent the state
-  // `how`, and appends those that are kept. The second wakes each block that is on none.
+  // `how`, unless it is shared, and appends those that are kept. The second wakes each block that is on none.
   void put_blocks_to_sleep(Sleep how, std::vector<Range>& kept);
   void wake_blocks();
 

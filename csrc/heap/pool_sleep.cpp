@@ -30,8 +30,8 @@ void Pool::put_blocks_to_sleep(Sleep how, std::vector<Range>& kept) {
   has_sleeping_blocks_ |= !blocks.empty();
   for (; !blocks.empty(); blocks.pop_back()) {
     Block& block = *blocks.back();
-    block.sleep = how;
-    if (how == Sleep::kKeptEvenIfFree || (how == Sleep::kKept && block.in_use())) {
+    block.sleep = block.slot == kNoSlot ? how : Sleep::kShared;
+    if (block.sleep == Sleep::kKeptEvenIfFree || (block.sleep == Sleep::kKept && block.in_use())) {
       kept.push_back(block.range());
     }
     if (block.state != Block::State::kFree) continue;

@@ -14,6 +14,11 @@ struct Region {
 
 inline constexpr Region kDefaultRegion{"default"};
 
+struct SleepOrder {
+  const Region* region;
+  bool keep;
+};
+
 // What sleep has made of a block.
 enum class Sleep : uint8_t {
   kAwake,
@@ -22,6 +27,8 @@ enum class Sleep : uint8_t {
   // The same, and they matter after a free too, as in a graph's pool.
   kKeptEvenIfFree,
   kLost,
+  // It was shared, so its contents are wherever its extents' residences say.
+  kShared,
 };
 
 // The part of a region that is asleep, or is falling asleep. Each list is in the order of

@@ -16,14 +16,23 @@ bool graphs_use_free_blocks(Heap& heap, const Pool& pool) {
   return pool.id() == kForeignGraphs || traits.captured || traits.recycled;
 }
 
-std::set<const Extent*> extents_with_shared_blocks(const Pool& pool) {
-  std::set<const Extent*> extents;
+// For each extent that has shared blocks, the hull of its part of them.
+std::map<const Extent*, Range> shared_ranges(const Pool& pool) {
+  std::map<const Extent*, Range> ranges;
   pool.for_each_block([&](const Block& block) {
     if (block.slot == kNoSlot) return;
-    for_each_overlapping(pool.extents(), block.range(),
-                         [&](const auto& extent) { extents.insert(extent.get()); });
+    for_each_overlapping(pool.extents(), block.range(), [&](const auto& extent) {
+      Range& range = ranges[extent.get()];
+      range = hull(range, overlap(block.range(), extent->range()));
+    });
   });
-  return extents;
+  return ranges;
+}
+
+bool may_sleep(const Extent& extent, Range shared, const SleepLimits& limits) {
+  if (extent.id() <= limits.newest_inherited) return false;
+  const auto allowed = limits.shared.find(extent.id());
+  return shared.size == 0 || (allowed != limits.shared.end() && allowed->second.contains(shared));
 }
 
 void sort_by_address(SleepingPart& part) {
@@ -33,21 +42,22 @@ void sort_by_address(SleepingPart& part) {
 
 }  // namespace
 
-FallingAsleep start_sleep(Heap& heap, const Region& region, bool keep, ExtentId newest_inherited) {
+FallingAsleep start_sleep(Heap& heap, const Region& region, bool keep, const SleepLimits& limits) {
   FallingAsleep part;
   for (StreamPools* pools : heap.all_streams(&region)) {
     if (pools->stream().handle == kNoStream) continue;
     pools->change_pools([&](Pool& pool) {
-      const std::set<const Extent*> shared = extents_with_shared_blocks(pool);
+      std::map<const Extent*, Range> shared = shared_ranges(pool);
       // NCCL registers the fixed segments that its tracker hears of.
       const bool tracked = pool.traits().fixed && heap.journal().has_tracker();
       for (const auto& [start, extent] : pool.extents()) {
         if (extent->asleep) continue;
         if (tracked || !extent->keeper.expired()) {
           part.registered_bytes += extent->range().size;
-        } else if (!shared.contains(extent.get()) && extent->id() > newest_inherited) {
+        } else if (may_sleep(*extent, shared[extent.get()], limits)) {
           part.extents.push_back(extent);
-          if (std::exchange(extent->exported, false)) part.exported.push_back(extent->id());
+          if (!limits.shared.contains(extent->id()) && std::exchange(extent->exported, false))
+            part.exported.push_back(extent.get());
           pools->set_asleep(pool, *extent, true);
         }
       }

@@ -8,15 +8,24 @@
 namespace ipcrc {
 
 struct FallingAsleep : SleepingPart {
-  // Those of the extents that a peer may still have in its cache of mappings.
-  std::vector<ExtentId> exported;
+  // Those of the extents that have no shared block, and that a peer may still have in its cache of
+  // mappings.
+  std::vector<const Extent*> exported;
   // What stays awake because a library may have registered it.
   size_t registered_bytes = 0;
 };
 
+// Which extents may sleep.
+struct SleepLimits {
+  // None up to this one.
+  ExtentId newest_inherited = 0;
+  // One with shared blocks only if it is here, with a range that has its part of them all.
+  std::map<ExtentId, Range> shared = {};
+};
+
 // Counts the region's awake extents as asleep, so that no more blocks are handed out on them. It
-// leaves those with a shared block, those that are registered, and those up to `newest_inherited`.
-FallingAsleep start_sleep(Heap& heap, const Region& region, bool keep, ExtentId newest_inherited);
+// leaves those that are registered.
+FallingAsleep start_sleep(Heap& heap, const Region& region, bool keep, const SleepLimits& limits);
 SleepingPart sleeping_part(Heap& heap, const Region& region);
 // Counts these sleeping extents as awake again. They have backings, with the right contents.
 void end_sleep(Heap& heap, const Region& region,

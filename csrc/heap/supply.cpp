@@ -10,6 +10,20 @@ namespace {
 // Relaxed: it points to code.
 std::atomic<size_t (*)()> margin_source = nullptr;
 
+struct CountedBacking {
+  CountedBacking(std::atomic<size_t>& reserved, size_t size) : reserved(reserved), size(size) {
+    reserved.fetch_add(size, std::memory_order_relaxed);
+  }
+  ~CountedBacking() {
+    backing.reset();
+    reserved.fetch_sub(size, std::memory_order_relaxed);
+  }
+
+  std::atomic<size_t>& reserved;
+  const size_t size;
+  std::unique_ptr<Backing> backing;
+};
+
 }  // namespace
 
 Supply::Supply(Driver& driver, MemorySource& source, ExtentPolicy policy)
@@ -71,21 +85,16 @@ std::shared_ptr<Extent> Supply::make_exactly(Range range) {
 
 std::shared_ptr<Backing> Supply::make_backing(size_t size) {
   // Counted first, so that two streams can't both take the last bytes under the limit.
-  struct Counted {
-    std::atomic<size_t>& reserved;
-    size_t size;
-    std::unique_ptr<Backing> backing = nullptr;
-
-    ~Counted() {
-      backing.reset();
-      reserved.fetch_sub(size, std::memory_order_relaxed);
-    }
-  };
-  const std::shared_ptr<Counted> counted(new Counted{reserved_, size});
-  reserved_.fetch_add(size, std::memory_order_relaxed);
+  const auto counted = std::make_shared<CountedBacking>(reserved_, size);
   if (!allows(0)) return {};
   counted->backing = source_.create(size);
   if (!counted->backing) return {};
+  return {counted, counted->backing.get()};
+}
+
+std::shared_ptr<Backing> Supply::adopt(std::unique_ptr<Backing> backing, size_t size) {
+  const auto counted = std::make_shared<CountedBacking>(reserved_, size);
+  counted->backing = std::move(backing);
   return {counted, counted->backing.get()};
 }
 

@@ -94,6 +94,8 @@ class Supply {
   std::shared_ptr<Extent> make_exactly(Range range);
   // It counts against the limit for as long as it lives.
   std::shared_ptr<Backing> make_backing(size_t size);
+  // The same for one that was made elsewhere, whatever the limit.
+  std::shared_ptr<Backing> adopt(std::unique_ptr<Backing> backing, size_t size);
 
  private:
   Driver& driver_;

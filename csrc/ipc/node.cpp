@@ -19,15 +19,19 @@ Driver& home_of(Devices& devices, const BlockRef& block) {
                        "use a CUDA build of torch.");
 }
 
-Node::Node(Devices& devices, StreamFences& fences, const SharingSettings& settings,
-           Server::AddUsage add_usage)
+Node::Node(Devices& devices, StreamFences& fences, const SharingSettings& settings, Hooks hooks)
     : devices_(devices),
       fences_(fences),
       settings_(settings),
       endpoint_(settings.folder),
-      owner_(self_),
-      holder_(endpoint_, fences, {settings.effective_stream_timeout(), !settings.stream_timeout}),
-      server_(endpoint_, settings.allowed_uids, fences, owner_, holder_, std::move(add_usage)) {
+      residences_(endpoint_,
+                  {[this] { holder_.release_idle_of_sleepers(); }, std::move(hooks.save)}),
+      owner_(self_, residences_),
+      holder_(endpoint_, residences_, fences,
+              {settings.effective_stream_timeout(), !settings.stream_timeout}),
+      publications_(endpoint_),
+      server_(endpoint_, settings.allowed_uids, fences, residences_, owner_, holder_, publications_,
+              std::move(hooks.add_usage)) {
   lock_contexts(self_.name);
   endpoint_.loop.start([this] { return tick(); });
 }
@@ -105,15 +109,26 @@ Message Node::send_one(Outgoing outgoing, Terms terms) {
 }
 
 Node::HoldRefs Node::open(std::span<const Message> messages, Duration timeout,
-                          std::optional<int> device_index) {
-  HoldRefs refs = open_unspent(messages, timeout, device_index);
+                          std::optional<int> device_index, const Opening& opening) {
+  HoldRefs refs = open_unspent(messages, timeout, device_index, opening);
   // Last, so that a failure leaves every message as it was.
   holder_.spend(messages, Clock::now() + timeout);
   return refs;
 }
 
+void Node::spend(std::span<const Message> messages, bool strict, Duration timeout) {
+  const Time deadline = Clock::now() + timeout;
+  if (strict && !messages.empty()) {
+    const Message& first = messages[0];
+    first.block.id.owner == self_ ? owner_.redeem(first.delivery.credit)
+                                  : holder_.redeem(first, deadline);
+    messages = messages.subspan(1);
+  }
+  holder_.spend(messages, deadline);
+}
+
 Node::HoldRefs Node::open_unspent(std::span<const Message> messages, Duration timeout,
-                                  std::optional<int> device_index) {
+                                  std::optional<int> device_index, const Opening& opening) {
   const Time deadline = Clock::now() + timeout;
   HoldRefs refs;
   refs.reserve(messages.size());
@@ -121,14 +136,14 @@ Node::HoldRefs Node::open_unspent(std::span<const Message> messages, Duration ti
   Stream stream;
   for (const Message& message : messages) {
     if (home == nullptr || home->uuid() != message.block.device) {
-      home = &home_of(devices_, message.block);
+      home = opening.only_to_keep ? &absent_driver(message) : &home_of(devices_, message.block);
     }
     const bool redirected = device_index && *device_index != message.delivery.device_index;
     Driver& target = redirected ? devices_.driver_at(*device_index) : *home;
     if (redirected) home->add_peer(target);
     if (stream.driver != &target) stream = current_stream(target);
     lock_contexts_for(*home);
-    Hold& held = hold(message, *home, stream, deadline);
+    Hold& held = hold(message, *home, stream, opening, deadline);
     const Address start = held.range().start + (message.storage.start - message.block.range.start);
     refs.push_back(
         std::make_unique<HoldRef>(holder_, held, target, Range{start, message.storage.size}));
@@ -137,18 +152,25 @@ Node::HoldRefs Node::open_unspent(std::span<const Message> messages, Duration ti
   return refs;
 }
 
-Hold& Node::hold(const Message& message, Driver& home, Stream stream, Time deadline) try {
+Driver& Node::absent_driver(const Message& message) {
+  const Uuid& uuid = message.block.device;
+  std::lock_guard lock(absent_mutex_);
+  return absent_drivers_.try_emplace(uuid, message.delivery.device_index, uuid).first->second;
+}
+
+Hold& Node::hold(const Message& message, Driver& home, Stream stream, const Opening& opening,
+                 Time deadline) try {
   // Nothing is mapped for our own block, so nothing else would check the message's addresses.
-  if (message.block.id.owner == self_) owner_.validate(message.block);
-  return holder_.hold(message, home, stream, deadline);
+  if (message.block.id.owner == self_) owner_.validate(message.block, opening.of_publication);
+  return holder_.hold(message, home, stream, opening, deadline);
 } catch (const ShareError& error) {
   if (message.delivery.has_expired()) throw after_expiry(error, message);
   throw;
 }
 
-void Node::open_again(const Delivery& delivery, Duration timeout) {
+void Node::open_again(const Delivery& delivery, Duration timeout, const Opening& opening) {
   const Time deadline = Clock::now() + timeout;
-  const auto [hold, drivers] = holder_.hold_again(delivery.block);
+  const auto [hold, drivers] = holder_.hold_again(delivery.block, opening, deadline);
   const auto undo = [this](Hold* held) { holder_.undo(*held); };
   const std::unique_ptr<Hold, decltype(undo)> held(hold, undo);
   for (Driver* driver : drivers) {
@@ -183,17 +205,33 @@ uint64_t Node::references(Address address, Duration timeout) {
   return holder_.references(address, Clock::now() + timeout).value_or(1);
 }
 
+Node::Residing Node::residences_under(Range bytes) {
+  Node::Residing found;
+  for (const ExportableExtent& own : owner_.extents_under(bytes)) {
+    found.emplace_back(own.record.range, own.residence);
+  }
+  for (const auto& import : holder_.imports_under(bytes)) {
+    found.emplace_back(Range{import->to_local(import->range().start), import->range().size},
+                       import->residence());
+  }
+  return found;
+}
+
 void Node::prepare_to_exit() {
   const Time deadline = Clock::now() + kNoticeWait;
   while (holder_.has_notices() && Clock::now() < deadline &&
          sleep_unless_interrupted(EventLoop::kPollStep)) {
   }
+  publications_.leave_names();
   endpoint_.rendezvous.leave(self_.name);
 }
 
 void Node::stop_serving() {
+  publications_.leave_names();
   endpoint_.rendezvous.leave(self_.name);
   endpoint_.loop.stop();
+  residences_.stop();
+  publications_.stop();
 }
 
 }  // namespace ipcrc

@@ -5,6 +5,7 @@
 
 #include <span>
 
+#include "driver/absent_driver.h"
 #include "driver/devices.h"
 #include "ipc/holder/hold_ref.h"
 #include "ipc/server.h"
@@ -22,15 +23,23 @@ class Node {
     Range bytes;
     Driver* driver;
   };
+  using Residing = std::vector<std::pair<Range, ResidencePtr>>;
   using HoldRefs = std::vector<std::unique_ptr<HoldRef>>;
 
-  Node(Devices& devices, StreamFences& fences, const SharingSettings& settings,
-       Server::AddUsage add_usage);
+  // What the rest of the process does for it.
+  struct Hooks {
+    Server::AddUsage add_usage;
+    Residences::Save save;
+  };
+
+  Node(Devices& devices, StreamFences& fences, const SharingSettings& settings, Hooks hooks);
   ~Node() { stop_serving(); }
 
   const SharingSettings& settings() const { return settings_; }
   StreamFences& fences() const { return fences_; }
   const Endpoint& endpoint() const { return endpoint_; }
+  Residences& residences() { return residences_; }
+  Publications& publications() { return publications_; }
   Owner& owner() { return owner_; }
   Holder& holder() { return holder_; }
   Server& server() { return server_; }
@@ -44,13 +53,16 @@ class Node {
   // Opens all or nothing. If `device_index` differs from the sender's number for the device, they
   // are mapped for that one; otherwise for the device that they lie on.
   HoldRefs open(std::span<const Message> messages, Duration timeout,
-                std::optional<int> device_index = std::nullopt);
-  // The same, for a caller whose own work can still fail, and that then calls Holder::spend().
+                std::optional<int> device_index = std::nullopt, const Opening& opening = {});
+  // The same, for a caller whose own work can still fail, and that then calls spend().
   HoldRefs open_unspent(std::span<const Message> messages, Duration timeout,
-                        std::optional<int> device_index = std::nullopt);
+                        std::optional<int> device_index = std::nullopt,
+                        const Opening& opening = {});
+  // One read of each. If they are `strict`, it throws, and spends none, unless the first has one.
+  void spend(std::span<const Message> messages, bool strict, Duration timeout);
   // Another open of a block that has a storage here already: it only spends, and orders the current
   // stream of the device that the cached storage is for.
-  void open_again(const Delivery& delivery, Duration timeout);
+  void open_again(const Delivery& delivery, Duration timeout, const Opening& opening = {});
 
   void revoke(const Delivery& delivery, Duration timeout);
   size_t revoke_older_than(Duration age);
@@ -59,6 +71,11 @@ class Node {
   // Messages sent from here that have reads left.
   size_t unopened() { return owner_.unopened() + holder_.unopened(); }
   uint64_t references(Address address, Duration timeout);
+
+  // The residences under `bytes` of a shared or received block, each with its addresses here. One
+  // that can't sleep is null.
+  Residing residences_under(Range bytes);
+  void run_signal_handlers() { endpoint_.loop.run_signal_handlers(); }
 
   // Waits a moment for peers to take this process's unsent notices, and removes its socket from the
   // folder.
@@ -71,7 +88,9 @@ class Node {
   void lock_contexts_for(const Driver& driver);
   Message send_one(Outgoing outgoing, Terms terms);
   std::vector<PeerFence> fences_of_send(Address address, Stream stream, StreamFence own);
-  Hold& hold(const Message& message, Driver& home, Stream stream, Time deadline);
+  Hold& hold(const Message& message, Driver& home, Stream stream, const Opening& opening,
+             Time deadline);
+  Driver& absent_driver(const Message& message);
 
   Devices& devices_;
   StreamFences& fences_;
@@ -82,8 +101,12 @@ class Node {
   std::atomic<CreditId> last_credit_ = Peer::random().name;
   Endpoint endpoint_;
   const Peer& self_ = endpoint_.self;
+  LeafMutex absent_mutex_;
+  std::map<Uuid, AbsentDriver> absent_drivers_;
+  Residences residences_;
   Owner owner_;
   Holder holder_;
+  Publications publications_;
   Server server_;
 };
 

@@ -16,14 +16,16 @@ constexpr ptrdiff_t kMostUnregistered = 128;
 }  // namespace
 
 Server::Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, StreamFences& fences,
-               Owner& owner, Holder& holder, AddUsage add_usage)
+               Residences& residences, Owner& owner, Holder& holder, Publications& publications, AddUsage add_usage)
     : self_(endpoint.self),
       channel_table_(endpoint.channel_table),
       allowed_uids_(std::move(allowed_uids)),
       loop_(endpoint.loop),
       fences_(fences),
+      residences_(residences),
       owner_(owner),
       holder_(holder),
+      publications_(publications),
       add_usage_(std::move(add_usage)),
       listeners_(endpoint.rendezvous.listen(self_.name, !allowed_uids_.empty())) {
   for (const Socket& listener : listeners_) {
@@ -103,6 +105,8 @@ std::optional<Packet> Server::answer(const SessionPtr& session, Packet& request)
       return hand_over(*session, request.as<Fetch>(), request.request());
     case PacketType::kInquire:
       return Packet(owner_.inquire(request.as<Inquire>()), request.request());
+    case PacketType::kRedeem:
+      return redeem(request.as<Redeem>(), request.request());
     case PacketType::kSpentOrphan:
       holder_.spent_orphan(request.as<SpentOrphan>());
       return std::nullopt;
@@ -123,7 +127,15 @@ std::optional<Packet> Server::answer(const SessionPtr& session, Packet& request)
 
 Packet Server::answer_unregistered(const SessionPtr& session, Packet& request) {
   if (request.type() == PacketType::kDoorbell) return Packet(Doorbell{});
-  check_proof(request.take_file(0), self_, allowed_uids_);
+  if (request.type() == PacketType::kNudge) {
+    residences_.poke();
+    return Packet(Nudge{});
+  }
+  // A publication is for this user alone.
+  const bool is_lookup = request.type() == PacketType::kLookup;
+  check_proof(request.take_file(0), self_, is_lookup ? std::span<const uid_t>() : allowed_uids_);
+  if (is_lookup) return publications_.answer(request.as<Lookup>());
+  if (request.type() == PacketType::kRecall) return residences_.answer(request.as<Recall>());
   if (request.type() == PacketType::kSurvey) {
     UsageSummary summary;
     owner_.add_to(summary);
@@ -160,20 +172,41 @@ Packet Server::welcome(const SessionPtr& session, Packet& hello) {
 Packet Server::hand_over(Session& session, const Fetch& fetch, uint64_t request) {
   const bool own = fetch.block.id.owner == self_;
   Extents extents{};
+  Descriptor table;
   std::vector<Descriptor> files;
   size_t count = 0;
   for (const ExportableExtent& extent :
        own ? owner_.exportable_extents(fetch.block) : holder_.exportable_extents(fetch)) {
     if (extent.record.range.end() <= fetch.from) continue;
     if (count == kExtentsInAPacket) break;
-    extents.records[count++] = extent.record;
-    if (std::ranges::count(fetch.known, extent.record.id) == 0) files.push_back(extent.file());
+    ExtentRecord& record = extents.records[count++] = extent.record;
+    if (const ResidencePtr& residence = extent.residence) {
+      if (!fetch.has_seat && !table) table = residence->table()->file_for_peer();
+      if (fetch.has_seat || table) record.entry = residence->index();
+      if (record.entry == ExtentRecord::kNoEntry && residence->is_asleep())
+        throw asleep_everywhere(residence->region());
+    }
+    if (std::ranges::count(fetch.known, record.id) == 0) {
+      if (auto [file, edition] = extent.hand_over(); file) {
+        record.edition = edition;
+        files.push_back(std::move(file));
+      }
+    }
     std::lock_guard lock(mutex_);
     if (own) session.fetched.emplace(extent.record.id, extent.record.range);
   }
+  extents.has_table = static_cast<bool>(table);
+  if (table) files.insert(files.begin(), std::move(table));
   Packet packet(extents, request);
   packet.files = std::move(files);
   return packet;
+}
+
+Packet Server::redeem(const Redeem& redeem, uint64_t request) {
+  if (Delivery::is_past(redeem.expires)) throw peer_silent(self_);
+  redeem.block.owner == self_ ? owner_.redeem(redeem.credit)
+                              : holder_.redeem_orphan(redeem.block.owner, redeem.credit);
+  return Packet(Redeemed{}, request);
 }
 
 void Server::end(const SessionPtr& session) {

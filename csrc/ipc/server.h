@@ -7,6 +7,7 @@
 
 #include "ipc/holder/holder.h"
 #include "ipc/owner/owner.h"
+#include "ipc/publication/publications.h"
 #include "os/mutex.h"
 
 namespace ipcrc {
@@ -17,8 +18,9 @@ class Server {
   using AddUsage = std::function<void(UsageSummary&)>;
 
   // Processes of this user and of `allowed_uids` are served, and no others.
-  Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, StreamFences& fences, Owner& owner,
-         Holder& holder, AddUsage add_usage);
+  Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, StreamFences& fences,
+         Residences& residences, Owner& owner, Holder& holder, Publications& publications,
+         AddUsage add_usage);
 
   // Has every holder unmap these extents, and waits a short while for them to, or until Ctrl-C.
   // Thread-safe.
@@ -45,6 +47,7 @@ class Server {
   Packet answer_unregistered(const SessionPtr& session, Packet& request);
   Packet welcome(const SessionPtr& session, Packet& hello);
   Packet hand_over(Session& session, const Fetch& fetch, uint64_t request);
+  Packet redeem(const Redeem& redeem, uint64_t request);
   void end(const SessionPtr& session);
 
   // These need the lock.
@@ -56,8 +59,10 @@ class Server {
   const std::vector<uid_t> allowed_uids_;
   EventLoop& loop_;
   StreamFences& fences_;
+  Residences& residences_;
   Owner& owner_;
   Holder& holder_;
+  Publications& publications_;
   const AddUsage add_usage_;
   const std::vector<Socket> listeners_;
 

@@ -20,6 +20,8 @@ class Backing {
   virtual void map(Range range) = 0;
   // The caller knows that no queued work uses the range. The addresses stay reserved.
   virtual void unmap(Range range) noexcept = 0;
+  // Whether export_file() has one, and it can be mapped more than once.
+  virtual bool can_export() const { return false; }
   // A descriptor from which another process can import it. Empty if there is none to be had.
   virtual Descriptor export_file() const { return {}; }
 };

@@ -13,12 +13,14 @@
 namespace ipcrc {
 
 // Names one backing at one address, and is never used twice in a process. So a holder can tell
-// whether the memory that it has mapped is still what the owner has there.
+// whether the memory that it has mapped is still what the owner has there. The exception is an
+// extent that sleeps together with its holders: it keeps its id, and they all change backings.
 using ExtentId = uint64_t;
 
 class Extent {
  public:
   // `range` is reserved, and stays so for as long as the extent lives.
+  explicit Extent(Range range) : range_(range) {}
   Extent(Range range, std::shared_ptr<Backing> backing) : range_(range) {
     back(std::move(backing));
   }
@@ -40,10 +42,14 @@ class Extent {
   }
   // Maps `backing` in place of the present one. If that throws, the extent has none.
   void back(std::shared_ptr<Backing> backing) {
+    back_as_before(std::move(backing));
+    id_.store(last_id_.fetch_add(1, std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
+  // The same, and it keeps its id.
+  void back_as_before(std::shared_ptr<Backing> backing) {
     unback();
     backing->map(range_);
     backing_ = std::move(backing);
-    id_.store(last_id_.fetch_add(1, std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   }
 
   // These are for its heap, under the lock of its stream.
@@ -63,7 +69,6 @@ class Extent {
 
   std::atomic<ExtentId> id_ = 0;
   const Range range_;
-  // Shared only while memory that has moved is still mapped at its old addresses.
   std::shared_ptr<Backing> backing_;
 };
 

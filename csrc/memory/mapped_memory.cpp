@@ -1,7 +1,5 @@
 #include "memory/mapped_memory.h"
 
-#include <sys/resource.h>
-
 #include <atomic>
 
 namespace ipcrc {
@@ -10,10 +8,9 @@ namespace {
 // Descriptors that imports keep, in the whole process. Relaxed: it orders nothing.
 std::atomic<size_t> kept_descriptors = 0;
 
-bool take_from_descriptor_budget() {
-  rlimit limit{};
-  ::getrlimit(RLIMIT_NOFILE, &limit);
-  if (kept_descriptors.fetch_add(1, std::memory_order_relaxed) < limit.rlim_cur / 4) return true;
+bool take_from(DescriptorBudget budget) {
+  const size_t most = descriptor_limit() / 4 * static_cast<size_t>(budget);
+  if (kept_descriptors.fetch_add(1, std::memory_order_relaxed) < most) return true;
   kept_descriptors.fetch_sub(1, std::memory_order_relaxed);
   return false;
 }
@@ -38,6 +35,7 @@ class MappedBacking final : public Backing {
     }
   }
   void unmap(Range range) noexcept override { unmap_granted(driver_, range); }
+  bool can_export() const override { return true; }
   Descriptor export_file() const override { return driver_.export_handle(handle_); }
 
  private:
@@ -47,7 +45,8 @@ class MappedBacking final : public Backing {
 
 class ImportedBacking final : public Backing {
  public:
-  ImportedBacking(Driver& driver, Descriptor file) : driver_(driver), file_(std::move(file)) {}
+  ImportedBacking(Driver& driver, Descriptor file, DescriptorBudget budget)
+      : driver_(driver), file_(std::move(file)), in_budget_(take_from(budget)) {}
   ~ImportedBacking() override {
     if (in_budget_) kept_descriptors.fetch_sub(1, std::memory_order_relaxed);
   }
@@ -56,18 +55,18 @@ class ImportedBacking final : public Backing {
   // descriptor.
   void map(Range range) override {
     MappedBacking(driver_, driver_.import_handle(file_)).map(range);
-    in_budget_ = take_from_descriptor_budget();
     if (!in_budget_) file_ = {};
   }
   void unmap(Range range) noexcept override { unmap_granted(driver_, range); }
+  bool can_export() const override { return in_budget_; }
   Descriptor export_file() const override {
-    return file_ ? Descriptor::duplicate(file_.get()) : Descriptor();
+    return in_budget_ ? Descriptor::duplicate(file_.get()) : Descriptor();
   }
 
  private:
   Driver& driver_;
   Descriptor file_;
-  bool in_budget_ = false;
+  const bool in_budget_;
 };
 
 }  // namespace
@@ -77,8 +76,8 @@ std::unique_ptr<Backing> MappedMemory::create(size_t size) {
   return handle ? std::make_unique<MappedBacking>(driver_, *handle) : nullptr;
 }
 
-std::unique_ptr<Backing> import_backing(Driver& driver, Descriptor file) {
-  return std::make_unique<ImportedBacking>(driver, std::move(file));
+std::unique_ptr<Backing> import_backing(Driver& driver, Descriptor file, DescriptorBudget budget) {
+  return std::make_unique<ImportedBacking>(driver, std::move(file), budget);
 }
 
 void forget_imports_after_fork() noexcept {

@@ -20,11 +20,20 @@ class MappedMemory final : public MemorySource {
   Driver& driver_;
 };
 
-// Another process's mapped memory, which can be mapped here once.
+// How much of `ulimit -n` the descriptors of all imports may come to, in quarters.
+enum class DescriptorBudget {
+  // The descriptor might be of use, to forward the memory after its owner has ended.
+  kSpare = 1,
+  // A sleep or a publication depends on it.
+  kNeeded = 3,
+};
+
+// Another process's mapped memory.
 //
 // A driver does not export what it has imported. So the backing keeps `file` in order to hand it
-// on, while all such descriptors together are within a quarter of `ulimit -n`.
-std::unique_ptr<Backing> import_backing(Driver& driver, Descriptor file);
+// on. Beyond the budget it does not, and can be mapped only once.
+std::unique_ptr<Backing> import_backing(Driver& driver, Descriptor file,
+                                        DescriptorBudget budget = DescriptorBudget::kSpare);
 
 // A forked child has closed the descriptors that its parent's imports keep.
 void forget_imports_after_fork() noexcept;

@@ -21,9 +21,10 @@ constexpr int kCollapse = 25;
 constexpr size_t kLeastForAThread = 8 * kMiB;
 constexpr size_t kMostFillingThreads = 6;
 
+// Reading makes a page of shared memory as writing does, and keeps what it may have.
 void touch_pages(Range range, size_t step) {
   for (Address page = range.start; page < range.end(); page += step) {
-    *static_cast<volatile char*>(pointer_at(page)) = 0;
+    [[maybe_unused]] const char first = *static_cast<volatile char*>(pointer_at(page));
   }
 }
 
@@ -72,10 +73,10 @@ void fill_in_parallel(Range range) {
 
 }  // namespace
 
-// The pages are made by map(), and end with unmap().
+// Without a file, the pages are made by map(), and end with unmap().
 class PinnedMemory::Pages final : public Backing {
  public:
-  explicit Pages(PinnedMemory& source) : source_(source) {}
+  Pages(PinnedMemory& source, int fd, size_t offset) : source_(source), fd_(fd), offset_(offset) {}
 
   void map(Range range) override {
     const Time began = Clock::now();
@@ -83,10 +84,13 @@ class PinnedMemory::Pages final : public Backing {
     try {
       // Shared, as cudaHostAlloc's is. A fork would copy every private page that is pinned, or on
       // some kernels leave the GPU with the child's.
-      if (::mmap(start, range.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED,
-                 -1, 0) == MAP_FAILED) {
+      const int flags = MAP_SHARED | MAP_FIXED | (fd_ < 0 ? MAP_ANONYMOUS : 0);
+      if (::mmap(start, range.size, PROT_READ | PROT_WRITE, flags, fd_,
+                 static_cast<off_t>(offset_)) == MAP_FAILED) {
         throw_errno("map host memory");
       }
+      // A child's mapping would keep our locks on the file.
+      if (fd_ >= 0) ::madvise(start, range.size, MADV_DONTFORK);
       ::madvise(start, range.size, MADV_HUGEPAGE);
       // Otherwise the faults would come inside the driver, one at a time.
       fill_in_parallel(range);
@@ -107,6 +111,8 @@ class PinnedMemory::Pages final : public Backing {
 
  private:
   PinnedMemory& source_;
+  const int fd_;
+  const size_t offset_;
 };
 
 Capacity PinnedMemory::capacity() {
@@ -123,7 +129,11 @@ bool PinnedMemory::has_room_for(size_t size) {
 }
 
 std::unique_ptr<Backing> PinnedMemory::create(size_t size) {
-  return has_room_for(size) ? std::make_unique<Pages>(*this) : nullptr;
+  return has_room_for(size) ? std::make_unique<Pages>(*this, -1, 0) : nullptr;
+}
+
+std::unique_ptr<Backing> PinnedMemory::create_on(const Descriptor& file, size_t offset) {
+  return std::make_unique<Pages>(*this, file.get(), offset);
 }
 
 void PinnedMemory::Timing::add(Duration time) {

@@ -29,6 +29,9 @@ class PinnedMemory final : public MemorySource {
   Capacity capacity() override;
   size_t granularity() override;
   std::unique_ptr<Backing> create(size_t size) override;
+  // On the pages of a memory file from `offset` on, which keep their contents. The descriptor is
+  // needed until the backing is mapped.
+  std::unique_ptr<Backing> create_on(const Descriptor& file, size_t offset);
   // Whether so much can be pinned, and leave the program something to allocate.
   bool has_room_for(size_t size) override;
 

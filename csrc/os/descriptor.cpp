@@ -1,6 +1,7 @@
 #include "os/descriptor.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -48,6 +49,12 @@ void Descriptor::close_all_after_fork() noexcept {
     if (bits != 0) owned_descriptors[word].store(0, std::memory_order_relaxed);
     for (; bits != 0; bits &= bits - 1) ::close(word * 64 + std::countr_zero(bits));
   }
+}
+
+size_t descriptor_limit() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  return limit.rlim_cur;
 }
 
 void throw_errno(const char* action) {

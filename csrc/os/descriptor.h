@@ -1,6 +1,7 @@
 // File descriptors with one owner, which a forked child does not keep.
 #pragma once
 
+#include <cstddef>
 #include <utility>
 
 namespace ipcrc {
@@ -29,6 +30,9 @@ class Descriptor {
  private:
   int fd_ = -1;
 };
+
+// What `ulimit -n` says.
+size_t descriptor_limit();
 
 // Throws std::system_error for errno, saying what could not be done.
 [[noreturn]] void throw_errno(const char* action);

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "os/background_thread.h"
+#include "os/interrupt.h"
 #include "os/report.h"
 
 namespace ipcrc {
@@ -71,6 +72,15 @@ void EventLoop::wake_by(Time when) {
   if (when >= due_.load() || inherited_) return;
   due_.store(Time::min());
   ::eventfd_write(wake_.get(), 1);
+}
+
+void EventLoop::run_signal_handlers() {
+  try {
+    check_for_interrupt();
+  } catch (...) {
+    if (::getpid() != pid_) inherited_ = true;
+    throw;
+  }
 }
 
 Time EventLoop::stay_awake() {

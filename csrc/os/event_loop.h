@@ -51,11 +51,9 @@ class EventLoop {
   // later.
   void back_off() { backs_off_ = true; }
 
-  // Call this when a signal handler has thrown. If the handler forked, the child unwinds the same
-  // call, and inherited() then keeps it from its parent's records, which are not mapped there.
-  void check_for_fork() {
-    if (::getpid() != pid_) inherited_ = true;
-  }
+  // As check_for_interrupt(). If a handler forks, the child unwinds the same call, and inherited()
+  // then keeps it from its parent's records, which are not mapped there.
+  void run_signal_handlers();
   bool inherited() const { return inherited_; }
 
  private:

@@ -14,6 +14,10 @@ namespace ipcrc {
 // A thread may wait for a lock only if its rank comes after that of every lock that the thread
 // holds. So locks of one rank are taken one at a time.
 enum class LockRank {
+  // Held for the whole of a sleep or a wake.
+  kSleeping,
+  // Held while shared extents are saved or restored.
+  kSharedBackups,
   // Held while extents go back to the driver.
   kReleasing,
   // Held while host memory is pinned.
@@ -31,11 +35,15 @@ enum class LockRank {
   kWorkspaces,
   kIdleWatch,
   kGraphBlocks,
+  kPublications,
   // Owner, Holder and Server.
   kSharing,
   kStreamPools,
   // ImportCache, Connection and Gates.
   kPeer,
+  kResidences,
+  kResidenceTable,
+  kSeating,
   kStreamFences,
   kTimeline,
   kPrivatePools,

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -70,6 +71,21 @@ ProcessWatch::Handles ProcessWatch::Handles::of_this_process() {
   constexpr long kPidfdOpen = 434;
   return {Descriptor(static_cast<int>(::syscall(kPidfdOpen, ::getpid(), 0))),
           ContextProbe::open_device()};
+}
+
+ProcessWatch::Identity ProcessWatch::Identity::of_this_process() {
+  struct stat space;
+  if (!proc_is_ours() || ::stat("/proc/self/ns/pid", &space) != 0) return {::getpid()};
+  return {::getpid(), space.st_ino, read_proc_status(::getpid()).started};
+}
+
+ProcessWatch::ProcessWatch(const Identity& identity, uint64_t name)
+    : pid_(static_cast<pid_t>(identity.pid)),
+      grace_(kGrace),
+      hung_up_at_(Clock::now()),
+      contexts_(ContextProbe::open_device(), name) {
+  const uint64_t ours = Identity::of_this_process().pid_namespace;
+  if (ours != 0 && ours == identity.pid_namespace) started_ = identity.started;
 }
 
 ProcessWatch::ProcessWatch(Handles handles, uint64_t name, pid_t pid, Duration grace)

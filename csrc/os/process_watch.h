@@ -32,6 +32,18 @@ class ProcessWatch {
     Descriptor device = {};
   };
 
+  // What tells a process from all others, for a peer that has no connection to it.
+  struct Identity {
+    static Identity of_this_process();
+
+    int64_t pid = 0;
+    // Both are 0 if /proc does not say.
+    uint64_t pid_namespace = 0;
+    uint64_t started = 0;
+  };
+
+  // For a process that is known to be ending: it counts as having hung up.
+  ProcessWatch(const Identity& identity, uint64_t name);
   // `pid` is in our namespace, or 0 if it can't be seen from here.
   ProcessWatch(Handles handles, uint64_t name, pid_t pid, Duration grace = kGrace);
 

@@ -9,19 +9,32 @@
 
 namespace ipcrc {
 
-Descriptor create_memory_file(const char* name, size_t size) {
+namespace {
+
+Descriptor create_sealed_file(const char* name, size_t size, int seals) {
   Descriptor file(
       checked(::memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING), "create a memory file"));
   checked(::ftruncate(file.get(), static_cast<off_t>(size)), "size a memory file");
-  checked(::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW), "seal a memory file");
+  checked(::fcntl(file.get(), F_ADD_SEALS, seals), "seal a memory file");
   return file;
+}
+
+}  // namespace
+
+Descriptor create_memory_file(const char* name, size_t size) {
+  return create_sealed_file(name, size, F_SEAL_SHRINK | F_SEAL_GROW);
+}
+
+Descriptor create_growing_file(const char* name, size_t size) {
+  return create_sealed_file(name, size, F_SEAL_SHRINK | F_SEAL_SEAL);
 }
 
 bool is_memory_file(const Descriptor& file, size_t size) {
   const int seals = ::fcntl(file.get(), F_GET_SEALS);
   struct stat status;
-  return seals >= 0 && (seals & F_SEAL_SHRINK) != 0 && ::fstat(file.get(), &status) == 0 &&
-         static_cast<size_t>(status.st_size) == size;
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || ::fstat(file.get(), &status) != 0) return false;
+  const auto actual = static_cast<size_t>(status.st_size);
+  return (seals & F_SEAL_GROW) != 0 ? actual == size : actual >= size;
 }
 
 SharedMemory::SharedMemory(const Descriptor& file, size_t size, Access access) : size_(size) {

@@ -11,6 +11,9 @@ namespace ipcrc {
 // peer can cause a SIGBUS by cutting it short.
 Descriptor create_memory_file(const char* name, size_t size);
 
+// The same, but it can grow, and a mapping of it has the first `size` bytes.
+Descriptor create_growing_file(const char* name, size_t size);
+
 // Whether `file`, which may be from a peer, is such a file.
 bool is_memory_file(const Descriptor& file, size_t size);
 
@@ -18,7 +21,7 @@ class SharedMemory {
  public:
   enum class Access { kRead, kReadWrite };
 
-  // Maps all of `file`, which must be `size` bytes long. A forked child does not inherit it.
+  // `file` was made with this size. A forked child does not inherit the mapping.
   SharedMemory(const Descriptor& file, size_t size, Access access = Access::kReadWrite);
   SharedMemory(const SharedMemory&) = delete;
   SharedMemory& operator=(const SharedMemory&) = delete;

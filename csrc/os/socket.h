@@ -19,13 +19,14 @@ class Socket {
 
   struct Datagram {
     static constexpr size_t kLargest = 32 * 1024;
-    static constexpr size_t kMostFiles = 32;
+    static constexpr size_t kMostFiles = 33;
 
     std::string bytes;
     std::vector<Descriptor> files;
   };
 
   Socket() = default;
+  explicit Socket(Descriptor file) : file_(std::move(file)) {}
   // An address is a path, or an abstract name after a zero byte. It has at most this many bytes.
   static constexpr size_t kLongestAddress = 107;
   static Socket listen(std::string_view address);
@@ -50,7 +51,6 @@ class Socket {
   explicit operator bool() const { return static_cast<bool>(file_); }
 
  private:
-  explicit Socket(Descriptor file) : file_(std::move(file)) {}
   static Socket open();
 
   Descriptor file_;

@@ -1,6 +1,7 @@
 // Addresses, sizes and times.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -37,6 +38,19 @@ struct Range {
   }
   auto operator<=>(const Range&) const = default;
 };
+
+// Empty if they have nothing in common.
+inline Range overlap(Range one, Range other) {
+  const Address start = std::max(one.start, other.start), end = std::min(one.end(), other.end());
+  return start < end ? Range{start, end - start} : Range{};
+}
+
+// The least range that has both. An empty one adds nothing.
+inline Range hull(Range one, Range other) {
+  if (one.size == 0 || other.size == 0) return one.size == 0 ? other : one;
+  const Address start = std::min(one.start, other.start);
+  return {start, std::max(one.end(), other.end()) - start};
+}
 
 // Of a device, or of the host.
 struct Capacity {

@@ -2,7 +2,9 @@
 
 #include "ipc/node.h"
 #include "pinned/pinned_heap.h"
-#include "sleep/sleeper.h"
+#include "runtime/sleep.h"
+#include "runtime/sleep_reports.h"
+#include "sleep/shared_backups.h"
 #include "window/windows.h"
 
 namespace ipcrc {
@@ -10,13 +12,15 @@ namespace ipcrc {
 struct Runtime::DeviceSleeper {
   DeviceSleeper(Runtime& runtime, Heap& heap)
       : memory(addresses, heap.driver().streams()),
-        sleeper(
-            heap, {addresses, memory}, [&] { return runtime.platform_.make_hasher(heap.driver()); },
-            runtime) {}
+        make_hasher([&] { return runtime.platform_.make_hasher(heap.driver()); }),
+        sleeper(heap, {addresses, memory}, make_hasher, runtime),
+        shared_backups(heap, addresses, memory, make_hasher) {}
 
   HostDriver addresses;
   PinnedMemory memory;
+  MakeHasher make_hasher;
   Sleeper sleeper;
+  SharedBackups shared_backups;
 };
 
 Runtime::Runtime(Platform& platform, Settings settings)
@@ -41,9 +45,17 @@ std::vector<Heap*> Runtime::all_heaps() const {
   return all;
 }
 
-Sleeper& Runtime::sleeper(Heap& heap) {
+Runtime::DeviceSleeper& Runtime::device_sleeper(Heap& heap) {
   const auto make = [&] { return std::make_unique<DeviceSleeper>(*this, heap); };
-  return sleepers_.find_or(heap.driver().index(), make).sleeper;
+  return sleepers_.find_or(heap.driver().index(), make);
+}
+
+Sleeper& Runtime::sleeper(Heap& heap) {
+  return device_sleeper(heap).sleeper;
+}
+
+SharedBackups& Runtime::shared_backups(Heap& heap) {
+  return device_sleeper(heap).shared_backups;
 }
 
 Sleeper* Runtime::find_sleeper(const Heap& heap) const {
@@ -53,23 +65,11 @@ Sleeper* Runtime::find_sleeper(const Heap& heap) const {
 
 Node& Runtime::node() {
   return node_.get_or([this] {
-    return std::make_unique<Node>(platform_, fences_, settings_.sharing,
-                                  [this](UsageSummary& summary) { add_sleep_to(summary); });
+    const Node::Hooks hooks{
+        [this](UsageSummary& summary) { add_sleep_to(*this, summary); },
+        [this](std::span<const ResidencePtr> unsaved) { return save_shared(*this, unsaved); }};
+    return std::make_unique<Node>(platform_, fences_, settings_.sharing, hooks);
   });
-}
-
-void Runtime::add_sleep_to(UsageSummary& summary) const {
-  for (Heap* heap : all_heaps()) {
-    Sleeper* found = find_sleeper(*heap);
-    if (found == nullptr) continue;
-    const auto add = [&](UsageSummary::Kind kind, size_t bytes) {
-      if (bytes > 0) summary.row(kind, heap->driver()).add(bytes, /*in_limbo=*/false);
-    };
-    for (const auto& [region, bytes] : sleeping_bytes_by_region(*heap))
-      add(UsageSummary::Kind::kAsleep, bytes);
-    for (const auto& [region, status] : found->statuses())
-      add(UsageSummary::Kind::kBackups, status.backup_bytes);
-  }
 }
 
 Windows& Runtime::windows() {
@@ -116,7 +116,10 @@ void Runtime::entered_limbo(Slot slot) {
 }
 
 void Runtime::extents_released(std::span<const ExtentId> extents) {
-  if (Node* started = find_node()) started->server().withdraw(extents);
+  Node* started = find_node();
+  if (started == nullptr) return;
+  started->owner().forget_extents(extents);
+  started->server().withdraw(extents);
 }
 
 }  // namespace ipcrc

@@ -13,8 +13,8 @@ namespace ipcrc {
 
 class Node;
 class PinnedHeap;
+class SharedBackups;
 class Sleeper;
-class UsageSummary;
 class Windows;
 
 struct Settings {
@@ -38,6 +38,7 @@ class Runtime final : private SharingHooks {
   // Each of these makes its part if need be.
   Heap& heap(Driver& driver);
   Sleeper& sleeper(Heap& heap);
+  SharedBackups& shared_backups(Heap& heap);
   Node& node();
   Windows& windows();
   Workspaces& workspaces(Workspaces::Client& client);
@@ -62,6 +63,11 @@ class Runtime final : private SharingHooks {
   // For a block of either kind: see Heap::record_stream().
   void record_stream(Address address, Stream stream) const;
 
+  // One sleep or wake happens at a time.
+  std::unique_lock<Mutex<LockRank::kSleeping>> lock_sleep() {
+    return std::unique_lock(sleep_mutex_);
+  }
+
   // For the end of the process, when no thread of ours may call a driver.
   void stop_threads();
 
@@ -77,12 +83,13 @@ class Runtime final : private SharingHooks {
 
   struct DeviceSleeper;
 
-  void add_sleep_to(UsageSummary& summary) const;
+  DeviceSleeper& device_sleeper(Heap& heap);
   void entered_limbo(Slot slot) override;
   void extents_released(std::span<const ExtentId> extents) override;
 
   Platform& platform_;
   const Settings settings_;
+  Mutex<LockRank::kSleeping> sleep_mutex_;
 
   // Each may use those before it.
   CaptureRecord captures_;

@@ -28,8 +28,9 @@ void ChunkSource::require_room(size_t bytes) const {
               format_size(left.free) + " is available of " + format_size(left.total) + ".");
 }
 
-Chunk::Chunk(ChunkSource source, size_t size)
+Chunk::Chunk(ChunkSource source, size_t size, MakeBacking make)
     : source_(source),
+      make_(std::move(make)),
       reservation_(Reservation::make(source.addresses, round_up(size, kHugePage), kHugePage)) {
   if (!reservation_) fail_to_pin("The backup's addresses have run out (is `ulimit -v` set?).");
   range_ = {reservation_->range().start, round_up(size, source.memory.granularity())};
@@ -38,7 +39,7 @@ Chunk::Chunk(ChunkSource source, size_t size)
 void Chunk::pin() {
   std::string obstacle = "the memory ran out";
   try {
-    if (std::unique_ptr<Backing> backing = source_.memory.create(range_.size)) {
+    if (std::unique_ptr<Backing> backing = make_ ? make_() : source_.memory.create(range_.size)) {
       extent_.emplace(range_, std::move(backing));
       // A forked child, such as a DataLoader's worker, would keep the pages after we free them.
       ::madvise(pointer_at(range_.start), range_.size, MADV_DONTFORK);

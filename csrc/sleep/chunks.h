@@ -28,8 +28,10 @@ struct ChunkSource {
 // Destroying a pinned one waits for the GPU, and must not happen during a capture.
 class Chunk {
  public:
-  // It has addresses, and no memory yet.
-  Chunk(ChunkSource source, size_t size);
+  using MakeBacking = std::function<std::unique_ptr<Backing>()>;
+
+  // It has addresses, and no memory yet. That comes from `make`, if there is one.
+  Chunk(ChunkSource source, size_t size, MakeBacking make = {});
 
   Range range() const { return range_; }
   bool is_pinned() const { return extent_.has_value(); }
@@ -42,6 +44,7 @@ class Chunk {
 
  private:
   const ChunkSource source_;
+  const MakeBacking make_;
   const std::unique_ptr<Reservation> reservation_;
   Range range_;
   std::optional<Extent> extent_;

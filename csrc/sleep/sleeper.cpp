@@ -46,42 +46,22 @@ class TransferQueue {
 }  // namespace
 
 Sleeper::Sleeper(Heap& heap, ChunkSource chunks, MakeHasher make_hasher, SharingHooks& sharing)
-    : heap_(heap), chunks_(chunks), make_hasher_(std::move(make_hasher)), sharing_(sharing) {}
+    : heap_(heap), chunks_(chunks), sharing_(sharing), mover_(heap.driver(), std::move(make_hasher)) {}
 
-Sleeper::~Sleeper() {
-  if (stream_ != nullptr) heap_.driver().streams()->destroy_stream(stream_);
-}
-
-Sleeper::Slept Sleeper::sleep(std::span<const Order> orders, ExtentId newest_inherited) {
+Sleeper::Slept Sleeper::sleep(std::span<const SleepOrder> orders, const SleepLimits& limits) {
   Slept slept;
-  std::vector<ExtentId> exported;
-  // Peers are told once the lock is released, since that waits for them. So too after a failure, as
-  // the extents no longer count as exported.
-  struct Withdrawal {
-    ~Withdrawal() {
-      try {
-        if (!extents.empty()) sharing.extents_released(extents);
-      } catch (const std::exception&) {
-        // Peers keep their mappings until they end, which wastes memory and is safe.
-      }
-    }
-    SharingHooks& sharing;
-    const std::vector<ExtentId>& extents;
-  } withdrawal{sharing_, exported};
-
-  const auto lock = heap_.lock_extents();
-  const Captures::Pause pause = require_pause("sleep");
+  auto lock = heap_.lock_extents();
+  std::optional<Captures::Pause> pause = require_pause("sleep");
   std::vector<Falling> falling;
   falling.reserve(orders.size());
   ExtentList extents;
-  Copier copies = copier();
+  Copier copies = mover_.copier();
   try {
     for (const auto [region, keep] : orders) {
       const std::vector<Range> asleep = sleeping_part(heap_, *region).kept;
       Falling& one = falling.emplace_back(
-          Falling{region, start_sleep(heap_, *region, keep, newest_inherited)});
+          Falling{region, start_sleep(heap_, *region, keep, limits)});
       append(extents, one.part.extents);
-      append(exported, one.part.exported);
       slept.registered_bytes += one.part.registered_bytes;
       // Only now can nothing more be queued on the extents, or be copied into the chunks.
       wait_for_devices();
@@ -91,6 +71,7 @@ Sleeper::Slept Sleeper::sleep(std::span<const Order> orders, ExtentId newest_inh
     queue_backups(falling, extents, copies);
   } catch (...) {
     for (const Falling& one : falling) {
+      for (const Extent* extent : one.part.exported) Heap::export_extents(extent->range());
       end_sleep(heap_, *one.region, one.part.extents);
       publish(*one.region);
     }
@@ -98,16 +79,26 @@ Sleeper::Slept Sleeper::sleep(std::span<const Order> orders, ExtentId newest_inh
   }
 
   // From here on only a broken device can fail, and its memory is lost anyway.
+  std::vector<ExtentId> exported;
   for (Falling& one : falling) {
+    for (const Extent* extent : one.part.exported) exported.push_back(extent->id());
     backup_of(*one.region).commit(std::move(one.runs));
     publish(*one.region, true);
   }
   for (const auto& extent : extents) {
     copies.await_point();
-    extent->unback();
+    std::shared_ptr<Backing> backing = extent->unback();
+    if (limits.shared.contains(extent->id())) slept.shared[extent->id()] = std::move(backing);
   }
   copies.finish();
   slept.released_bytes = size_of_all(extents);
+  pause.reset();
+  lock.unlock();
+  try {
+    if (!exported.empty()) sharing_.extents_released(exported);
+  } catch (const std::exception&) {
+    // Peers keep their mappings until they end, which wastes memory and is safe.
+  }
   return slept;
 }
 
@@ -125,7 +116,7 @@ void Sleeper::queue_backups(std::span<Falling> falling,
 
   std::vector<Transfer> changes;
   for (Falling& one : falling) {
-    if (!one.runs.empty()) append(changes, Backup::find_changes(one.runs, hasher()));
+    if (!one.runs.empty()) append(changes, Backup::find_changes(one.runs, mover_.hasher()));
   }
   TransferQueue queue(changes);
   const auto copy_out = [&](const Transfer& transfer) {
@@ -140,7 +131,7 @@ void Sleeper::queue_backups(std::span<Falling> falling,
   queue.take_below(UINTPTR_MAX, copy_out);
 }
 
-size_t Sleeper::wake(std::span<const Region* const> regions) {
+size_t Sleeper::wake(std::span<const Region* const> regions, const SharedBackings& shared) {
   const auto lock = heap_.lock_extents();
   ExtentList extents;
   std::vector<Transfer> transfers;
@@ -153,8 +144,10 @@ size_t Sleeper::wake(std::span<const Region* const> regions) {
     const Captures::Pause pause = require_pause("wake");
     if (viewed_) wait_for_devices();
     std::ranges::sort(extents, {}, &Extent::range);
-    const size_t needed = size_of_all(extents);
-    if (!heap_.supply().may_have(needed) || !restore(extents, transfers)) return needed;
+    size_t needed = 0;
+    for (const auto& extent : extents) needed += shared.contains(extent->id()) ? 0 : extent->range().size;
+    if (needed > 0 && !heap_.supply().may_have(needed)) return needed;
+    if (!restore(extents, transfers, shared)) return needed;
   }
   for (const Region* region : regions) {
     end_sleep(heap_, *region, extents);
@@ -166,22 +159,27 @@ size_t Sleeper::wake(std::span<const Region* const> regions) {
 
 // Maps each extent while the one before it is being filled.
 bool Sleeper::restore(std::span<const std::shared_ptr<Extent>> extents,
-                      std::span<const Transfer> transfers) {
+                      std::span<const Transfer> transfers, const SharedBackings& shared) {
   const auto undo = [&] {
     for (const auto& extent : extents) extent->unback();
   };
   try {
     TransferQueue queue(transfers);
-    Copier copies = copier();
+    Copier copies = mover_.copier();
     const auto copy_in = [&](const Transfer& transfer) {
       copies.copy(transfer.on_device.start, {transfer.on_host, transfer.on_device.size});
     };
     size_t backed = 0;
     for (; backed < extents.size(); ++backed) {
-      std::shared_ptr<Backing> backing = heap_.supply().make_backing(extents[backed]->range().size);
-      if (!backing) break;
-      extents[backed]->back(std::move(backing));
-      queue.take_below(extents[backed]->range().end(), copy_in);
+      Extent& extent = *extents[backed];
+      if (const auto given = shared.find(extent.id()); given != shared.end()) {
+        extent.back_as_before(given->second);
+      } else if (std::shared_ptr<Backing> backing = heap_.supply().make_backing(extent.range().size)) {
+        extent.back(std::move(backing));
+      } else {
+        break;
+      }
+      queue.take_below(extent.range().end(), copy_in);
     }
     if (backed == extents.size()) queue.take_below(UINTPTR_MAX, copy_in);
     copies.finish();
@@ -213,7 +211,7 @@ Backup::View Sleeper::view(Range bytes) {
     throw std::invalid_argument(
         "this tensor, of " + tag +
         ", is awake, so use it as it is. A tensor stays awake if it was made "
-        "after the sleep, or lies in the same extent as shared or registered memory.");
+        "after the sleep, or lies in the same extent as registered memory.");
   }
   std::optional<Backup::View> view;
   if (block->sleep != Sleep::kLost) view = backup_of(*block->region).view(bytes);
@@ -258,21 +256,6 @@ void Sleeper::wait_for_devices() {
   if (own.streams() == nullptr) return;
   own.streams()->synchronize();
   for (Driver* peer : own.peers()) peer->streams()->synchronize_beside_captures();
-}
-
-Copier Sleeper::copier() {
-  Streams* streams = heap_.driver().streams();
-  if (streams != nullptr && stream_ == nullptr) stream_ = streams->create_stream();
-  return {streams, stream_};
-}
-
-Hasher* Sleeper::hasher() {
-  try {
-    if (!hasher_) hasher_ = make_hasher_();
-  } catch (const std::runtime_error&) {
-    // The GPU may be too full for the kernel now, and have room at the next sleep.
-  }
-  return hasher_.get();
 }
 
 Backup& Sleeper::backup_of(const Region& region) {

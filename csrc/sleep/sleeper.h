@@ -7,24 +7,21 @@
 
 #include "heap/sleeping.h"
 #include "sleep/backup.h"
-#include "sleep/copier.h"
+#include "sleep/mover.h"
 
 namespace ipcrc {
 
 class Sleeper {
  public:
-  // It may throw, or give null, and every sleep then copies all.
-  using MakeHasher = std::function<std::unique_ptr<Hasher>()>;
-
-  struct Order {
-    const Region* region;
-    bool keep;
-  };
+  // Those of extents that sleep together with other processes' mappings of them.
+  using SharedBackings = std::map<ExtentId, std::shared_ptr<Backing>>;
 
   struct Slept {
     size_t released_bytes = 0;
     // See FallingAsleep.
     size_t registered_bytes = 0;
+    // They are unmapped. The caller sees to it that their shared blocks are saved.
+    SharedBackings shared = {};
   };
 
   struct Status {
@@ -34,17 +31,17 @@ class Sleeper {
 
   // `sharing` hears of the extents that peers must unmap.
   Sleeper(Heap& heap, ChunkSource chunks, MakeHasher make_hasher, SharingHooks& sharing);
-  ~Sleeper();
 
   const ChunkSource& chunks() const { return chunks_; }
 
   // Throws if a graph is being captured on the device. The next three do that too.
   void require_no_capture(const char* call) { require_pause(call); }
 
-  // Throws NoRoom if the backups don't fit. See start_sleep() for `newest_inherited`.
-  Slept sleep(std::span<const Order> orders, ExtentId newest_inherited);
-  // Returns 0, or else the bytes that it needs and could not have.
-  size_t wake(std::span<const Region* const> regions);
+  // Throws NoRoom if the backups don't fit.
+  Slept sleep(std::span<const SleepOrder> orders, const SleepLimits& limits);
+  // Returns 0, or else the bytes that it needs and could not have. `shared` has the contents of
+  // the shared blocks.
+  size_t wake(std::span<const Region* const> regions, const SharedBackings& shared);
   // Frees all that no sleeping block has.
   void drop_backups();
 
@@ -68,23 +65,19 @@ class Sleeper {
   // These need the heap's lock of extents.
   Captures::Pause require_pause(const char* call);
   void wait_for_devices();
-  Copier copier();
-  Hasher* hasher();
   Backup& backup_of(const Region& region);
   void queue_backups(std::span<Falling> falling, std::span<const std::shared_ptr<Extent>> extents,
                      Copier& copier);
   bool restore(std::span<const std::shared_ptr<Extent>> extents,
-               std::span<const Transfer> transfers);
+               std::span<const Transfer> transfers, const SharedBackings& shared);
   void publish(const Region& region, std::optional<bool> asleep = std::nullopt);
 
   Heap& heap_;
   const ChunkSource chunks_;
-  const MakeHasher make_hasher_;
   SharingHooks& sharing_;
   std::atomic<size_t> copied_bytes_ = 0;
 
-  StreamHandle stream_ = nullptr;
-  std::unique_ptr<Hasher> hasher_;
+  Mover mover_;
   std::map<const Region*, Backup> backups_;
   // Whether the program may have queued a copy into a backup since the last wake.
   bool viewed_ = false;

@@ -22,6 +22,9 @@ class CurrentRegion {
   // The same without torch_memory_saver's regions. Those have only what the thread itself
   // allocates, since a program that is written for that package expects no more to be paused.
   static const Region& without_saver() {
+    if (entered_.load(std::memory_order_relaxed) == 0) [[likely]] {
+      return kDefaultRegion;
+    }
     const Region* region = stack().empty() ? inherited_region() : passed_on();
     return region ? *region : kDefaultRegion;
   }

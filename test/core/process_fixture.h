@@ -7,6 +7,7 @@
 #include "runtime/allocate.h"
 #include "runtime/graphs.h"
 #include "runtime/reclaim.h"
+#include "runtime/sleep.h"
 #include "test_driver.h"
 
 namespace ipcrc {
@@ -36,6 +37,15 @@ class Process final : private Platform {
 
   std::unique_ptr<HoldRef> open(const Message& message, std::optional<int> device_index = {}) {
     return std::move(node.open({&message, 1}, kTimeout, device_index).at(0));
+  }
+
+  size_t sleep(bool keep = true, const Region& region = kDefaultRegion) {
+    const SleepOrder order{&region, keep};
+    return sleep_regions(runtime, heaps_that_can_sleep(runtime), {&order, 1}).released_bytes;
+  }
+  void wake(const Region& region = kDefaultRegion) {
+    const Region* const one = &region;
+    wake_regions(runtime, heaps_that_can_sleep(runtime), {&one, 1});
   }
 
   // These two only look. What changes them is the service thread, or the test.

@@ -40,8 +40,8 @@ struct SleepFixture : Platform {
     fill_with(block, pattern);
     return block;
   }
-  Sleeper::Slept sleep(const Region& region = kWeights, bool keep = true) {
-    const Sleeper::Order order{&region, keep};
+  SleepOutcome sleep(const Region& region = kWeights, bool keep = true) {
+    const SleepOrder order{&region, keep};
     return sleep_regions(runtime, heaps, {&order, 1});
   }
   void wake(const Region& region = kWeights) {

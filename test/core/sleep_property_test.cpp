@@ -95,7 +95,7 @@ class SleepModel : SleepFixture {
   void sleep_one() {
     const Region* region = kRegions[pick(3)];
     const bool keep = pick(4) != 0;
-    Sleeper::Slept slept;
+    SleepOutcome slept;
     if (!attempt([&] { slept = sleep(*region, keep); })) return void(++failed_sleeps);
     for (Expected& block : blocks_) {
       if (block.region != region || block.asleep) continue;

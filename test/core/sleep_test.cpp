@@ -159,8 +159,8 @@ TEST_CASE_FIXTURE(Sleeping,
   MappedMemory memory{host};
   Sleeper cramped(heap, {host, memory}, [] { return nullptr; }, nobody);
   const Range blocks[] = {make(4 * kMiB, 1), make(4 * kMiB, 1, kCache)};
-  const Sleeper::Order orders[] = {{&kWeights, true}, {&kCache, true}};
-  CHECK_THROWS_WITH_AS(cramped.sleep(orders, 0),
+  const SleepOrder orders[] = {{&kWeights, true}, {&kCache, true}};
+  CHECK_THROWS_WITH_AS(cramped.sleep(orders, {}),
                        doctest::Contains("needs 8 MiB more, and only 6 MiB"), NoRoom);
   CHECK(host.created_bytes() == 0);
   for (const Range block : blocks) CHECK(has_pattern(block, 1));
@@ -195,27 +195,4 @@ TEST_CASE_FIXTURE(Sleeping,
   wake();
   CHECK(has_pattern(registered, 1));
   CHECK(has_pattern(across, 3));
-}
-
-TEST_CASE("shared memory stays awake until it is released, and a holder then maps the new memory") {
-  Process owner, holder;
-  Heap* const heaps[] = {&owner.heap()};
-  const Sleeper::Order orders[] = {{&kDefaultRegion, true}};
-  const Region* const regions[] = {&kDefaultRegion};
-  const Address block = owner.make(7);
-  const Message first = owner.send(block);
-  CHECK(sleep_regions(owner.runtime, heaps, orders).released_bytes == 0);
-  std::unique_ptr<HoldRef> held = holder.open(first);
-  CHECK(sleep_regions(owner.runtime, heaps, orders).released_bytes == 0);
-  CHECK(report_regions(owner.runtime, owner.heap()).at(0).holders.size() == 1);
-
-  held.reset();
-  CHECK(sleep_regions(owner.runtime, heaps, orders).released_bytes == 2 * kMiB);
-  CHECK(holder.imported() == 0);
-  CHECK_THROWS_WITH(owner.send(block), doctest::Contains("asleep in region 'default'"));
-  wake_regions(owner.runtime, heaps, regions);
-  CHECK(error_of([&] { holder.open(first); }) == ShareError::Kind::kStaleMessage);
-  held = holder.open(owner.send(block));
-  CHECK(word_in(held)++ == 7);
-  CHECK(word_at(block) == 8);
 }

@@ -118,8 +118,8 @@ struct FakeReceiver {
     TreeDecoder<ValuePtr> tree(bytes);
     return decode(tree, storages);
   }
-  void spend(std::span<const Message> messages) const {
-    process.node.holder().spend(messages, Clock::now() + Process::kTimeout);
+  void spend(std::span<const Message> messages, bool strict) const {
+    process.node.spend(messages, strict, Process::kTimeout);
   }
 
   Process& process;

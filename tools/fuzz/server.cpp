@@ -37,7 +37,7 @@ struct Client {
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   static Client& client = *new Client;
   // The input is a set of changes to a good request, or hardly any would name the block.
-  const Fetch good{client.message.block, 0, 1, client.block, {}};
+  const Fetch good{client.message.block, 0, 1, 0, client.block, {}};
   std::string body(EnvelopeReader(Packet(good, 1).bytes(), 'P').rest());
   body.resize(size);
   for (size_t i = 0; i < size; ++i) body[i] ^= data[i];

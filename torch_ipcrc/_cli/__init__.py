@@ -34,6 +34,11 @@ def _parser() -> argparse.ArgumentParser:
     revoke.add_argument(
         "--older-than", type=seconds, default=0.0, metavar="SECONDS", help="keep younger messages"
     )
+    keep = add("keep", "_keep.run", "keep a publication alive, with no GPU memory of its own")
+    keep.add_argument("name", help="as it was given to publish()")
+    keep.add_argument(
+        "--timeout", type=seconds, default=30.0, metavar="SECONDS", help="wait so long for the name"
+    )
     return parser
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from .. import _native
 from .._errors import IpcError
 from .._settings import settings
+from .._sharing import publications
 from .._sharing._structure import HOST_INDEX
 
 # Seconds for all processes together. One that is stopped never answers.
@@ -22,7 +23,7 @@ _Record = dict[str, Any]
 
 def processes() -> list[_Record]:
     """What ``ps --json`` prints."""
-    records = []
+    records, published = [], publications()
     for name, pid, report, fault in _native.survey(os.fsencode(settings().dir), _PATIENCE):
         own_pid, command, rows, left_out = report or (None, _command_of(pid), [], 0)
         records.append(
@@ -33,6 +34,7 @@ def processes() -> list[_Record]:
                 "command": [word.decode(errors="replace") for word in _words(command)],
                 "error": fault or None,
                 "devices": _devices(rows),
+                "publications": [vars(one) for one in published if own_pid in one.pids],
                 "rows_left_out": left_out,
             }
         )
@@ -87,10 +89,13 @@ def describe(record: _Record) -> Iterator[str]:
     yield f"process {record['pid'] or '?'}{where}: {command}"
     if record["error"]:
         yield f"  {_printable(record['error'])}"
-    elif not record["devices"]:
+    elif not record["devices"] and not record["publications"]:
         yield "  shares and holds nothing now"
     for device in record["devices"]:
         yield from (f"  {device['device']}: {line}" for line in _describe_device(device))
+    for one in record["publications"]:
+        size, pids = _native.format_size(one["nbytes"]), ", ".join(map(str, one["pids"]))
+        yield f"  publication {one['name']!r}: version {one['version']}, {size}, open in {pids}"
     if record["rows_left_out"]:
         yield f"  and {record['rows_left_out']} more lines, which did not fit in its answer"
 

@@ -49,12 +49,15 @@ class Ticket:
     def wait_released(self, timeout: float | None = None) -> bool:
         """Waits until every read is made or given up, and no receiver holds any of the tensors.
 
-        Returns False if ``timeout`` seconds pass first. After True, the tensors can be overwritten.
+        Returns False if ``timeout`` seconds pass first. After True, the tensors of a strict ticket
+        can be overwritten. Any other can still be opened while they live, and a late reader would
+        get the new contents.
         """
-        limit = _limit(timeout)
+        limit = as_limit(timeout)
         # The owner gets a moment to answer, even if the caller only wants to look.
         patience = min(max(limit, 0.1), PEER_TIMEOUT)
-        waiting = _native.deliveries_in(self._data)
+        # The first goes first. Once that has no reads, every reader of a strict ticket holds all.
+        waiting = _native.deliveries_in(self._data)[::-1]
 
         def released() -> bool:
             try:
@@ -68,16 +71,17 @@ class Ticket:
         return wait_until(released, limit)
 
 
-def share(obj: Any, readers: int = 1, ttl: float | None = None) -> Ticket:
+def share(obj: Any, readers: int = 1, ttl: float | None = None, strict: bool = False) -> Ticket:
     """Returns a ticket for a tensor, or for dicts, lists and tuples of them. It copies no GPU data.
 
     The memory stays alive until ``readers`` calls of ``receive`` have been made and their tensors
-    dropped. After ``ttl`` seconds, reads that have not been made are given up.
+    dropped. After ``ttl`` seconds, reads that have not been made are given up. With ``strict``, a
+    ``receive`` that finds no read left raises ``StaleMessageError``.
 
     A CPU tensor that is not in shareable memory moves there, as with ``share_memory_()``. It then
     no longer shares its old memory with anybody, so one from ``from_file(shared=True)`` is refused.
     """
-    return Ticket(send(obj, readers, ttl))
+    return Ticket(send(obj, readers, ttl, strict=bool(strict)))
 
 
 def receive(ticket_or_bytes: Ticket | bytes, timeout: float | None = PEER_TIMEOUT) -> Any:
@@ -86,7 +90,7 @@ def receive(ticket_or_bytes: Ticket | bytes, timeout: float | None = PEER_TIMEOU
     The current stream waits for whatever the sender had queued. The call itself waits only for the
     owner to hand over memory that is not mapped yet, for at most ``timeout`` seconds.
     """
-    return _native.receive(_ticket_bytes(ticket_or_bytes), _limit(timeout), None)
+    return _native.receive(_ticket_bytes(ticket_or_bytes), as_limit(timeout), None)
 
 
 def revoke_unopened(older_than: float = 0) -> int:
@@ -100,21 +104,23 @@ def revoke_unopened(older_than: float = 0) -> int:
 
 def drain(timeout: float | None = None) -> bool:
     """Waits until every message sent from here is opened or given up. False if time runs out."""
-    return wait_until(lambda: _native.unopened() == 0, _limit(timeout))
+    return wait_until(lambda: _native.unopened() == 0, as_limit(timeout))
 
 
-def send(obj: Any, readers: int, ttl: float | None, least_size: int = 0) -> bytes:
+def send(
+    obj: Any, readers: int, ttl: float | None, least_size: int = 0, strict: bool = False
+) -> bytes:
     if isinstance(readers, bool) or not isinstance(readers, numbers.Integral):
         raise TypeError(f"readers must be an int, and is {readers!r}.")
     if not 1 <= readers < 2**32:
         raise ValueError(f"readers must be from 1 to 2**32 - 1, and is {readers}.")
     ttl = None if ttl is None else _seconds("ttl", ttl)
-    return _native.share(obj, operator.index(readers), ttl, least_size)
+    return _native.share(obj, operator.index(readers), ttl, least_size, strict)
 
 
 def receive_as(data: bytes, timeout: float, finish: Callable[[Any], Any]) -> Any:
     """Returns ``finish`` of what was shared. If that raises, no read is spent."""
-    return _native.receive(data, _limit(timeout), finish)
+    return _native.receive(data, as_limit(timeout), finish)
 
 
 def wait_until(condition: Callable[[], bool], timeout: float) -> bool:
@@ -143,5 +149,5 @@ def _seconds(name: str, value: float) -> float:
     return float(value)
 
 
-def _limit(timeout: float | None) -> float:
+def as_limit(timeout: float | None) -> float:
     return math.inf if timeout is None else _seconds("timeout", timeout)

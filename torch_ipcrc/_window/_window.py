@@ -135,7 +135,7 @@ class Window:
         for rank, theirs in enumerate(ranks):
             _native.connect_window(handle, rank, bytes.fromhex(theirs["offer"]), PEER_TIMEOUT)
         self._meeting.gather(None)
-        _native.publish_window(handle)
+        _native.activate_window(handle)
 
     def _offer_to_nccl(
         self, handle: int, tensor: Tensor, capturing: bool, ranks: list[dict[str, Any]]

@@ -30,7 +30,10 @@ void Account::release(Hold& hold) {
   if (remote.connection().inherited()) return;
   const Slot slot = hold.slot;
   const Range range = hold.owners_range;
+  const bool wanted_asleep = hold.any_import(
+      [](const Import& import) { return import.residence() && import.residence()->has_sleepers(); });
   holds_.erase(slot);
+  if (wanted_asleep) remote.cache().release_idle_of_sleepers(range);
   unmap_if_owner_gone(range);
   if (HolderTable* mine = table()) {
     mine->release(slot);
@@ -73,6 +76,8 @@ std::vector<Account::ForwardSpend> Account::take_unechoed() {
 }
 
 BlockRef Account::forward(const Hold& hold, CreditId credit, Terms terms) {
+  const Membership& membership = hold.membership();
+  if (membership.asleep) throw asleep_here(membership.region->tag);
   update_forwards();
   const BlockRef block = hold.block(remote.peer());
   if (HolderTable* mine = table()) {
@@ -82,7 +87,7 @@ BlockRef Account::forward(const Hold& hold, CreditId credit, Terms terms) {
     }
     wake_owner();
   }
-  forwards_.add(credit, {block.id, block.range, hold.imports()}, terms);
+  forwards_.add(credit, {block.id, block.range, hold.imports(), membership}, terms);
   count_forwarded(block.id, terms.reads);
   return block;
 }
@@ -103,8 +108,28 @@ void Account::spend_own_copy(Spend spend) {
     count_forwarded(credit.subject.block, -int64_t{taken});
     if (credit.reads > 0) return;
     credit.subject.imports.clear();
+    remote.cache().release_idle_of_sleepers(credit.subject.range);
     unmap_if_owner_gone(credit.subject.range);
   });
+}
+
+void Account::redeem(CreditId credit) {
+  update_forwards();
+  if (forwards_.find(credit) == nullptr) throw no_reads_left();
+  spend_own_copy({credit, 1});
+}
+
+void Account::for_each_user(const Driver& home, const std::function<void(const User&)>& visit) {
+  update_forwards();
+  for (auto& [slot, hold] : holds_) {
+    if (hold.home() != &home) continue;
+    const ImportList imports = hold.imports();
+    for (Membership* one : hold.memberships()) visit({*one, hold.owners_range, imports, true});
+  }
+  for (const auto& [id, credit] : forwards_.all()) {
+    const Forwarded& sent = credit.subject;
+    if (&sent.imports[0]->driver() == &home) visit({sent.membership, sent.range, sent.imports, false});
+  }
 }
 
 Time Account::update_forwards() {

@@ -49,6 +49,19 @@ class Account {
   size_t revoke_older_than(Duration age);
   size_t unopened() const { return forwards_.all().size(); }
 
+  // Takes one read of our own copy, or throws if it has none.
+  void redeem(CreditId credit);
+
+  // A hold or a forward, in one of its regions.
+  struct User {
+    Membership& membership;
+    // In the owner's addresses.
+    Range range;
+    const ImportList& imports;
+    bool is_hold;
+  };
+  void for_each_user(const Driver& home, const std::function<void(const User&)>& visit);
+
   void add_to(UsageSummary& summary) const;
 
   Remote remote;
@@ -60,6 +73,7 @@ class Account {
     BlockId block;
     Range range;
     ImportList imports;
+    mutable Membership membership;
   };
 
   // Null unless a living owner reads the table.

@@ -26,6 +26,26 @@ BlockRef Hold::block(const Peer& owner) const {
   return {{owner, slot, generation}, home()->uuid(), lowest_->arena(), owners_range, layout};
 }
 
+void Hold::join_another(const Region* region, bool asleep) {
+  std::vector<Membership>& others = extras().other_memberships;
+  std::erase_if(others, [&](const Membership& one) { return one.region == region; });
+  others.push_back({region, asleep});
+}
+
+std::vector<Membership*> Hold::memberships() {
+  std::vector<Membership*> all;
+  if (first_membership_.region != nullptr) all.push_back(&first_membership_);
+  if (!extras_) return all;
+  for (Membership& one : extras_->other_memberships) all.push_back(&one);
+  return all;
+}
+
+const Membership& Hold::membership() const {
+  if (!first_membership_.asleep || !extras_) return first_membership_;
+  const auto awake = std::ranges::find(extras_->other_memberships, false, &Membership::asleep);
+  return awake == extras_->other_memberships.end() ? first_membership_ : *awake;
+}
+
 StreamSet Hold::streams() const {
   StreamSet streams = extras_ ? extras_->other_streams : StreamSet();
   streams.add(first_stream_);

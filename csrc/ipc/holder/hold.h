@@ -12,6 +12,28 @@ class Account;
 // Whatever the caller wants to keep for as long as a block is open.
 using Note = std::unique_ptr<void, void (*)(void*)>;
 
+// A received block belongs to each region in which it was opened, and is asleep once all those are.
+struct Membership {
+  const Region* region = nullptr;
+  bool asleep = false;
+  // Whether it is to be kept, while it is asleep.
+  bool keep = true;
+};
+
+// How a block is opened.
+struct Opening {
+  // No sleep is ever ordered for this one.
+  static constexpr Region kNeverSleeping{"window"};
+
+  // Null for the regions that it is in already.
+  const Region* region = &kDefaultRegion;
+  // A process that has the publication vouches for the block. It opens even if it is asleep
+  // everywhere, and is then asleep here.
+  bool of_publication = false;
+  // With an AbsentDriver.
+  bool only_to_keep = false;
+};
+
 class Hold {
  public:
   // A fence that had not passed when the block was opened. The records are null if it is lost.
@@ -33,6 +55,25 @@ class Hold {
   Driver* home() const { return lowest_ ? &lowest_->driver() : nullptr; }
   // Only for a block that has imports.
   BlockRef block(const Peer& owner) const;
+
+  // Whether `test` is true of any of its imports. Unlike imports(), this copies nothing.
+  template <class Test>
+  bool any_import(Test test) const {
+    return lowest_ && (test(*lowest_) || (extras_ && std::ranges::any_of(extras_->higher, [&](auto& one) {
+                                            return test(*one);
+                                          })));
+  }
+
+  void join(const Region* region, bool asleep) {
+    if (first_membership_.region == region || first_membership_.region == nullptr) [[likely]] {
+      first_membership_ = {region ? region : &kDefaultRegion, asleep};
+    } else if (region != nullptr) {
+      join_another(region, asleep);
+    }
+  }
+  std::vector<Membership*> memberships();
+  // One that is awake, if there is any.
+  const Membership& membership() const;
 
   // The streams that it was opened on, sent on, or recorded on.
   StreamSet streams() const;
@@ -63,12 +104,15 @@ class Hold {
     StreamSet other_streams;
     std::vector<Awaited> awaited;
     std::vector<Driver*> cached_for;
+    std::vector<Membership> other_memberships;
   };
 
   Extras& extras();
+  void join_another(const Region* region, bool asleep);
 
   Address address_ = 0;
   const Stream first_stream_;
+  Membership first_membership_;
   std::shared_ptr<Import> lowest_;
   std::unique_ptr<Extras> extras_;
 };

@@ -12,8 +12,8 @@ bool is_idle(Stream stream) {
 
 }  // namespace
 
-Holder::Holder(Endpoint& endpoint, StreamFences& fences, Gates::Timeout timeout)
-    : endpoint_(endpoint), fences_(fences), gates_(timeout), dropped_(fences) {}
+Holder::Holder(Endpoint& endpoint, Residences& residences, StreamFences& fences, Gates::Timeout timeout)
+    : endpoint_(endpoint), residences_(residences), fences_(fences), gates_(timeout), dropped_(fences) {}
 
 const std::shared_ptr<Account>& Holder::account_with(const Peer& peer) {
   auto entry = accounts_.find(peer.name);
@@ -37,7 +37,7 @@ std::shared_ptr<Account> Holder::reach(const Peer& peer, Time deadline) {
   return account;
 }
 
-Hold& Holder::hold(const Message& message, Driver& home, Stream stream, Time deadline) {
+Hold& Holder::hold(const Message& message, Driver& home, Stream stream, const Opening& opening, Time deadline) {
   const BlockRef& block = message.block;
   std::shared_ptr<Account> reached;
   std::unique_lock lock(mutex_);
@@ -50,19 +50,24 @@ Hold& Holder::hold(const Message& message, Driver& home, Stream stream, Time dea
   }
   // From here on the hold keeps the account.
   Hold& hold = account->use(block, stream);
-  if (hold.range().start != 0) return hold;
   try {
-    // Without the ledger, only a forwarder can say that the block was not retired.
-    auto single = account->records ? account->remote.cache().find_single(block) : nullptr;
-    if (single || block.id.owner == self_) {
-      place(hold, {&single, single ? 1u : 0u});
-      return hold;
+    if (hold.range().start == 0) {
+      // Without the ledger, only a forwarder can say that the block was not retired.
+      auto single = account->records ? account->remote.cache().find_single(block) : nullptr;
+      if (single || block.id.owner == self_) {
+        place(hold, {&single, single ? 1u : 0u});
+      } else {
+        lock.unlock();
+        const bool vouched = opening.of_publication;
+        const FetchTarget target{account->remote.cache(), home, &residences_,
+                                 vouched ? DescriptorBudget::kNeeded : DescriptorBudget::kSpare};
+        ImportList imports = map(*account, target, message, vouched, deadline);
+        lock.lock();
+        // Another thread may have been quicker.
+        if (hold.range().start == 0) place(hold, imports);
+      }
     }
-    lock.unlock();
-    ImportList imports = map(*account, account->remote.cache(), message, home, deadline);
-    lock.lock();
-    // Another thread may have been quicker.
-    if (hold.range().start == 0) place(hold, imports);
+    join(hold, opening, lock, deadline);
     return hold;
   } catch (...) {
     if (!lock) lock.lock();
@@ -79,20 +84,20 @@ void Holder::place(Hold& hold, std::span<std::shared_ptr<Import>> imports) {
   }
 }
 
-ImportList Holder::map(Account& account, ImportCache& cache, const Message& message, Driver& home,
-                       Time deadline) {
+ImportList Holder::map(Account& account, const FetchTarget& target, const Message& message,
+                       bool vouched, Time deadline) {
   const BlockRef& block = message.block;
   const Delivery& delivery = message.delivery;
-  if (account.records) {
-    if (ImportList imports = cache.cached(block.range); ImportCache::covers(imports, block)) {
+  if (account.records || vouched) {
+    if (ImportList imports = target.cache.cached(block.range); ImportCache::covers(imports, block)) {
       return imports;
     }
   }
-  const Fetch request{block, delivery.credit, account.records != nullptr, 0, {}};
+  const Fetch request{block, delivery.credit, account.records != nullptr, 0, 0, {}};
   for (const Peer& peer : {block.id.owner, delivery.sender}) {
     const std::shared_ptr<Account> source = reach(peer, deadline);
     try {
-      return fetch(cache, source->remote.connection(), home, request, deadline);
+      return fetch(target, source->remote.connection(), request, deadline);
     } catch (const ShareError&) {
       if (!source->remote.connection().closed_by_now()) throw;
     }
@@ -109,16 +114,23 @@ ImportList Holder::map_uncached(Hold& hold, Message message, Time deadline) {
   const Address start = cached.front()->range().start;
   message.block.arena = {start, cached.back()->range().end() - start};
   ImportCache uncached;
-  return map(hold.account, uncached, message, *hold.home(), deadline);
+  return map(hold.account, {uncached, *hold.home(), nullptr}, message, /*vouched=*/false, deadline);
 }
 
-std::pair<Hold*, std::vector<Driver*>> Holder::hold_again(const BlockId& block) {
-  std::lock_guard lock(mutex_);
+std::pair<Hold*, std::vector<Driver*>> Holder::hold_again(const BlockId& block, const Opening& opening, Time deadline) {
+  Lock lock(mutex_);
   Account* account = find_account(block.owner);
   Hold* hold = account ? account->find(block) : nullptr;
   if (hold == nullptr) throw bad_message("is for a block that is not open in this process");
   std::vector<Driver*> drivers = hold->cached_for();
   ++hold->uses;
+  try {
+    join(*hold, opening, lock, deadline);
+  } catch (...) {
+    if (!lock) lock.lock();
+    end_use(*hold);
+    throw;
+  }
   return {hold, std::move(drivers)};
 }
 
@@ -195,6 +207,29 @@ void Holder::spend(std::span<const Message> messages, Time deadline) {
     spend(message.delivery, 1, deadline);
     lock.lock();
   }
+}
+
+void Holder::redeem(const Message& message, Time deadline) {
+  const Delivery& delivery = message.delivery;
+  const Redeem request{delivery.block, delivery.credit,
+                       Delivery::expiry_after(deadline - Clock::now())};
+  for (const Peer& peer : {delivery.block.owner, delivery.sender}) {
+    if (peer == self_) return redeem_orphan(delivery.block.owner, delivery.credit);
+    try {
+      reach(peer, deadline)->remote.connection().ask(request, deadline).as<Redeemed>();
+      return;
+    } catch (const ShareError& error) {
+      if (error.kind() != ShareError::Kind::kPeerGone) throw;
+    }
+  }
+  throw owner_gone(message.block);
+}
+
+void Holder::redeem_orphan(const Peer& owner, CreditId credit) {
+  std::lock_guard lock(mutex_);
+  Account* account = find_account(owner);
+  if (account == nullptr) throw no_reads_left();
+  account->redeem(credit);
 }
 
 void Holder::drop(Hold& hold, Stream current) {
@@ -398,10 +433,10 @@ void Holder::add_to(UsageSummary& summary) {
   for (const auto& [name, account] : accounts_) account->add_to(summary);
 }
 
-size_t Holder::imported_bytes(const Driver& driver) {
+size_t Holder::imported_bytes(const Driver& driver, bool asleep) {
   size_t bytes = 0;
   for (const auto& account : all_accounts()) {
-    bytes += account->remote.cache().mapped_bytes(driver);
+    bytes += account->remote.cache().bytes(driver, asleep);
   }
   return bytes;
 }

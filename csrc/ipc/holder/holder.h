@@ -15,19 +15,21 @@ namespace ipcrc {
 
 class Holder {
  public:
-  Holder(Endpoint& endpoint, StreamFences& fences, Gates::Timeout timeout);
+  Holder(Endpoint& endpoint, Residences& residences, StreamFences& fences, Gates::Timeout timeout);
 
   // Takes hold of the block for `stream` and maps it, or throws and leaves all as it was. Each call
   // needs a drop() or an undo().
-  Hold& hold(const Message& message, Driver& home, Stream stream, Time deadline);
+  Hold& hold(const Message& message, Driver& home, Stream stream, const Opening& opening, Time deadline);
   // Holds once more a block that is open here. Also returns Hold::cached_for().
-  std::pair<Hold*, std::vector<Driver*>> hold_again(const BlockId& block);
+  std::pair<Hold*, std::vector<Driver*>> hold_again(const BlockId& block, const Opening& opening, Time deadline);
   void note_cached_for(Hold& hold, Driver& driver);
   // Makes `stream` wait for the sender's.
   void order(Hold& hold, const Delivery& delivery, Stream stream, Time deadline);
   void spend(const Delivery& delivery, uint64_t reads, Time deadline);
   // One read of each. It does not wait if their blocks are held.
   void spend(std::span<const Message> messages, Time deadline);
+  // Takes one read, or throws if the message has none. It asks the process that counts them.
+  void redeem(const Message& message, Time deadline);
   // The block is released once `current`, and every stream that has used it, has passed this point.
   void drop(Hold& hold, Stream current);
   // For a hold that no kernel has used.
@@ -55,6 +57,30 @@ class Holder {
   // These serve peers, once an owner is gone.
   std::vector<ExportableExtent> exportable_extents(const Fetch& request);
   void spent_orphan(const SpentOrphan& notice);
+  void redeem_orphan(const Peer& owner, CreditId credit);
+
+  // These are for sleep: see holder_sleep.cpp.
+
+  struct Slept {
+    std::vector<ResidencePtr> residences;
+    size_t released_bytes = 0;
+    // What stays mapped because it has no residence, or no descriptor.
+    size_t stuck_bytes = 0;
+  };
+
+  // The devices on which it has received memory.
+  std::set<Driver*> homes();
+  // The imports that sleep() would unmap.
+  std::vector<Parting> plan_sleep(const Driver& home, std::span<const SleepOrder> orders);
+  // Unmaps the imports whose blocks are then all asleep. No queued work may use the regions.
+  Slept sleep(const Driver& home, std::span<const SleepOrder> orders, ExtentId newest_inherited);
+  std::vector<ResidencePtr> sleeping(const Driver& home, std::span<const Region* const> regions);
+  // The caller has a Residence::Waking for each of the above. If this throws, it has mapped none.
+  void wake(const Driver& home, std::span<const Region* const> regions);
+  // The imports under `bytes`. Nothing unless they lie in a received block.
+  ImportList imports_under(Range bytes);
+  void release_idle_of_sleepers();
+  void add_to(const Driver& home, SharedByRegion& regions);
 
   // Whether some peer has yet to be sent a notice.
   bool has_notices();
@@ -69,10 +95,12 @@ class Holder {
   size_t revoke_older_than(Duration age);
   size_t unopened();
   void add_to(UsageSummary& summary);
-  size_t imported_bytes(const Driver& driver);
+  size_t imported_bytes(const Driver& driver, bool asleep = false);
   uint64_t waits_given_up() const { return gates_.given_up(); }
 
  private:
+  using Lock = std::unique_lock<Mutex<LockRank::kSharing>>;
+
   struct ByAddress {
     using is_transparent = void;
     static Address key(Address address) { return address; }
@@ -81,7 +109,7 @@ class Holder {
   };
 
   std::shared_ptr<Account> reach(const Peer& peer, Time deadline);
-  ImportList map(Account& account, ImportCache& cache, const Message& message, Driver& home,
+  ImportList map(Account& account, const FetchTarget& target, const Message& message, bool vouched,
                  Time deadline);
   std::vector<std::shared_ptr<Account>> all_accounts();
 
@@ -93,6 +121,16 @@ class Holder {
   Account* find_account(const Peer& peer);
   Hold* find_hold(Range bytes);
   void place(Hold& hold, std::span<std::shared_ptr<Import>> imports);
+  // It may unlock, and stays so if it throws.
+  void join(Hold& hold, const Opening& opening, Lock& lock, Time deadline) {
+    if (hold.any_import([](const Import& import) { return import.is_asleep(); })) [[unlikely]] {
+      return join_sleeping(hold, opening, lock, deadline);
+    }
+    hold.join(opening.region, /*asleep=*/false);
+  }
+  void join_sleeping(Hold& hold, const Opening& opening, Lock& lock, Time deadline);
+  struct Falling;
+  std::vector<Falling> find_falling(const Driver& home, std::span<const SleepOrder> orders);
   void end_use(Hold& hold);
   void release_passed();
   void resume_drops();
@@ -100,6 +138,7 @@ class Holder {
   Endpoint& endpoint_;
   const Peer& self_ = endpoint_.self;
   EventLoop& loop_ = endpoint_.loop;
+  Residences& residences_;
   StreamFences& fences_;
   Gates gates_;
 

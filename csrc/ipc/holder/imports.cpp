@@ -6,13 +6,21 @@
 namespace ipcrc {
 
 Import::Import(Driver& driver, const ExtentRecord& record, Range arena,
-               std::shared_ptr<Reservation> mirror, Descriptor file)
+               std::shared_ptr<Reservation> mirror)
     : driver_(driver),
-      record_(record),
+      record_{record.id, record.range},
       arena_(arena),
       mirror_(std::move(mirror)),
-      extent_({to_local(record.range.start), record.range.size},
-              import_backing(driver, std::move(file))) {}
+      extent_({to_local(record.range.start), record.range.size}) {}
+
+bool Import::try_wake() {
+  std::optional<Residence::Waking> waking = residence_->try_wake();
+  if (!waking) return false;
+  extent_.back(waking->backing());
+  waking->commit();
+  asleep_.store(false, std::memory_order_release);
+  return true;
+}
 
 bool ImportCache::covers(std::span<const std::shared_ptr<Import>> imports, const BlockRef& block) {
   Layout layout;
@@ -42,7 +50,8 @@ std::shared_ptr<Import> ImportCache::find_single(const BlockRef& block) {
 }
 
 std::shared_ptr<Import> ImportCache::add(Driver& driver, Range arena, const ExtentRecord& record,
-                                         Descriptor file) {
+                                         Descriptor file, std::shared_ptr<ResidenceTable> table,
+                                         DescriptorBudget budget) {
   if (!arena.contains(record.range)) throw bad_message("drew an extent from outside its arena");
   std::lock_guard lock(mutex_);
   const auto same = imports_.find(record.range.start);
@@ -50,7 +59,21 @@ std::shared_ptr<Import> ImportCache::add(Driver& driver, Range arena, const Exte
   auto mirror = mirror_of(driver, arena);
   // The owner has released these, though its Forget may still be on its way.
   unmap_if(record.range, [](const auto&) { return true; });
-  auto import = std::make_shared<Import>(driver, record, arena, std::move(mirror), std::move(file));
+  auto import = std::make_shared<Import>(driver, record, arena, std::move(mirror));
+  if (record.entry == ExtentRecord::kNoEntry || !table) {
+    import->extent_.back(import_backing(driver, std::move(file), budget));
+  } else {
+    const bool follows = table->has_seat();
+    import->residence_ =
+        Residence::join(std::move(table), record.entry, record.id, record.range.size, driver);
+    import->residence_->offer({std::move(file), record.edition}, budget);
+    if (!import->try_wake()) {
+      if (!follows) throw asleep_everywhere(import->residence_->region());
+      import->residence_->fall_asleep(nullptr, {});
+      import->asleep_ = true;
+    }
+    if (!follows) import->residence_.reset();
+  }
   return imports_[record.range.start] = std::move(import);
 }
 
@@ -71,16 +94,20 @@ std::shared_ptr<Reservation> ImportCache::mirror_of(Driver& driver, Range arena)
 std::vector<ExportableExtent> ImportCache::exportable_extents(const ImportList& imports) {
   std::vector<ExportableExtent> extents;
   for (const auto& import : imports) {
-    extents.push_back(
-        {import->record_, [self = shared_from_this(), import] {
-           std::lock_guard lock(self->mutex_);
-           const std::shared_ptr<Backing>& backing = import->extent_.backing();
-           if (Descriptor file = backing ? backing->export_file() : Descriptor()) return file;
-           throw ShareError(
-               ShareError::Kind::kPeerGone,
-               "this block's owner has ended, and the process that sent it on had no "
-               "descriptor to spare for it. Raise `ulimit -n` there, or send a clone.");
-         }});
+    const auto hand_over = [self = shared_from_this(), import] {
+      std::lock_guard lock(self->mutex_);
+      Residence::Handover handover;
+      if (import->residence_) {
+        handover = import->residence_->hand_over();
+      } else if (const std::shared_ptr<Backing>& backing = import->extent_.backing()) {
+        handover.file = backing->export_file();
+      }
+      if (handover.file || import->is_asleep()) return handover;
+      throw ShareError(ShareError::Kind::kPeerGone,
+                       "this block's owner has ended, and the process that sent it on had no "
+                       "descriptor to spare for it. Raise `ulimit -n` there, or send a clone.");
+    };
+    extents.push_back({import->record_, import->residence_, hand_over});
   }
   return extents;
 }
@@ -109,13 +136,31 @@ void ImportCache::release_idle(Range range) {
   unmap_if(range, [](const auto& import) { return import.use_count() == 1; });
 }
 
-size_t ImportCache::mapped_bytes(const Driver& driver) {
+void ImportCache::release_idle_of_sleepers(Range range) {
+  std::lock_guard lock(mutex_);
+  unmap_if(range, [](const auto& import) {
+    return import.use_count() == 1 && import->residence_ && import->residence_->has_sleepers();
+  });
+}
+
+size_t ImportCache::bytes(const Driver& driver, bool asleep) {
   std::lock_guard lock(mutex_);
   size_t bytes = 0;
   for (const auto& [address, import] : imports_) {
-    if (&import->driver_ == &driver) bytes += import->range().size;
+    if (&import->driver_ == &driver && import->is_asleep() == asleep) bytes += import->range().size;
   }
   return bytes;
+}
+
+void ImportCache::put_to_sleep(Import& import, Range kept) {
+  std::lock_guard lock(mutex_);
+  import.asleep_ = true;
+  import.residence_->fall_asleep(import.extent_.unback(), kept);
+}
+
+bool ImportCache::try_wake(Import& import) {
+  std::lock_guard lock(mutex_);
+  return !import.is_asleep() || import.try_wake();
 }
 
 }  // namespace ipcrc

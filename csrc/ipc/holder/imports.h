@@ -7,7 +7,7 @@
 #include <map>
 #include <span>
 
-#include "ipc/wire/packets.h"
+#include "ipc/residence/exportable.h"
 #include "memory/reservation.h"
 #include "os/mutex.h"
 
@@ -16,13 +16,13 @@ namespace ipcrc {
 class Import;
 
 // The imports under one block, from the lowest up. They stay mapped while it exists, unless the
-// owner releases them.
+// owner releases them or they sleep.
 using ImportList = std::vector<std::shared_ptr<Import>>;
 
 class Import {
  public:
   Import(Driver& driver, const ExtentRecord& record, Range arena,
-         std::shared_ptr<Reservation> mirror, Descriptor file);
+         std::shared_ptr<Reservation> mirror);
 
   Driver& driver() const { return driver_; }
   ExtentId id() const { return record_.id; }
@@ -30,16 +30,27 @@ class Import {
   Range range() const { return record_.range; }
   Range arena() const { return arena_; }
   Address to_local(Address owners) const { return mirror_->range().start + owners - arena_.start; }
+  // Null for one that can't sleep.
+  const ResidencePtr& residence() const { return residence_; }
+  // Acquire: pairs with the release after it is mapped.
+  bool is_asleep() const { return asleep_.load(std::memory_order_acquire); }
+  // See SleepLimits::newest_inherited.
+  ExtentId local_id() const { return extent_.id(); }
 
  private:
   friend class ImportCache;
+
+  bool try_wake();
 
   Driver& driver_;
   const ExtentRecord record_;
   const Range arena_;
   const std::shared_ptr<Reservation> mirror_;
-  // It loses its backing when the owner releases the memory.
+  // Set before anybody else has the import.
+  ResidencePtr residence_;
+  // It loses its backing in sleep, and when the owner releases the memory.
   Extent extent_;
+  std::atomic<bool> asleep_ = false;
 };
 
 class ImportCache : public std::enable_shared_from_this<ImportCache> {
@@ -51,16 +62,25 @@ class ImportCache : public std::enable_shared_from_this<ImportCache> {
   ImportList cached(Range range);
   // The import under `block` in the usual case that there is only one, or else null.
   std::shared_ptr<Import> find_single(const BlockRef& block);
-  // Maps an extent of `arena`, in place of any that the owner had there before.
+  // Maps an extent of `arena`, in place of any that the owner had there before. One that is listed
+  // in `table`, and is not resident, is added asleep.
   std::shared_ptr<Import> add(Driver& driver, Range arena, const ExtentRecord& record,
-                              Descriptor file);
+                              Descriptor file, std::shared_ptr<ResidenceTable> table = nullptr,
+                              DescriptorBudget budget = DescriptorBudget::kSpare);
   // The result keeps this cache alive, which must be owned by a shared_ptr.
   std::vector<ExportableExtent> exportable_extents(const ImportList& imports);
 
   void forget(const ExtentRecord& record);
   // Unmaps the extents under `range` that are in no ImportList.
   void release_idle(Range range = {0, SIZE_MAX});
-  size_t mapped_bytes(const Driver& driver);
+  // The same for those that any process has asleep, since they would keep the memory resident.
+  void release_idle_of_sleepers(Range range = {0, SIZE_MAX});
+  size_t bytes(const Driver& driver, bool asleep);
+
+  // No queued work may use it.
+  void put_to_sleep(Import& import, Range kept);
+  // False if its contents are not resident, or we have yet to get their memory.
+  bool try_wake(Import& import);
 
  private:
   using Map = std::map<Address, std::shared_ptr<Import>>;

@@ -8,28 +8,39 @@ Remote::Remote(Endpoint& endpoint, const Peer& peer)
         cache->forget(extent);
       })) {}
 
-ImportList fetch(ImportCache& cache, Connection& source, Driver& driver, Fetch request,
-                 Time deadline) {
+ImportList fetch(const FetchTarget& target, Connection& source, Fetch request, Time deadline) {
+  const auto& [cache, driver, residences, budget] = target;
   const BlockRef& block = request.block;
+  Residences::TablePtr table = residences ? residences->find_table(block.id.owner.name) : nullptr;
   ImportList imports;
   for (Address from = block.range.start; from < block.range.end();) {
     ImportList known = cache.cached({from, block.range.end() - from});
     known.resize(std::min(known.size(), kExtentsInAPacket));
     request.from = from;
+    request.has_seat = table || !residences;
     request.known = {};
     std::transform(known.begin(), known.end(), request.known.begin(),
                    [](const auto& import) { return import->id(); });
 
     Packet answer = source.ask(request, deadline);
+    const Extents extents = answer.as<Extents>();
     size_t next_file = 0;
-    for (const ExtentRecord& record : answer.as<Extents>().records) {
+    if (extents.has_table && residences) {
+      table = residences->open_table(block.id.owner.name, answer.take_file(next_file++));
+    }
+    for (const ExtentRecord& record : extents.records) {
       if (record.id == 0) break;
       if (!record.range.contains({from, 1})) throw bad_message("drew extents with a gap");
       const auto same = std::find_if(known.begin(), known.end(),
                                      [&](const auto& import) { return import->id() == record.id; });
-      imports.push_back(same != known.end() ? *same
-                                            : cache.add(driver, block.arena, record,
-                                                        answer.take_file(next_file++)));
+      const bool has_file = record.edition != ExtentRecord::kNoFile;
+      Descriptor file = has_file ? answer.take_file(next_file++) : Descriptor();
+      if (same == known.end() && !has_file && (!table || record.entry == ExtentRecord::kNoEntry)) {
+        throw bad_message("drew an extent without its memory");
+      }
+      imports.push_back(same != known.end()
+                            ? *same
+                            : cache.add(driver, block.arena, record, std::move(file), table, budget));
       from = record.range.end();
     }
     if (from <= request.from) throw bad_message("drew no extents");

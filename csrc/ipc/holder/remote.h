@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ipc/holder/imports.h"
+#include "ipc/residence/residences.h"
 #include "ipc/transport/connection.h"
 
 namespace ipcrc {
@@ -22,9 +23,17 @@ class Remote {
   const std::shared_ptr<Connection> connection_;
 };
 
-// Maps the extents of a block that `cache` lacks, with descriptors from `source`: the owner, or a
+// Where fetched extents go.
+struct FetchTarget {
+  ImportCache& cache;
+  Driver& driver;
+  // Null for mappings that never sleep, and whose owner keeps them awake.
+  Residences* residences;
+  DescriptorBudget budget = DescriptorBudget::kSpare;
+};
+
+// Maps the extents of a block that the cache lacks, with descriptors from `source`: the owner, or a
 // forwarder if it is gone. The source also checks that the block still lives.
-ImportList fetch(ImportCache& cache, Connection& source, Driver& driver, Fetch request,
-                 Time deadline);
+ImportList fetch(const FetchTarget& target, Connection& source, Fetch request, Time deadline);
 
 }  // namespace ipcrc

@@ -5,8 +5,11 @@
 
 namespace ipcrc {
 
-Owner::Owner(const Peer& self)
-    : self_(self), ledger_file_(Ledger::create_file()), ledger_(ledger_file_) {}
+Owner::Owner(const Peer& self, Residences& residences)
+    : self_(self),
+      ledger_file_(Ledger::create_file()),
+      ledger_(ledger_file_),
+      exports_(residences) {}
 
 const Driver& Owner::Record::driver() const {
   return Heap::of(range.start)->driver();
@@ -16,15 +19,13 @@ std::optional<BlockRef> Owner::issue(Range bytes, CreditId credit, Terms terms) 
   std::lock_guard lock(mutex_);
   const std::optional<BlockView> view = Heap::view(bytes.start);
   if (!view || !view->range.contains(bytes)) return std::nullopt;
+  if (view->sleep != Sleep::kAwake) throw asleep_here(view->region->tag);
   Slot slot = view->slot;
   if (slot == kNoSlot) {
     slot = take_slot();
     if (!Heap::set_slot(view->range.start, slot)) {
       free_slots_.push_back(slot);
-      const std::string tag = view->region->tag;
-      throw ShareError(ShareError::Kind::kOther, "this tensor is asleep in region '" + tag +
-                                                     "', so it can't be sent. Call wake('" + tag +
-                                                     "') first.");
+      throw asleep_here(view->region->tag);
     }
     records_[slot] = {view->range, records_[slot].generation, false, 0, terms.sent};
   }
@@ -88,19 +89,15 @@ const Owner::Record& Owner::record_of(const BlockRef& block) const {
   return record;
 }
 
-void Owner::validate(const BlockRef& block) {
+void Owner::validate(const BlockRef& block, bool may_sleep) {
   std::lock_guard lock(mutex_);
-  record_of(block);
+  const BlockView view = Heap::view(record_of(block).range.start).value();
+  if (view.sleep != Sleep::kAwake && !may_sleep) throw own_block_asleep(view.region->tag);
 }
 
 std::vector<ExportableExtent> Owner::exportable_extents(const BlockRef& block) {
   std::lock_guard lock(mutex_);
-  std::vector<ExportableExtent> extents;
-  for (const auto& extent : Heap::export_extents(record_of(block).range)) {
-    extents.push_back(
-        {{extent->id(), extent->range()}, [extent] { return extent->backing()->export_file(); }});
-  }
-  return extents;
+  return exports_.under(record_of(block).range);
 }
 
 // Returns whether any table had changed.
@@ -181,46 +178,22 @@ void Owner::retire_candidates() {
   }
 }
 
-// Moves the slot on to its next generation, unless a holder or a message needs the block.
-bool Owner::try_to_close(Slot slot) {
+void Owner::try_to_retire(Slot slot) {
   Record& record = records_[slot];
-  if (record.reads != 0 || is_marked(slot)) return false;
+  if (record.reads != 0 || is_marked(slot)) return;
   ledger_.begin_closing(slot, record.generation);
   // Read the marks before the credits: a forwarder writes its credit before it unmarks.
   const bool marked = is_marked(slot);
   take_forwards();
-  if (marked || record.reads != 0) {
-    ledger_.reopen(slot, record.generation);
-    return false;
-  }
+  if (marked || record.reads != 0) return ledger_.reopen(slot, record.generation);
   // Whoever vetoes has marked the slot, and will queue a release when it unmarks.
-  if (!ledger_.finish_closing(slot, record.generation)) return false;
+  if (!ledger_.finish_closing(slot, record.generation)) return;
   ++record.generation;
-  return true;
-}
-
-void Owner::try_to_retire(Slot slot) {
-  if (!try_to_close(slot)) return;
-  Record& record = records_[slot];
   limbo_bytes_[&record.driver()] -= record.range.size;
   const Range range = std::exchange(record.range, {});
   record.in_limbo = false;
   Heap::end_limbo(range.start);
   free_slots_.push_back(slot);
-}
-
-void Owner::unshare_idle(const Driver& driver, const Region& region) {
-  std::lock_guard lock(mutex_);
-  refresh();
-  for (Slot slot = 0; slot < records_.size(); ++slot) {
-    Record& record = records_[slot];
-    if (record.range.size == 0 || record.in_limbo || &record.driver() != &driver) continue;
-    if (Heap::view(record.range.start).value().region != &region || !try_to_close(slot)) continue;
-    // If the program has just freed the block, it is about to enter limbo with this slot.
-    if (!Heap::set_slot(record.range.start, kNoSlot)) continue;
-    record.range = {};
-    free_slots_.push_back(slot);
-  }
 }
 
 bool Owner::is_marked(Slot slot) const {
@@ -274,6 +247,13 @@ void Owner::spend(Spend spend) {
   spends_.push_back(spend);
   read_tables();
   retire_candidates();
+}
+
+void Owner::redeem(CreditId credit) {
+  std::lock_guard lock(mutex_);
+  read_tables();
+  if (credits_.find(credit) == nullptr) throw no_reads_left();
+  apply({credit, 1});
 }
 
 size_t Owner::revoke_older_than(Duration age) {
@@ -331,7 +311,7 @@ std::vector<SharedBlock> Owner::shared_blocks() {
     }
     std::sort(pids.begin(), pids.end());
     const BlockView view = Heap::view(record.range.start).value();
-    blocks.push_back({view.requested, &record.driver(), view.region, std::move(pids), record.reads,
+    blocks.push_back({view.requested, &record.driver(), std::move(pids), record.reads,
                       record.in_limbo != 0, now - record.shared_at});
   }
   return blocks;

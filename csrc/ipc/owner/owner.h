@@ -4,7 +4,9 @@
 
 #include <deque>
 #include <map>
+#include <set>
 
+#include "ipc/owner/exports.h"
 #include "ipc/wire/credits.h"
 #include "ipc/wire/packets.h"
 #include "os/mutex.h"
@@ -16,7 +18,6 @@ namespace ipcrc {
 struct SharedBlock {
   size_t nbytes;
   const Driver* driver;
-  const Region* region;
   std::vector<int64_t> pids;
   uint64_t unopened;
   bool in_limbo;
@@ -25,23 +26,31 @@ struct SharedBlock {
 
 class Owner {
  public:
-  explicit Owner(const Peer& self);
+  Owner(const Peer& self, Residences& residences);
 
   const Descriptor& ledger_file() const { return ledger_file_; }
 
   // Shares the block that contains `bytes`, if it is not shared yet, and gives it a credit. Nothing
   // if they lie in no block of ours. Throws if the block is asleep.
   std::optional<BlockRef> issue(Range bytes, CreditId credit, Terms terms);
-  // Throws unless the block lives, and lies where `block` says.
-  void validate(const BlockRef& block);
+  // Throws unless the block lives, lies where `block` says, and is awake or need not be.
+  void validate(const BlockRef& block, bool may_sleep);
   void entered_limbo(Slot slot);
-  // Makes the region's live blocks that no holder or unopened message needs ordinary ones again, so
-  // that they can sleep. Their old messages are stale from then on.
-  void unshare_idle(const Driver& driver, const Region& region);
 
   // Registers a holder until `watch` says that it is gone. Returns its table.
   Descriptor admit(const Peer& peer, pid_t pid, std::shared_ptr<const ProcessWatch> watch);
   std::vector<ExportableExtent> exportable_extents(const BlockRef& block);
+
+  // These are for sleep: see owner_sleep.cpp.
+
+  // The listed extents under the regions' shared blocks, with the hull of those blocks in each.
+  std::map<ExtentId, std::pair<Parting, Range>> plan_sleep(const Driver& driver,
+                                                           std::span<const SleepOrder> orders);
+  // Those under `bytes` of a shared block. Nothing if they lie in none.
+  std::vector<ExportableExtent> extents_under(Range bytes);
+  ResidencePtr find_residence(ExtentId id);
+  void forget_extents(std::span<const ExtentId> extents);
+  void add_to(const Driver& driver, SharedByRegion& regions);
 
   // Retires what the holders have released.
   void catch_up();
@@ -53,6 +62,8 @@ class Owner {
   Time tick();
 
   void spend(Spend spend);
+  // Takes one read, or throws if the message has none.
+  void redeem(CreditId credit);
   // Returns how many messages it gave up.
   size_t revoke_older_than(Duration age);
 
@@ -102,7 +113,6 @@ class Owner {
   void reap_holders(bool only_if_hung_up);
   void make_all_candidates();
   void retire_candidates();
-  bool try_to_close(Slot slot);
   void try_to_retire(Slot slot);
   bool is_marked(Slot slot) const;
   uint64_t count_references(Slot slot) const;
@@ -116,6 +126,7 @@ class Owner {
   std::deque<Record> records_;
   std::vector<Slot> free_slots_;
   Credits<Subject> credits_;
+  Exports exports_;
   std::vector<std::unique_ptr<Registration>> holders_;
   // Slots that may be ready to retire. Only these are checked, however large limbo is.
   std::vector<Slot> candidates_;

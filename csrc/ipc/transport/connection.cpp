@@ -37,21 +37,12 @@ std::shared_ptr<Connection> Connection::connect(Endpoint& endpoint, const Peer& 
   return connection;
 }
 
-void Connection::run_handlers() {
-  try {
-    check_for_interrupt();
-  } catch (...) {
-    loop_.check_for_fork();
-    throw;
-  }
-}
-
 template <class Done>
 bool Connection::wait(std::unique_lock<Mutex<LockRank::kPeer>>& lock, Time deadline, Done done) {
   while (!changed_.wait_until(lock, std::min(deadline, Clock::now() + kInterruptStep), done)) {
     if (Clock::now() >= deadline) return false;
     lock.unlock();
-    run_handlers();
+    loop_.run_signal_handlers();
     lock.lock();
   }
   return true;
@@ -85,7 +76,7 @@ Packet Connection::exchange(const Packet& request, Time deadline) {
     if (Clock::now() >= deadline) throw peer_silent(peer_);
     lock.unlock();
     std::this_thread::sleep_for(EventLoop::kPollStep);
-    run_handlers();
+    loop_.run_signal_handlers();
     lock.lock();
   }
   const auto entry = answers_.try_emplace(request.request()).first;

@@ -50,7 +50,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool closed() const { return closed_.load(std::memory_order_acquire); }
   // The same, without waiting for the service thread to notice.
   bool closed_by_now();
-  // See EventLoop::check_for_fork().
+  // See EventLoop::run_signal_handlers().
   bool inherited() const { return loop_.inherited(); }
 
   // Returns the answer. Throws PeerGone or Timeout.
@@ -80,7 +80,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // throw, `lock` is unlocked.
   template <class Done>
   bool wait(std::unique_lock<Mutex<LockRank::kPeer>>& lock, Time deadline, Done done);
-  void run_handlers();
   // Needs the lock.
   void send_waiting();
   void on_ready();

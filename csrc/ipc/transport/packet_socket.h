@@ -11,7 +11,7 @@ class PacketSocket : public Socket {
   // How many packets a handler reads before it lets the other sockets have a turn.
   static constexpr int kPacketsInATurn = 64;
   static_assert(Packet::kLargest <= Datagram::kLargest &&
-                kExtentsInAPacket <= Datagram::kMostFiles);
+                kExtentsInAPacket < Datagram::kMostFiles);
 
   PacketSocket() = default;
   PacketSocket(Socket socket) : Socket(std::move(socket)) {}

@@ -1,10 +1,12 @@
 #include "ipc/transport/rendezvous.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <charconv>
+#include <cstdio>
 #include <filesystem>
 #include <fstream>
 
@@ -26,6 +28,24 @@ std::optional<uint64_t> parse_socket_name(std::string_view text) {
   uint64_t name = 0;
   std::from_chars(text.data() + kSocketPrefix.size(), text.data() + text.size(), name, 16);
   return text == socket_name(name) ? std::optional(name) : std::nullopt;
+}
+
+// Abstract names are open to all users, so these have the user's id too. In a folder that would
+// part containers which know one user by different ids.
+std::string key_prefix(bool abstract) {
+  return std::string(kSocketPrefix) + (abstract ? std::to_string(::geteuid()) + "." : "") + "name.";
+}
+
+std::string key_name(const NameKey& key, bool abstract) {
+  return key_prefix(abstract).append(key.data(), key.size());
+}
+
+std::optional<NameKey> parse_key_name(std::string_view text) {
+  NameKey key;
+  if (text.size() < key.size()) return std::nullopt;
+  text.copy(key.data(), key.size(), text.size() - key.size());
+  return text == key_name(key, true) || text == key_name(key, false) ? std::optional(key)
+                                                                     : std::nullopt;
 }
 
 // The address of a socket's file. A path that is too long for one goes through a descriptor.
@@ -56,23 +76,43 @@ std::vector<Socket> Rendezvous::listen(uint64_t name, bool for_others) const {
   sockets.push_back(Socket::listen('\0' + socket_name(name)));
   if (folder_.empty()) return sockets;
   sweep();
-  try {
-    sockets.push_back(listen_in_folder(name, for_others));
-  } catch (const std::system_error& error) {
-    throw ShareError(ShareError::Kind::kOther,
-                     "this process can't listen in " + folder_ + ": " + error.code().message() +
-                         ". Set TORCH_IPCRC_DIR to a folder on a local disk that it can write.");
-  }
+  sockets.push_back(listen_in_folder(name, socket_name(name), for_others));
   return sockets;
 }
 
-Socket Rendezvous::listen_in_folder(uint64_t name, bool for_others) const {
-  const std::string file = socket_name(name), unready = file + std::string(kUnready);
+std::vector<Socket> Rendezvous::listen(const NameKey& key, uint64_t name) const {
+  std::vector<Socket> sockets;
+  try {
+    sockets.push_back(Socket::listen('\0' + key_name(key, true)));
+  } catch (const std::system_error& error) {
+    if (error.code() != std::errc::address_in_use) throw;
+  }
+  if (sockets.empty() || folder_.empty()) return sockets;
+  sweep(key);
+  if (!sockets.emplace_back(listen_in_folder(name, key_name(key, false), false))) sockets.clear();
+  return sockets;
+}
+
+Socket Rendezvous::listen_in_folder(uint64_t name, const std::string& file, bool for_others) const
+    try {
+  const std::string unready = socket_name(name) + std::string(kUnready);
   Socket socket = Socket::listen(FileAddress(folder_, unready).text);
-  const fs::path folder(folder_);
-  fs::permissions(folder / unready, static_cast<fs::perms>(for_others ? 0666 : 0600));
-  fs::rename(folder / unready, folder / file);
-  return socket;
+  const fs::path from = fs::path(folder_) / unready, to = fs::path(folder_) / file;
+  fs::permissions(from, static_cast<fs::perms>(for_others ? 0666 : 0600));
+  if (file == socket_name(name)) {
+    fs::rename(from, to);
+    return socket;
+  }
+  // Unlike a rename, a link replaces nothing.
+  std::error_code error;
+  fs::create_hard_link(from, to, error);
+  fs::remove(from);
+  if (error && error != std::errc::file_exists) throw std::system_error(error);
+  return error ? Socket() : std::move(socket);
+} catch (const std::system_error& error) {
+  throw ShareError(ShareError::Kind::kOther,
+                   "this process can't listen in " + folder_ + ": " + error.code().message() +
+                       ". Set TORCH_IPCRC_DIR to a folder on a local disk that it can write.");
 }
 
 void Rendezvous::leave(uint64_t name) const noexcept try {
@@ -84,10 +124,19 @@ void Rendezvous::leave(uint64_t name) const noexcept try {
 }
 
 PacketSocket Rendezvous::connect(const Peer& peer) const {
+  return connect(socket_name(peer.name), socket_name(peer.name), peer);
+}
+
+PacketSocket Rendezvous::connect_by_key(const NameKey& key) const {
+  return connect(key_name(key, true), key_name(key, false), {});
+}
+
+PacketSocket Rendezvous::connect(const std::string& abstract, const std::string& file,
+                                 const Peer& peer) const {
   int error = 0;
-  Socket socket = Socket::connect('\0' + socket_name(peer.name), error);
+  Socket socket = Socket::connect('\0' + abstract, error);
   if (error == ECONNREFUSED && !folder_.empty()) {
-    socket = Socket::connect(FileAddress(folder_, socket_name(peer.name)).text, error);
+    socket = Socket::connect(FileAddress(folder_, file).text, error);
   }
   if (socket || error == ECONNREFUSED || error == ENOENT) return socket;
   if (error == EAGAIN) throw peer_silent(peer);
@@ -96,21 +145,46 @@ PacketSocket Rendezvous::connect(const Peer& peer) const {
   throw_errno("connect to a peer");
 }
 
-std::set<uint64_t> Rendezvous::names() const {
-  std::vector<std::string> candidates = sockets_in(folder_);
+std::vector<std::string> Rendezvous::all_sockets() const {
+  std::vector<std::string> all = sockets_in(folder_);
   std::ifstream sockets("/proc/net/unix");
   for (std::string line; std::getline(sockets, line);) {
-    candidates.push_back(line.substr(line.rfind('@') + 1));
+    all.push_back(line.substr(line.rfind('@') + 1));
   }
+  return all;
+}
+
+std::set<uint64_t> Rendezvous::names() const {
   std::set<uint64_t> names;
-  for (const std::string& candidate : candidates) {
-    if (const auto name = parse_socket_name(candidate)) names.insert(*name);
+  for (const std::string& socket : all_sockets()) {
+    if (const auto name = parse_socket_name(socket)) names.insert(*name);
   }
   return names;
 }
 
+std::set<NameKey> Rendezvous::keys() const {
+  std::set<NameKey> keys;
+  for (const std::string& socket : all_sockets()) {
+    if (const auto key = parse_key_name(socket)) keys.insert(*key);
+  }
+  return keys;
+}
+
+void Rendezvous::sweep(const NameKey& key) const noexcept try {
+  if (folder_.empty()) return;
+  // A name is used again. So without the lock, a slow sweeper could remove the next one's file.
+  const Descriptor folder(::open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (::flock(folder.get(), LOCK_EX | LOCK_NB) != 0) return;
+  int error = 0;
+  Socket::connect(FileAddress(folder_, key_name(key, false)).text, error);
+  if (error == ECONNREFUSED) ::unlinkat(folder.get(), key_name(key, false).c_str(), 0);
+} catch (...) {
+  // The next process to use the folder sweeps it.
+}
+
 void Rendezvous::sweep() const {
   for (const std::string& file : sockets_in(folder_)) {
+    if (const auto key = parse_key_name(file)) sweep(*key);
     const std::string path = folder_ + "/" + file;
     struct stat status;
     const bool abandoned = file.ends_with(kUnready) &&

@@ -14,18 +14,6 @@ namespace {
 // How many processes are asked at once. It fits within `ulimit -n 1024`.
 constexpr size_t kAskedAtOnce = 512;
 
-Packet await_answer(const PacketSocket& socket, const Peer& peer, Time deadline) {
-  while (true) {
-    const bool ended = socket.hung_up();
-    if (std::optional<Packet> answer = socket.receive()) return std::move(*answer);
-    if (ended) throw peer_gone(peer);
-    if (Clock::now() >= deadline) throw peer_silent(peer);
-    pollfd readable{socket.fd(), POLLIN, 0};
-    ::poll(&readable, 1, 10);
-    check_for_interrupt();
-  }
-}
-
 // The caller has sent a Doorbell, and the request waits for it to come back. A proof that a stopped
 // peer never read would stay in flight after we have ended, and enough of those keep all of this
 // user's programs from passing descriptors.
@@ -40,6 +28,18 @@ void send_with_proof(const PacketSocket& socket, const Peer& peer, Packet reques
 }
 
 }  // namespace
+
+Packet await_answer(const PacketSocket& socket, const Peer& peer, Time deadline) {
+  while (true) {
+    const bool ended = socket.hung_up();
+    if (std::optional<Packet> answer = socket.receive()) return std::move(*answer);
+    if (ended) throw peer_gone(peer);
+    if (Clock::now() >= deadline) throw peer_silent(peer);
+    pollfd readable{socket.fd(), POLLIN, 0};
+    ::poll(&readable, 1, 10);
+    check_for_interrupt();
+  }
+}
 
 std::vector<Surveyed> survey(const Rendezvous& rendezvous, Duration timeout) {
   std::vector<Surveyed> all;
@@ -86,14 +86,19 @@ std::vector<Surveyed> survey(const Rendezvous& rendezvous, Duration timeout) {
   return all;
 }
 
-uint64_t revoke_in(const Rendezvous& rendezvous, const Peer& peer, Duration older_than,
-                   Duration timeout) {
+Packet ask_once(const Rendezvous& rendezvous, const Peer& peer, Packet request, Duration timeout) {
   const PacketSocket socket = rendezvous.connect(peer);
   if (!socket) throw peer_gone(peer);
   const Time deadline = Clock::now() + timeout;
   socket.send(Packet(Doorbell{}));
-  send_with_proof(socket, peer, Packet(Revoke{older_than.count()}), deadline);
-  return await_answer(socket, peer, deadline).as<Revoked>().messages;
+  send_with_proof(socket, peer, std::move(request), deadline);
+  return await_answer(socket, peer, deadline);
+}
+
+uint64_t revoke_in(const Rendezvous& rendezvous, const Peer& peer, Duration older_than,
+                   Duration timeout) {
+  const Revoke revoke{older_than.count()};
+  return ask_once(rendezvous, peer, Packet(revoke), timeout).as<Revoked>().messages;
 }
 
 }  // namespace ipcrc

@@ -9,7 +9,15 @@ namespace ipcrc {
 
 class ShareError : public std::runtime_error {
  public:
-  enum class Kind : uint32_t { kOther, kStaleMessage, kPeerGone, kBadMessage, kTimeout };
+  enum class Kind : uint32_t {
+    kOther,
+    kStaleMessage,
+    kPeerGone,
+    kBadMessage,
+    kTimeout,
+    kIncompleteUpdate,
+    kNameInUse
+  };
 
   ShareError(Kind kind, const std::string& text) : std::runtime_error(text), kind_(kind) {}
   Kind kind() const { return kind_; }

@@ -79,8 +79,8 @@ uint64_t Delivery::expiry_after(Duration ttl) {
   return expires >> DeliveryWord::kExpiryBits == 0 ? expires : 0;
 }
 
-bool Delivery::has_expired() const {
-  return expires != 0 && wall_milliseconds(Duration::zero()) >= expires;
+bool Delivery::is_past(uint64_t expiry) {
+  return expiry != 0 && wall_milliseconds(Duration::zero()) >= expiry;
 }
 
 std::string Delivery::encode() const {

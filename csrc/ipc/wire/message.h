@@ -77,7 +77,8 @@ struct Delivery {
   uint64_t expires = 0;
 
   static uint64_t expiry_after(Duration ttl);
-  bool has_expired() const;
+  static bool is_past(uint64_t expiry);
+  bool has_expired() const { return is_past(expires); }
 
   std::string encode() const;
   static Delivery decode(std::string_view bytes);

@@ -38,6 +38,43 @@ ShareError after_expiry(const ShareError& error, const Message& message) {
               " block. Open it sooner, or send it with a longer ttl or TORCH_IPCRC_MESSAGE_TTL."};
 }
 
+ShareError no_reads_left() {
+  return {ShareError::Kind::kStaleMessage,
+          "this ticket is strict, and has no reads left: it has been opened by all its readers, "
+          "was revoked, or has expired. Ask its sender for a new one."};
+}
+
+ShareError asleep_here(const std::string& region) {
+  return {ShareError::Kind::kOther, "this tensor is asleep in region '" + region +
+                                        "', so it can't be sent. Call wake('" + region +
+                                        "') first."};
+}
+
+ShareError own_block_asleep(const std::string& region) {
+  return {ShareError::Kind::kOther,
+          "this message is for a tensor that is asleep in this process's region '" + region +
+              "'. Call wake('" + region + "'), and open it again; nothing was lost."};
+}
+
+ShareError asleep_everywhere(const std::string& region) {
+  return {ShareError::Kind::kOther,
+          "this message is for a tensor of its owner's region '" + region +
+              "', which is asleep in every process that has it. Call wake() in one of them, and "
+              "open it again; nothing was lost."};
+}
+
+ShareError memory_withheld(const std::string& region) {
+  return {ShareError::Kind::kTimeout,
+          "shared memory of region '" + region +
+              "' can't be woken now: the process that is copying it, or that alone has it, does "
+              "not answer. If that is stopped, continue it; if it is another user's, name this one "
+              "in its TORCH_IPCRC_ALLOW_UIDS. Then try again; nothing was lost."};
+}
+
+ShareError closed_publication() {
+  return {ShareError::Kind::kOther, "this publication is closed. Call attach() to open it again."};
+}
+
 ShareError peer_gone(const Peer& peer) {
   return {ShareError::Kind::kPeerGone,
           peer.describe() + " has ended, so it can't answer. Tensors that are open stay valid."};

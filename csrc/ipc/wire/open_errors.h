@@ -10,6 +10,12 @@ ShareError stale_message(const BlockRef& block);
 ShareError owner_gone(const BlockRef& block);
 // What to say in place of `error`, which stopped the open of a message whose time limit has passed.
 ShareError after_expiry(const ShareError& error, const Message& message);
+ShareError no_reads_left();
+ShareError asleep_here(const std::string& region);
+ShareError own_block_asleep(const std::string& region);
+ShareError asleep_everywhere(const std::string& region);
+ShareError memory_withheld(const std::string& region);
+ShareError closed_publication();
 ShareError peer_gone(const Peer& peer);
 ShareError peer_silent(const Peer& peer);
 ShareError another_user(const Peer& peer, unsigned asking_uid);

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <array>
-#include <functional>
 
 #include "ipc/wire/credits.h"
 #include "ipc/wire/envelope.h"
@@ -29,6 +28,14 @@ enum class PacketType : uint64_t {
   kReport,
   kRevoke,
   kRevoked,
+  kNudge,
+  kRecall,
+  kRecalled,
+  kRedeem,
+  kRedeemed,
+  kGreeting,
+  kLookup,
+  kFound,
 };
 
 // Which descriptors a process has added to the end of a packet, for its peer's ProcessWatch.
@@ -59,27 +66,47 @@ struct Fetch {
   BlockRef block;
   CreditId credit;
   // Whether the asker has a table with the owner.
-  uint64_t registered;
+  uint32_t registered;
+  // Whether it has a seat in the owner's residence table.
+  uint32_t has_seat;
   Address from;
   // The extents that the asker has mapped. The rest of the array is 0.
   std::array<ExtentId, kExtentsInAPacket> known;
 };
 
 struct ExtentRecord {
+  static constexpr uint64_t kNoEntry = UINT64_MAX;
+  static constexpr uint64_t kNoFile = UINT64_MAX;
+
   ExtentId id;
   Range range;
+  // Its place in the owner's residence table.
+  uint64_t entry = kNoEntry;
+  // That of the memory whose descriptor comes with it.
+  uint64_t edition = kNoFile;
 };
 
-// Carries a descriptor for each extent not in Fetch::known. The rest of the array has the id 0.
+// Carries the residence table if it says so, and then a descriptor for each record that has an
+// edition. The rest of the array has the id 0.
 struct Extents {
   static constexpr auto kType = PacketType::kExtents;
   std::array<ExtentRecord, kExtentsInAPacket> records;
+  uint64_t has_table;
 };
 
-// An extent that can be handed over. Its descriptor is made only if it is wanted.
-struct ExportableExtent {
-  ExtentRecord record;
-  std::function<Descriptor()> file;
+// Takes one read of a strict message, or is refused as stale. It goes to the block's owner, or to
+// the forwarder if the owner is gone.
+struct Redeem {
+  static constexpr auto kType = PacketType::kRedeem;
+  BlockId block;
+  CreditId credit;
+  // When the asker stops waiting, as in Delivery::expires. No read is taken after that.
+  uint64_t expires;
+};
+
+struct Redeemed {
+  static constexpr auto kType = PacketType::kRedeemed;
+  uint64_t unused = 0;
 };
 
 struct Inquire {
@@ -133,8 +160,52 @@ struct SpentOrphan {
   Spend spend;
 };
 
-// Survey and Revoke come from the command line. They need no Hello, and carry the proof themselves.
-// A Doorbell goes first, which the server sends back to show that it is reading.
+// Has a process look at its residence tables. It needs no Hello and no proof.
+struct Nudge {
+  static constexpr auto kType = PacketType::kNudge;
+  uint64_t unused = 0;
+};
+
+// What a publication's socket says to whoever connects: the process to send a Lookup to.
+struct Greeting {
+  static constexpr auto kType = PacketType::kGreeting;
+  uint64_t name;
+  int64_t pid;
+};
+
+// The requests from here on need no Hello, and carry the proof themselves. A Doorbell goes first,
+// which the server sends back to show that it is reading.
+
+// Asks for the resident memory of these entries in the residence table of `owner`.
+struct Recall {
+  static constexpr auto kType = PacketType::kRecall;
+  uint64_t owner;
+  std::array<uint32_t, kExtentsInAPacket> entries;
+};
+
+// Carries a descriptor for each edition that is not ExtentRecord::kNoFile.
+struct Recalled {
+  static constexpr auto kType = PacketType::kRecalled;
+  std::array<uint64_t, kExtentsInAPacket> editions;
+};
+
+// Stands for a publication's name: the start of its SHA-256, in hexadecimal digits.
+using NameKey = std::array<char, 32>;
+
+struct Lookup {
+  static constexpr auto kType = PacketType::kLookup;
+  NameKey key;
+  // The name for which the answer's proof is to be made.
+  uint64_t challenge;
+};
+
+// Carries a proof, the publication's file, and the sockets that listen under its name.
+struct Found {
+  static constexpr auto kType = PacketType::kFound;
+  Peer member;
+  uint64_t sockets;
+};
+
 struct Survey {
   static constexpr auto kType = PacketType::kSurvey;
   uint64_t unused = 0;

@@ -118,7 +118,7 @@ void Ticket::throw_too_large(size_t limit) {
 
 std::string Ticket::encode(size_t least_size) const {
   EnvelopeWriter to(kTicketKind, size_bound(tree.size(), storages.size()));
-  to.add(static_cast<uint64_t>(storages.size()));
+  to.add(static_cast<uint32_t>(storages.size())).add(uint32_t{strict});
   auto message = messages.begin();
   for (const StorageRecord& storage : storages) {
     to.add(storage);
@@ -133,7 +133,10 @@ Ticket Ticket::decode(std::string_view bytes) {
   if (bytes.size() > kLargest) throw bad_message("is larger than any ticket");
   EnvelopeReader from(bytes, kTicketKind);
   Ticket ticket;
-  const auto count = from.take<uint64_t>();
+  const size_t count = from.take<uint32_t>();
+  const auto strict = from.take<uint32_t>();
+  require_in_range(strict <= 1);
+  ticket.strict = strict;
   ticket.messages.reserve(std::min(count, bytes.size() / sizeof(BlockRef)));
   while (ticket.storages.size() < count) {
     const StorageRecord storage = ticket.storages.emplace_back(from.take<StorageRecord>());

@@ -104,6 +104,8 @@ struct Ticket {
   // For the storages that have data, in their order.
   std::vector<Message> messages;
   std::string_view tree;
+  // Whether an open needs one of the first message's reads.
+  bool strict = false;
 
   // The most that a ticket can come to, with a tree of this size and so many storages.
   static size_t size_bound(size_t tree_size, size_t storages);

@@ -35,7 +35,7 @@ class TreeDecoder {
 //   storage_on(reference)             these two return a Storage
 //   storage_without_data(record)
 //   build(tree, storages)             the result
-//   spend(messages)
+//   spend(messages, strict)
 template <class Receiver>
 auto receive_ticket(const Ticket& ticket, Receiver receiver) {
   auto refs = receiver.open_unspent(ticket.messages);
@@ -47,7 +47,7 @@ auto receive_ticket(const Ticket& ticket, Receiver receiver) {
                                          : receiver.storage_without_data(record));
   }
   auto result = receiver.build(ticket.tree, storages);
-  receiver.spend(ticket.messages);
+  receiver.spend(ticket.messages, ticket.strict);
   return result;
 }
 

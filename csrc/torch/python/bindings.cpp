@@ -8,8 +8,10 @@
 #include "os/interrupt.h"
 #include "runtime/out_of_memory.h"
 #include "runtime/reclaim.h"
-#include "runtime/sleep.h"
+#include "runtime/sleep_reports.h"
+#include "sleep/chunks.h"
 #include "torch/compat/python_objects.h"
+#include "torch/current_region.h"
 #include "torch/devices.h"
 #include "torch/python/storages.h"
 
@@ -28,8 +30,11 @@ void translate_error(std::exception_ptr thrown) {
     std::rethrow_exception(thrown);
   } catch (const ShareError& error) {
     // In the order of ShareError::Kind.
-    static constexpr const char* kNames[] = {"IpcError", "StaleMessageError", "PeerGoneError",
-                                             "BadMessageError", "PeerTimeoutError"};
+    static constexpr const char* kNames[] = {"IpcError",         "StaleMessageError",
+                                             "PeerGoneError",    "BadMessageError",
+                                             "PeerTimeoutError", "IncompleteUpdateError"};
+    if (error.kind() == ShareError::Kind::kNameInUse)
+      return raise("builtins", "FileExistsError", error);
     raise("torch_ipcrc._errors", kNames[static_cast<size_t>(error.kind())], error);
   } catch (python_error& error) {
     error.restore();
@@ -68,7 +73,8 @@ void bind_messages(py::module_& module) {
   module.def(
       "open_again",
       [](const std::string& delivery, double timeout) {
-        node().open_again(Delivery::decode(delivery), from_seconds(timeout));
+        node().open_again(Delivery::decode(delivery), from_seconds(timeout),
+                          {&CurrentRegion::without_saver()});
       },
       WithoutGil());
 
@@ -93,7 +99,12 @@ void bind_messages(py::module_& module) {
   module.def("unopened", [] { return find_node() ? node().unopened() : 0; }, WithoutGil());
   // Whether exiting now would leave no peer's stream waiting for one of ours.
   module.def(
-      "fences_passed", [] { return !find_node() || node().fences().all_passed(); }, WithoutGil());
+      "fences_passed",
+      [] {
+        return !find_node() ||
+               (node().fences().all_passed() && node().publications().fences_passed());
+      },
+      WithoutGil());
   module.def(
       "leave_folder",
       [] {
@@ -149,14 +160,8 @@ void bind_reports(py::module_& module) {
         Heap* heap = runtime().find_heap(device_index);
         const Readings readings = heap ? heap->statistics().read() : Readings();
         Node* sharing = find_node();
-        size_t sleeping_bytes = 0, backup_bytes = 0, copied_bytes = 0;
-        if (Sleeper* sleeper = heap ? runtime().find_sleeper(*heap) : nullptr) {
-          for (const auto& [region, bytes] : sleeping_bytes_by_region(*heap))
-            sleeping_bytes += bytes;
-          for (const auto& [region, status] : sleeper->statuses())
-            backup_bytes += status.backup_bytes;
-          copied_bytes = sleeper->copied_bytes();
-        }
+        const auto [sleeping_bytes, backup_bytes, copied_bytes] =
+            heap ? sleep_totals(runtime(), *heap) : SleepTotals();
         return std::map<std::string, int64_t>{
             {"allocated_bytes", readings(Gauge::kAllocatedBytes).current},
             {"peak_allocated_bytes", readings(Gauge::kAllocatedBytes).peak},
@@ -189,7 +194,8 @@ std::vector<std::unique_ptr<HoldRef>> open_messages(std::span<const Message> mes
                                                     std::optional<int> device_index) {
   start_cuda_for(messages);
   const GilRelease release;
-  return node().open(messages, from_seconds(timeout), device_index);
+  return node().open(messages, from_seconds(timeout), device_index,
+                     {&CurrentRegion::without_saver()});
 }
 
 }  // namespace ipcrc
@@ -217,6 +223,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_reducers(module);
   bind_share(module);
   bind_receive(module);
+  bind_publications(module);
   bind_sleep(module);
   bind_survey(module);
   bind_windows(module);

@@ -50,6 +50,9 @@ py::object make_tensor(c10::Storage storage, at::ScalarType dtype, const Geometr
 // The structure that a checked tree describes, on these storages.
 py::object build_tree(std::string_view tree, std::span<const c10::Storage> storages);
 
+// As receive(), but it spends no read. See Opening for `region`.
+py::object open_unspent_ticket(const Ticket& ticket, double timeout, const Region* region);
+
 // Moves CPU storages into the host heap, for all of their tensors, or else says why it moves none.
 // Needs the GIL, and releases it for a long copy.
 void make_shareable(const std::vector<c10::Storage>& storages);
@@ -83,6 +86,7 @@ void release_done_windows();
 std::optional<std::string> install_obstacle();
 
 void bind_checks(py::module_& module);
+void bind_publications(py::module_& module);
 void bind_reducers(py::module_& module);
 void bind_share(py::module_& module);
 void bind_receive(py::module_& module);

@@ -1,7 +1,7 @@
 // What torch_ipcrc/integrations/memory_saver.py needs beyond the public calls.
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
-#include "runtime/runtime.h"
+#include "runtime/sleep.h"
 #include "torch/allocator/allocator.h"
 #include "torch/allocator/malloc_hook.h"
 #include "torch/current_region.h"

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "ipc/wire/ticket_decoder.h"
+#include "torch/current_region.h"
 #include "torch/devices.h"
 #include "torch/python/bindings.h"
 #include "torch/python/storages.h"
@@ -131,7 +132,7 @@ struct PythonReceiver {
   Node::HoldRefs open_unspent(std::span<const Message> messages) const {
     start_cuda_for(messages);
     const GilRelease release;
-    return node().open_unspent(messages, from_seconds(timeout));
+    return node().open_unspent(messages, from_seconds(timeout), std::nullopt, {region});
   }
 
   Storage storage_on(std::unique_ptr<HoldRef> ref) const {
@@ -147,13 +148,16 @@ struct PythonReceiver {
     return finish.is_none() ? structure : finish(structure);
   }
 
-  void spend(std::span<const Message> messages) const {
+  void spend(std::span<const Message> messages, bool strict) const {
+    if (!spends) return;
     const GilRelease release;
-    node().holder().spend(messages, Clock::now() + from_seconds(timeout));
+    node().spend(messages, strict, from_seconds(timeout));
   }
 
   double timeout;
   py::handle finish;
+  const Region* region = &CurrentRegion::without_saver();
+  bool spends = true;
 };
 
 // Returns the structure, or `finish(structure)` unless `finish` is None.
@@ -183,6 +187,10 @@ py::object describe_ticket(const py::bytes& data) {
 
 py::object build_tree(std::string_view tree, std::span<const c10::Storage> storages) {
   return Builder(tree, storages).next();
+}
+
+py::object open_unspent_ticket(const Ticket& ticket, double timeout, const Region* region) {
+  return receive_ticket(ticket, PythonReceiver{timeout, Py_None, region, /*spends=*/false});
 }
 
 void bind_receive(py::module_& module) {

@@ -177,7 +177,8 @@ void check_it_can_be_rebuilt(const Flattener& flat) {
   }
 }
 
-py::bytes share(py::handle root, uint32_t reads, std::optional<double> ttl, size_t least_size) {
+py::bytes share(py::handle root, uint32_t reads, std::optional<double> ttl, size_t least_size,
+                bool strict) {
   Flattener flat(root);
   if (flat.needs_trial) check_it_can_be_rebuilt(flat);
   auto draft = flat.encoder.finish();
@@ -194,6 +195,7 @@ py::bytes share(py::handle root, uint32_t reads, std::optional<double> ttl, size
   return [&] {
     const GilRelease release;
     draft.ticket.messages = send_storages(draft.to_send, reads, from_optional_seconds(ttl));
+    draft.ticket.strict = strict;
     return draft.ticket.encode(least_size);
   }();
 }

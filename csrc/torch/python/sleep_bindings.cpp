@@ -3,6 +3,7 @@
 
 #include "heap/snapshot.h"
 #include "runtime/sleep.h"
+#include "runtime/sleep_reports.h"
 #include "torch/current_region.h"
 #include "torch/devices.h"
 #include "torch/python/bindings.h"
@@ -14,9 +15,9 @@ const Region* region_at(Address address) {
   return static_cast<const Region*>(pointer_at(address));
 }
 
-// No index stands for every GPU. A device on which nothing was ever allocated has nothing to do.
+// No index stands for every GPU. A device on which there never was memory has nothing to do.
 std::vector<Heap*> heaps_of(std::optional<int> device_index) {
-  std::vector<Heap*> heaps = runtime().all_heaps();
+  std::vector<Heap*> heaps = heaps_that_can_sleep(runtime());
   std::erase_if(heaps, [&](const Heap* heap) {
     const int index = heap->driver().index();
     return device_index ? index != *device_index : index == Driver::kHostIndex;
@@ -33,15 +34,15 @@ void start_listening() {
   }
 }
 
-std::pair<size_t, size_t> sleep_binding(const std::vector<std::pair<Address, bool>>& regions,
-                                        std::optional<int> device_index) {
-  std::vector<Sleeper::Order> orders;
+std::tuple<size_t, size_t, size_t> sleep_binding(
+    const std::vector<std::pair<Address, bool>>& regions, std::optional<int> device_index) {
+  std::vector<SleepOrder> orders;
   for (const auto& [region, keep] : regions) orders.push_back({region_at(region), keep});
   const std::vector<Heap*> heaps = heaps_of(device_index);
   if (heaps.empty()) return {};
-  const Sleeper::Slept slept = sleep_regions(runtime(), heaps, orders);
+  const SleepOutcome slept = sleep_regions(runtime(), heaps, orders);
   start_listening();
-  return {slept.released_bytes, slept.registered_bytes};
+  return {slept.released_bytes, slept.registered_bytes, slept.stuck_bytes};
 }
 
 void wake_binding(const std::vector<Address>& addresses, std::optional<int> device_index) {
@@ -52,12 +53,7 @@ void wake_binding(const std::vector<Address>& addresses, std::optional<int> devi
 
 c10::Storage backup_storage(const c10::Storage& storage) {
   const Range bytes = bytes_of(storage);
-  if (!Heap::of(bytes.start) || !Heap::of(bytes.start)->supply().source().is_shareable()) {
-    throw std::invalid_argument(
-        "this tensor is in no region of this process, so it never sleeps. It was received, or its "
-        "memory is another allocator's.");
-  }
-  Backup::View view = runtime().sleeper(*Heap::of(bytes.start)).view(bytes);
+  Backup::View view = view_backup(runtime(), bytes);
   using Token = std::shared_ptr<void>;
   c10::DataPtr data(
       pointer_at(view.on_host), new Token(std::move(view.token)),
@@ -67,10 +63,10 @@ c10::Storage backup_storage(const c10::Storage& storage) {
 
 auto region_rows() {
   std::vector<std::tuple<Address, int, size_t, bool, size_t, std::set<int64_t>>> rows;
-  for (Heap* heap : runtime().all_heaps()) {
+  for (Heap* heap : heaps_that_can_sleep(runtime())) {
     for (RegionReport& one : report_regions(runtime(), *heap)) {
-      rows.emplace_back(address_of(one.region), heap->driver().index(), one.used_bytes,
-                        one.status.asleep, one.status.backup_bytes, std::move(one.holders));
+      rows.emplace_back(address_of(one.region), heap->driver().index(), one.used_bytes, one.asleep,
+                        one.backup_bytes, std::move(one.awake_pids));
     }
   }
   return rows;
@@ -104,14 +100,7 @@ void bind_sleep(py::module_& module) {
   module.def("sleep", &sleep_binding, WithoutGil());
   module.def("wake", &wake_binding, WithoutGil());
   module.def("backup_storage", &backup_storage, WithoutGil());
-  module.def(
-      "drop_backups",
-      [] {
-        for (Heap* heap : runtime().all_heaps()) {
-          if (Sleeper* sleeper = runtime().find_sleeper(*heap)) sleeper->drop_backups();
-        }
-      },
-      WithoutGil());
+  module.def("drop_backups", [] { drop_backups(runtime()); }, WithoutGil());
   module.def("regions", &region_rows, WithoutGil());
   module.def("sleeping_segments", &sleeping_segments, WithoutGil());
   module.def("keep_awake", [](const c10::Storage& storage) {

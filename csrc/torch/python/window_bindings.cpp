@@ -128,7 +128,7 @@ void bind_windows(py::module_& module) {
                  window.connect(rank, offer, from_seconds(timeout));
                });
              });
-  module.def("publish_window", [](int64_t number) { windows().activate(number); });
+  module.def("activate_window", [](int64_t number) { windows().activate(number); });
   module.def("close_window", [](int64_t number) { windows().close(number); });
   module.def("window_in_graphs", [](int64_t number) { return windows().in_graphs(number); });
 

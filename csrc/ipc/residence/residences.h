@@ -1,0 +1,89 @@
+// All the residence tables that this process has a seat in, and its *follower*: the thread that
+// keeps up with what the others do in them. Thread-safe.
+//
+// A sleeper keeps the resident memory alive, in case all who are awake die. So after a save it must
+// let go of its descriptor, and after a restore get the new one. Whoever has changed a table nudges
+// the others. Deaths are found by polling.
+#pragma once
+
+#include "ipc/residence/residence.h"
+#include "ipc/transport/endpoint.h"
+#include "os/timer_thread.h"
+
+namespace ipcrc {
+
+class Residences {
+ public:
+  using TablePtr = std::shared_ptr<ResidenceTable>;
+  using Tables = std::set<TablePtr>;
+
+  // Saves those that it can. Returns whether there were any.
+  using Save = std::function<bool(std::span<const ResidencePtr>)>;
+
+  // What the follower calls.
+  struct Duties {
+    // Unmaps the idle imports that another process has asleep.
+    std::function<void()> release_idle;
+    Save save;
+  };
+
+  // How long a process leaves the copying to one that has the backup pinned already.
+  static constexpr Duration kDeference = std::chrono::milliseconds(50);
+
+  Residences(Endpoint& endpoint, Duties duties);
+
+  // Null where files take no locks, or there is no descriptor for it.
+  TablePtr own_table();
+  // Null if this process has no seat there.
+  TablePtr find_table(uint64_t owner);
+  TablePtr open_table(uint64_t owner, Descriptor file);
+  std::vector<ResidencePtr> all();
+
+  // Has the follower take a turn now.
+  void poke() { follower_.run_by(Clock::now()); }
+  // The same, and waits until it has, or for `patience`, or until Ctrl-C.
+  void await_turn(Duration patience);
+  // Tells the others to look at these tables.
+  void nudge(const Tables& tables);
+  // Waits until all of them have, or for `patience`, or until Ctrl-C.
+  void await_others(const Tables& tables, Duration patience);
+  Packet answer(const Recall& recall);
+  // Says why memory could not be saved, unless that was the last reason too.
+  void report_unsaved(const std::exception& error) noexcept;
+
+  void stop() { follower_.stop(TimerThread::kPatienceAtExit); }
+
+ private:
+  Time follow();
+  bool follow(const TablePtr& table);
+  void recall(ResidenceTable& table, std::vector<ResidencePtr> lacking);
+  void save_abandoned(const TablePtr& table, std::span<const ResidencePtr> sleeping);
+  std::vector<TablePtr> all_tables();
+
+  Endpoint& endpoint_;
+  const Duties duties_;
+
+  Mutex<LockRank::kResidences> mutex_;
+  TablePtr own_table_;
+  std::map<uint64_t, std::weak_ptr<ResidenceTable>> tables_;
+  std::string last_failure_;
+
+  // Rises as each turn begins, and as it ends. Sequentially consistent.
+  std::atomic<uint64_t> half_turns_ = 0;
+  // Since when a table has had an extent that could be saved. Only the follower uses it.
+  std::map<uint64_t, Time> unsaved_since_;
+  TimerThread follower_;
+};
+
+// What one region has of shared memory on one device.
+struct SharedInRegion {
+  size_t received_bytes = 0;
+  std::set<ResidencePtr> residences;
+  // The other processes that have some of it open and awake.
+  std::set<int64_t> awake_pids;
+};
+using SharedByRegion = std::map<const Region*, SharedInRegion>;
+
+Residences::Tables tables_of(std::span<const ResidencePtr> residences);
+
+}  // namespace ipcrc
