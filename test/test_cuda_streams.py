@@ -4,7 +4,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
-from peers import MIB, busy, eventually, filled, holds, overwrite_free_memory, run_python
+from peers import MIB, busy, eventually, filled, held, holds, overwrite_free_memory, run_python
 
 import torch_ipcrc as ipcrc
 
@@ -66,13 +66,10 @@ def test_thousands_of_sends_and_drops_do_not_wait_for_a_running_kernel(warm_peer
     peer, tensors = warm_peer(), [filled(i, "cuda", 512) for i in range(3000)]
     received = ipcrc.receive(peer.get("ipcrc.share([filled(0, 'cuda', 512) for _ in range(3000)])"))
     torch.cuda.synchronize()
-    done = torch.cuda.Event()
-    busy(4)
-    tensors[-1].fill_(-5)
-    done.record()
-    tickets = [ipcrc.share(tensor) for tensor in tensors]
-    del received
-    assert not done.query()
+    with held():
+        tensors[-1].fill_(-5)
+        tickets = [ipcrc.share(tensor) for tensor in tensors]
+        del received
     assert peer.get("holds(ipcrc.receive(k), -5)", k=tickets[-1])
     peer.run("eventually(lambda: ipcrc.holders() == [])")
 
