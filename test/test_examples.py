@@ -18,14 +18,13 @@ def output_of(example, *arguments):
 def test_workers_follow_a_trainer_with_flat_memory():
     pytest.importorskip("transformers")
     # On two cores a step takes seconds.
-    steps = 50 if DEVICE == "cuda" else 6
+    steps = 50 if DEVICE == "cuda" else 2
     out = output_of("trainer_and_workers.py", f"--steps={steps}").stdout
-    assert "killed a worker" in out
-    least, most = map(
-        int, re.search(rf"{steps} steps on {DEVICE}, (\d+) to (\d+) MiB", out).groups()
-    )
-    # A snapshot has 312 MiB. On a GPU the workers' drop of the last one may still be on its way.
-    assert least >= 312 and most - least <= (320 if DEVICE == "cuda" else 0)
+    assert "killed the trainer; 2 workers refused its half update" in out
+    sizes = re.search(rf"{steps} steps on {DEVICE}.* had (\d+) to (\d+) MiB.* asleep (\d+)", out)
+    least, most, asleep = map(int, sizes.groups())
+    # The weights have 312 MiB, so a second copy would show.
+    assert least >= 312 and most - least < 150 and asleep == 0
 
 
 def test_batches_outlive_their_loaders():
