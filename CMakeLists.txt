@@ -67,7 +67,7 @@ endif()
 
 # A program of its own, since it forks, and so may have no other thread.
 add_executable(protocol_tests test/protocol/puppet.cpp test/protocol/steps_test.cpp
-               test/protocol/checks_test.cpp)
+               test/protocol/checks_test.cpp test/protocol/together_test.cpp)
 target_link_libraries(protocol_tests PRIVATE test_driver)
 target_compile_definitions(protocol_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 

@@ -3,6 +3,7 @@
 import runpy
 
 import chaos
+import chaos_publications
 import pytest
 from peers import ROOT
 
@@ -12,6 +13,13 @@ def test_no_wrong_byte_leak_or_hang_among_eight_processes(device):
     tally = chaos.run(operations=20_000 if device == "cpu" else 3000, kills=5, device=device)
     assert tally["kills"] == 5
     assert all(tally[what] > 0 for what in ("sends", "forwards", "opens", "stops"))
+
+
+@pytest.mark.no_standin("kernels")
+def test_no_half_update_leak_or_hang_among_the_members_of_a_publication(device):
+    tally = chaos_publications.run(kills=12, device=device)
+    assert tally["kills"] == 12
+    assert all(tally[what] > 0 for what in ("reads", "writes", "sleeps", "attaches", "nights"))
 
 
 def test_the_faults_that_these_tests_must_catch_still_apply():

@@ -89,6 +89,32 @@ def test_sharing_works_through_the_folder_and_leaves_no_file(device, folder, tmp
                 container.kill()
 
 
+def test_a_publication_is_found_through_the_folder_and_leaves_no_file(folder, tmp_path):
+    containers = [Container(folder, tmp_path / name, []) for name in ("a", "b", "c")]
+    trainer, engine, restarted = containers
+    try:
+        assert trainer.get("(p := ipcrc.publish('policy', filled(7, 'cpu'))).version") == 0
+        assert engine.get("holds((p := ipcrc.attach('policy')).tensors, 7)")
+        assert engine.get("ipcrc.sleep(device='cpu')") > 0
+        trainer.kill()
+        assert restarted.get("holds((p := ipcrc.attach('policy')).tensors, 7)")
+        assert (
+            "FileExistsError"
+            in run_python(
+                "import torch_ipcrc; torch_ipcrc.publish('policy', [])",
+                False,
+                TORCH_IPCRC_DIR=folder,
+            ).stderr
+        )
+        for container in engine, restarted:
+            container.process.communicate()
+        assert list(folder.iterdir()) == []
+    finally:
+        for container in containers:
+            if container.process.returncode is None:
+                container.kill()
+
+
 def test_a_child_that_skips_the_exit_handlers_leaves_no_file(folder):
     run_python(
         """

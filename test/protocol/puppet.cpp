@@ -8,11 +8,16 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <filesystem>
+#include <fstream>
+
 #include "driver/host_driver.h"
 #include "ipc/node.h"
 #include "os/step.h"
+#include "publishing_fixture.h"
 #include "runtime/allocate.h"
 #include "runtime/reclaim.h"
+#include "runtime/sleep.h"
 
 namespace ipcrc {
 namespace {
@@ -32,6 +37,19 @@ void count_step() {
 // Atomic, since ThreadSanitizer can't see an ordering that goes through other processes.
 Word& word_at(Address address) {
   return *reinterpret_cast<Word*>(address);
+}
+
+size_t count_extents() {
+  const auto is_extent = [](const std::string& text) {
+    return text.find("ipcrc-extent") != text.npos;
+  };
+  size_t count = 0;
+  std::error_code closed_meanwhile;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd"))
+    count += is_extent(std::filesystem::read_symlink(entry, closed_meanwhile));
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) count += is_extent(line);
+  return count;
 }
 
 class Actor final : private Platform {
@@ -89,6 +107,54 @@ class Actor final : private Platform {
         return node().stop_serving();
       case Command::kArm:
         return own_steps_left->store(command.number);
+      default:
+        answer.number = act_together(command);
+    }
+  }
+
+  uint64_t act_together(const Command& command) {
+    const SleepOrder order{&kDefaultRegion, true};
+    const auto first = [this]() -> Word& { return word_at(held_ ? held_->bytes().start : block_); };
+    const auto last = [&]() -> Word& { return (&first())[kBlockSize / sizeof(Word) - 1]; };
+    switch (command.verb) {
+      case Command::kSleep:
+        return sleep_regions(runtime_, runtime_.all_heaps(), {&order, 1}).released_bytes;
+      case Command::kWake:
+        wake_regions(runtime_, runtime_.all_heaps(), {&order.region, 1});
+        return 0;
+      case Command::kPublish: {
+        const Node::Outgoing outgoing{{block_, kBlockSize}, &host_};
+        publication_ = publish_block(runtime_, key_for(command.number),
+                                     node().send({&outgoing, 1}, 1, {}).at(0));
+        return 0;
+      }
+      case Command::kAttach: {
+        Attached attached = attach_block(runtime_, key_for(command.number));
+        held_ = std::move(attached.ref);
+        return (publication_ = std::move(attached.publication)) != nullptr;
+      }
+      case Command::kWriteNext: {
+        const auto turn = publication_->write(kNever);
+        first() = turn->version() + 1;
+        step();
+        last() = turn->version() + 1;
+        turn->end(true);
+        return turn->version() + 1;
+      }
+      case Command::kReadWhole: {
+        const auto turn = publication_->read(kNever);
+        const uint64_t seen = first();
+        step();
+        const bool whole = seen == turn->version() && last() == seen;
+        turn->end(true);
+        return whole ? seen : UINT64_MAX;
+      }
+      case Command::kClose:
+        publication_.reset();
+        held_.reset();
+        return 0;
+      default:
+        return count_extents();
     }
   }
 
@@ -115,6 +181,7 @@ class Actor final : private Platform {
   Runtime runtime_{*this, {}};
   Address block_ = 0;
   std::unique_ptr<HoldRef> held_;
+  std::shared_ptr<Publication> publication_;
 };
 
 [[noreturn]] void serve_parent(int socket) noexcept {
@@ -123,7 +190,9 @@ class Actor final : private Platform {
   Actor actor;
   Command command;
   while (::recv(socket, &command, sizeof(command), 0) > 0) {
+    if (command.stop_at != 0) own_steps_left->store(command.stop_at);
     const Answer answer = actor.obey(command);
+    if (command.stop_at != 0) own_steps_left->store(0);
     ::send(socket, &answer, sizeof(answer), 0);
   }
   ::_exit(0);
@@ -132,12 +201,8 @@ class Actor final : private Platform {
 }  // namespace
 
 Puppet::Puppet() {
-  static auto* const counters = static_cast<std::atomic<uint64_t>*>(
-      ::mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
-  static size_t made = 0;
-  steps_left_ = &counters[made++ % 256];
-  steps_left_->store(0);
-
+  steps_left_ = static_cast<std::atomic<uint64_t>*>(::mmap(
+      nullptr, sizeof(*steps_left_), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   int ends[2];
   checked(::socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends), "make a socket pair");
   socket_ = Descriptor(ends[0]);
@@ -146,6 +211,11 @@ Puppet::Puppet() {
   if (pid_ != 0) return;
   own_steps_left = steps_left_;
   serve_parent(theirs.get());
+}
+
+Puppet::~Puppet() {
+  kill();
+  ::munmap(steps_left_, sizeof(*steps_left_));
 }
 
 void Puppet::begin(const Command& command) {
@@ -170,7 +240,15 @@ std::optional<Answer> Puppet::await() {
 
 Answer Puppet::run(const Command& command) {
   begin(command);
-  return await().value();
+  // A background thread may have taken the last step just before it was disarmed.
+  std::optional<Answer> answer;
+  while (!(answer = await())) resume();
+  return *answer;
+}
+
+bool Puppet::has_answered(Duration patience) {
+  pollfd readable{socket_.get(), POLLIN, 0};
+  return ::poll(&readable, 1, static_cast<int>(patience / std::chrono::milliseconds(1))) > 0;
 }
 
 bool Puppet::has_stopped() {

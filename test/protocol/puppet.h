@@ -32,11 +32,22 @@ struct Command {
     kImported,
     kStopServing,  // so that its steps no longer depend on timing
     kArm,          // stops after `number` more steps; 0 for never
+
+    kSleep,
+    kWake,
+    kPublish,    // the block, under the name `number`
+    kAttach,     // and answers 1, or 0 if the name `number` is free
+    kWriteNext,  // the next version's number into both ends of the block, in a turn
+    kReadWhole,  // in a turn. Answers with the version, if both ends have it
+    kClose,
+    kExtents,  // how many descriptors and mappings of extents it has
   };
 
   Verb verb;
   uint64_t number = 0;
   Letter letter = {};
+  // If not 0, it stops at this step of the command.
+  uint64_t stop_at = 0;
 };
 
 struct Answer {
@@ -49,7 +60,7 @@ class Puppet {
  public:
   // The caller has no other thread.
   Puppet();
-  ~Puppet() { kill(); }
+  ~Puppet();
 
   bool alive() const { return pid_ != 0; }
 
@@ -58,6 +69,8 @@ class Puppet {
   std::optional<Answer> await();
   // For a puppet that is not armed.
   Answer run(const Command& command);
+  // Whether await() would not have to wait, after at most `patience`.
+  bool has_answered(Duration patience);
 
   bool has_stopped();
   // It stops again after `steps`, unless that is 0.
