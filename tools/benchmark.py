@@ -17,8 +17,19 @@ import torch
 from benchmarks.report import FILE_VARIABLE, Figure
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = "allocator", "sharing", "sleep", "scale", "cublas", "pinned", "windows", "kv", "import"
-NEED_A_GPU = "allocator", "sharing", "sleep", "cublas", "pinned"
+PARTS = (
+    "allocator",
+    "sharing",
+    "sleep",
+    "publications",
+    "scale",
+    "cublas",
+    "pinned",
+    "windows",
+    "kv",
+    "import",
+)
+NEED_A_GPU = "allocator", "sharing", "sleep", "publications", "cublas", "pinned"
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
 
 
