@@ -277,7 +277,6 @@ def test_bad_input_names_the_cause_and_the_cure(spawn):
         "ipcrc.wake(['weights'])",
         "ipcrc.region('')",
         "ipcrc.region('kv', keep='no')",
-        "ipcrc.region('kv', memory='classic')",
         "ipcrc.wake(timeout=-1)",
         "ipcrc.sleep(device='meta')",
         "ipcrc.backup_of(torch.ones(1))",
@@ -295,10 +294,9 @@ ValueError: there is no region 'wieghts'. This process has 'default', 'weights'.
 TypeError: a region's tag is a string, and this is ['weights']. Give several as separate arguments.
 ValueError: a tag has 1 to 255 characters, and this has 0.
 TypeError: keep is True or False, and this is 'no'.
-ValueError: a region can't have memory="classic": all of this heap is mapped memory, and classic memory could not sleep. Leave the argument out.
 ValueError: timeout can't be negative or NaN, and this is -1.
 ValueError: torch_ipcrc has no memory on meta. Use "cuda" or "cpu".
-ValueError: this tensor is in no region of this process, so it never sleeps. It was received, or its memory is another allocator's.
+ValueError: this tensor is in no region of this process, so it never sleeps. Its memory is another allocator's, or has been freed.
 TypeError: backup_of() takes a dense tensor with memory of its own. Give it the parts of this one, such as DTensor.to_local() or values().""",
     )
 

@@ -24,7 +24,7 @@ class Replay final : Platform {
   explicit Replay(ExtentPolicy policy) : runtime_(*this, {.policy = policy}) {}
 
   // A trace does not say how far the GPU had got. So each stream runs only every `lag` allocations.
-  void run(const std::vector<Step>& steps, size_t lag) {
+  void run(const std::vector<Step>& steps, size_t lag, const Region& region) {
     std::vector<Address> blocks;
     std::set<StreamHandle> busy;
     for (const Step& step : steps) {
@@ -33,7 +33,8 @@ class Replay final : Platform {
         continue;
       }
       const StreamHandle stream = stream_number(step.stream);
-      blocks.push_back(allocate(runtime_, heap_, step.number, stream));
+      blocks.push_back(
+          allocate(runtime_, heap_, step.number, stream, Placement::kAnywhere, region));
       if (busy.insert(stream).second) driver_.launch(stream);
       if (blocks.size() % lag != 0) continue;
       for (StreamHandle one : std::exchange(busy, {})) driver_.run(one);
@@ -94,7 +95,7 @@ int main(int count, char** arguments) try {
   std::printf("%8.4f%11.4f", native / allocated, expandable / allocated);
   for (const size_t lag : {1, 1000}) {
     Replay replay(policy);
-    replay.run(steps, lag);
+    replay.run(steps, lag, kDefaultRegion);
     const Readings readings = replay.readings();
     const Reading extents = readings(Gauge::kExtents);
     std::printf("%11.4f%9ld%7ld",
@@ -102,7 +103,10 @@ int main(int count, char** arguments) try {
                     static_cast<double>(readings(Gauge::kAllocatedBytes).peak),
                 extents.peak, extents.lowered);
   }
-  std::printf("\n");
+  Replay classic(policy);
+  classic.run(steps, 1, kClassicDefaultRegion);
+  std::printf("%11.4f\n",
+              static_cast<double>(classic.readings()(Gauge::kReservedBytes).peak) / allocated);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "replay: %s\n", error.what());
   return 1;

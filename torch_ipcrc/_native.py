@@ -23,6 +23,8 @@ _module.configure(
     settings().fixed_segments,
     os.fsencode(settings().dir),
 )
+if settings().memory == "classic":
+    _module.make_default_always_classic()
 if torch.version.cuda is not None:
     _module.configure_cuda(settings().cublas, settings().pinned)
     if (_idle_mb := settings().pinned_idle_mb) is not None:

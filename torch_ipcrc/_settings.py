@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     enable: bool = False
     fixed_segments: bool = False
     linger: float = 5.0
+    memory: str = "mapped"
     memory_saver: bool = True
     message_ttl: float | None = None
     pinned: bool = True
@@ -49,6 +50,12 @@ def _mebibytes(text: str) -> int:
     return int(text)
 
 
+def _memory(text: str) -> str:
+    if text.lower() not in ("mapped", "classic"):
+        raise ValueError
+    return text.lower()
+
+
 def _uids(text: str) -> tuple[int, ...]:
     uids = tuple(int(uid) for uid in re.split(r"[\s,;]+", text.strip(",; ")))
     if not all(0 <= uid < 2**32 for uid in uids):
@@ -72,6 +79,7 @@ _FORMS: dict[str, tuple[Callable[[str], Any], str]] = {
     "ENABLE": (flag, FLAG_FORM),
     "FIXED_SEGMENTS": (flag, FLAG_FORM),
     "LINGER": (_seconds, "a number of seconds, 0 or more"),
+    "MEMORY": (_memory, "mapped or classic"),
     "MEMORY_SAVER": (flag, FLAG_FORM),
     "MESSAGE_TTL": (_positive_seconds, "a number of seconds above 0"),
     "PINNED": (flag, FLAG_FORM),

@@ -21,14 +21,18 @@ from ._window import sweep_registrations
 
 DEFAULT_TAG = "default"
 LONGEST_TAG = 255
+_MEMORIES = "mapped", "classic"
 # Seconds between two tries of a wake.
 _RETRY_STEP = 0.02
 
-# The native regions by tag and `keep`. Memory that was made with keep=True is kept, whatever a
-# later entry into the same tag says.
-_regions: dict[tuple[str, bool], int] = {(DEFAULT_TAG, True): _native.default_region()}
+# The native regions by tag, `keep` and `memory`. Memory that was made with keep=True is kept,
+# whatever a later entry into the same tag says.
+_Key = tuple[str, bool, str]
+_regions: dict[_Key, int] = {
+    (DEFAULT_TAG, True, memory): _native.default_region(memory == "classic") for memory in _MEMORIES
+}
 # What the graphs of all regions share. It counts as "default", and sleeps only with them all.
-_GENERATOR_STATE = _native.new_region("generator state")
+_GENERATOR_STATE = _native.new_region("generator state", False)
 _warned: set[str] = set()
 
 
@@ -59,22 +63,20 @@ def region(
     """What this thread allocates, captures or receives inside belongs to ``tag``.
 
     So does what its backward passes allocate. Regions nest, and everything outside them belongs to
-    ``"default"``. With ``keep=False`` the contents are lost in sleep.
+    ``"default"``. With ``keep=False`` the contents are lost in sleep. With
+    ``memory="classic"`` it is memory from ``cudaMalloc``: any library accepts it, and it stays
+    awake.
     """
     _check_tag(tag)
     keep = _as_keep(keep)
-    if memory == "classic":
-        raise ValueError(
-            'a region can\'t have memory="classic": all of this heap is mapped memory, and classic '
-            "memory could not sleep. Leave the argument out."
-        )
-    if memory != "mapped":
-        raise ValueError(f'memory must be "mapped", and is {memory!r}.')
-    if (tag, keep) not in _regions:
+    if memory not in _MEMORIES:
+        raise ValueError(f'memory is "mapped" or "classic", and this is {memory!r}.')
+    key = tag, keep, memory
+    if key not in _regions:
         _generators.allocate_shared_state_inside(_generator_state_region)
         # The name is only for messages, in which any text must be printable.
-        _regions.setdefault((tag, keep), _native.new_region(str.__repr__(tag)[1:-1]))
-    return _Inside(_regions[tag, keep])
+        _regions.setdefault(key, _native.new_region(str.__repr__(tag)[1:-1], memory == "classic"))
+    return _Inside(_regions[key])
 
 
 class _Inside(contextlib.AbstractContextManager[None], contextlib.ContextDecorator):
@@ -113,9 +115,9 @@ def sleep(*tags: str, keep: bool | None = None, device: Device = None) -> int:
     keep = None if keep is None else _as_keep(keep)
     index, chosen = _index_or_all(device), _regions_of(tags)
     if index != HOST_INDEX and torch.cuda.is_initialized():
-        _prepare_gpus(with_default=any(tag == DEFAULT_TAG for tag, _ in chosen))
+        _prepare_gpus(with_default=any(tag == DEFAULT_TAG for tag, _, _ in chosen))
     sweep_registrations()
-    orders = [(native, own if keep is None else keep) for (_, own), native in chosen.items()]
+    orders = [(native, own if keep is None else keep) for (_, own, _), native in chosen.items()]
     if not tags:
         # It is filled before each use.
         orders.append((_GENERATOR_STATE, False))
@@ -123,10 +125,10 @@ def sleep(*tags: str, keep: bool | None = None, device: Device = None) -> int:
     if left_awake:
         _warn_once(
             "awake",
-            f"{_native.format_size(left_awake)} stays awake. It is classic memory of another "
-            "allocator, or lies beside a window's buffer, memory that NCCL has registered, or a "
-            "cuBLAS workspace of PyTorch's. Keep those in a region of their own, or release them "
-            "before sleep().",
+            f"{_native.format_size(left_awake)} stays awake. It is classic memory, as with "
+            "expandable_segments:False or a MemPool's own allocator, or lies beside a window's "
+            "buffer, memory that NCCL has registered, or a cuBLAS workspace of PyTorch's. Keep "
+            "those in a region of their own, or release them before sleep().",
         )
     if stuck:
         _warn_once(
@@ -235,9 +237,9 @@ def _as_keep(keep: object) -> bool:
     return bool(keep)
 
 
-def _regions_of(tags: tuple[str, ...]) -> dict[tuple[str, bool], int]:
+def _regions_of(tags: tuple[str, ...]) -> dict[_Key, int]:
     everything = dict(_regions)
-    known = sorted({tag for tag, _ in everything})
+    known = sorted({tag for tag, _, _ in everything})
     for tag in tags:
         _check_tag(tag)
         if tag not in known:
@@ -249,7 +251,7 @@ def _regions_of(tags: tuple[str, ...]) -> dict[tuple[str, bool], int]:
 
 
 def _tags() -> dict[int, str]:
-    tags = {native: tag for (tag, _), native in dict(_regions).items()}
+    tags = {native: tag for (tag, _, _), native in dict(_regions).items()}
     return {**tags, _GENERATOR_STATE: DEFAULT_TAG}
 
 

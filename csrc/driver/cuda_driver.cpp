@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "driver/cuda_api.h"
+#include "driver/cuda_classic.h"
 #include "os/mutex.h"
 
 namespace ipcrc {
@@ -25,6 +26,7 @@ class CudaDriver final : public Driver, private Streams {
   }
 
   Streams* streams() override { return this; }
+  ClassicCalls* classic() override { return classic_.get(); }
 
   Capacity capacity() override {
     const Scope scope(*this);
@@ -388,6 +390,7 @@ class CudaDriver final : public Driver, private Streams {
 
   const CudaApi& api_;
   const CUdevice device_;
+  const std::unique_ptr<ClassicCalls> classic_ = make_cuda_classic_calls(index());
   // NCCL needs a fabric handle for memory that other nodes reach over NVLink. A GPU may have them
   // and still refuse one, as it does without an IMEX channel. Relaxed: it orders nothing.
   std::atomic<bool> with_fabric_;

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "driver/classic_calls.h"
 #include "driver/streams.h"
 #include "os/descriptor.h"
 #include "os/mutex.h"
@@ -37,6 +38,8 @@ class Driver {
   virtual bool is_absent() const { return false; }
   // Null where all work is done by the time that its call returns.
   virtual Streams* streams() = 0;
+  // Null where there is only mapped memory.
+  virtual ClassicCalls* classic() { return nullptr; }
 
   virtual Capacity capacity() = 0;
   // Every extent's size and address are multiples of this.

@@ -37,6 +37,17 @@ Block* FreeLists::find_thoroughly(size_t size) const {
   return find(size, SIZE_MAX);
 }
 
+Block* FreeLists::find_best(size_t size, size_t most_looks) const {
+  Block* best = find(size, most_looks);
+  for (Block* other = best; other != nullptr && most_looks-- > 0; other = other->next) {
+    if (other->size >= size &&
+        std::pair(other->size, other->address) < std::pair(best->size, best->address)) {
+      best = other;
+    }
+  }
+  return best;
+}
+
 Block* FreeLists::find(size_t size, size_t most_looks) const {
   const unsigned list = list_of(size);
   for (Block* block = heads_[list]; block != nullptr && most_looks-- > 0; block = block->next) {

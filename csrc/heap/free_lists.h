@@ -21,6 +21,8 @@ class FreeLists {
   Block* find(size_t size) const;
   // Overlooks nothing, and takes time in proportion to one list.
   Block* find_thoroughly(size_t size) const;
+  // The smallest that fits, and of those the lowest, among the first `most_looks` of its list.
+  Block* find_best(size_t size, size_t most_looks) const;
 
   size_t largest() const;
 

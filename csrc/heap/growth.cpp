@@ -134,6 +134,10 @@ bool Growth::grow_by_one_extent(Pool& pool, size_t size, const Stack& stack, Str
   for (const size_t wanted : {generous, std::max(size, kHugePage)}) {
     const size_t extent_size = round_up(wanted, supply.granularity());
     if (!supply.allows(extent_size)) continue;
+    if (pool.traits().classic) {
+      if (grow_classic(pool, extent_size, stack)) return true;
+      continue;
+    }
     Block* hole = pool.find_hole(supply.driver(), extent_size + 2 * gap);
     if (hole == nullptr) continue;
     const Range range{fixed ? round_up(hole->address + 1, gap) : hole->address, extent_size};
@@ -154,6 +158,15 @@ bool Growth::grow_by_one_extent(Pool& pool, size_t size, const Stack& stack, Str
     return true;
   }
   return false;
+}
+
+// Under the lock, since an empty private pool could otherwise be erased meanwhile.
+bool Growth::grow_classic(Pool& pool, size_t size, const Stack& stack) {
+  const std::shared_ptr<Extent> extent = parts_.supply.make_classic(size);
+  if (!extent) return false;
+  pool.add_classic(extent);
+  count_arrival(pool, extent->range(), stack);
+  return true;
 }
 
 void Growth::take_vacated(std::vector<Pool::Departure>& departures) {

@@ -71,6 +71,7 @@ class Growth {
   std::vector<Pool::FreeExtent> movable() const;
   Plan plan_for(Pool::Site site, std::span<const Pool::FreeExtent> movable) const;
   bool carry_out(Pool& pool, const Plan& plan, size_t size, const Stack& stack);
+  bool grow_classic(Pool& pool, size_t size, const Stack& stack);
   void count_arrival(const Pool& pool, Range range, const Stack& stack);
   void count_segments(const Pool& pool, int change);
 

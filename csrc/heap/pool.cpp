@@ -30,6 +30,14 @@ size_t free_size(const Block* block) {
   return free;
 }
 
+// Such memory can't merge or move, so a poor fit costs more. These are the stock allocator's rules,
+// to which programs are tuned: the best fit, and no small remainder of a large block.
+[[gnu::noinline]] Block* Pool::take_classic(size_t size) {
+  const bool large = size_class_ == SizeClass::kLarge;
+  Block* free = free_.find_best(size, large ? 1024 : 16);
+  return carve(free, large && free && free->size - size <= kMiB ? free->size : size);
+}
+
 size_t Pool::fit_for(size_t size) const {
   return free_size(free_.find_thoroughly(size));
 }
@@ -184,6 +192,21 @@ void Pool::finish_arrival(Block& block, std::shared_ptr<Extent> extent) {
   if (extent->asleep) sleeping_bytes_ += block.size;
   extents_.emplace(block.address, std::move(extent));
   make_free(block);
+}
+
+void Pool::add_classic(std::shared_ptr<Extent> extent) {
+  keep_unused_record();
+  PoolArena& arena = *arenas_.emplace_back(std::make_unique<PoolArena>(extent->range(), *this));
+  Block& block = *(arena.first = std::exchange(unused_records_, unused_records_->next));
+  block.address = arena.range().start;
+  block.size = arena.range().size;
+  block.before = block.after = nullptr;
+  finish_arrival(block, std::move(extent));
+}
+
+void Pool::remove_classic(Block& departed) {
+  std::erase_if(arenas_, [&](const auto& arena) { return arena->first == &departed; });
+  departed.next = std::exchange(unused_records_, &departed);
 }
 
 bool Pool::empty() const {

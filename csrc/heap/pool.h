@@ -18,8 +18,7 @@ class StreamPools;
 
 // Every arena is some pool's.
 struct PoolArena : Arena {
-  PoolArena(std::unique_ptr<Reservation> reservation, Pool& pool)
-      : Arena(std::move(reservation)), pool(pool) {}
+  PoolArena(auto addresses, Pool& pool) : Arena(std::move(addresses)), pool(pool) {}
 
   static const PoolArena* containing(Address address) {
     return static_cast<const PoolArena*>(Arena::containing(address));
@@ -73,9 +72,18 @@ class Pool {
   size_t largest_free() const { return free_.largest(); }
   const std::map<Address, std::shared_ptr<Extent>>& extents() const { return extents_; }
 
-  // Each returns a live block, or null. It has exactly the size, unless the pool splits nothing.
-  Block* take(size_t size) { return carve(free_.find(size), size); }
-  Block* take_thoroughly(size_t size) { return carve(free_.find_thoroughly(size), size); }
+  // Each returns a live block, or null. It has exactly the size, unless the pool is classic or
+  // splits nothing.
+  Block* take(size_t size) {
+    if (spec_.traits.classic) [[unlikely]] {
+      return take_classic(size);
+    }
+    return carve(free_.find(size), size);
+  }
+  Block* take_thoroughly(size_t size) {
+    Block* block = spec_.traits.classic ? take_classic(size) : nullptr;
+    return block ? block : carve(free_.find_thoroughly(size), size);
+  }
   Block* take_registrable(size_t size);
   Block* take_at(Range range);
   // Frees a block and merges it with its free neighbours.
@@ -99,6 +107,11 @@ class Pool {
   // With no extent, the addresses are a hole again.
   void finish_arrival(Block& block, std::shared_ptr<Extent> extent);
 
+  // For a classic pool, whose arenas come and go with their extents.
+  void add_classic(std::shared_ptr<Extent> extent);
+  // The caller then frees the memory, after which another pool may get the same addresses.
+  void remove_classic(Block& departed);
+
   // How many extents touch the two ends of `range`.
   int neighbours(Range range) const;
 
@@ -114,7 +127,8 @@ class Pool {
   // These change only the records: the caller unmaps the extents afterwards, or has mapped them.
   void set_asleep(Extent& extent, bool asleep);
   // Call one of these after that. The first gives each awake block on a sleeping extent the state
-  // `how`, unless it is shared, and appends those that are kept. The second wakes each block that is on none.
+  // `how`, unless it is shared, and appends those that are kept. The second wakes each block that
+  // is on none.
   void put_blocks_to_sleep(Sleep how, std::vector<Range>& kept);
   void wake_blocks();
 
@@ -136,6 +150,7 @@ class Pool {
   }
 
   Block* carve(Block* free, size_t size);
+  Block* take_classic(size_t size);
   Block* take_from(Block& free, Range range);
   Block& cut_out(Block& free, Range range);
   Block& split(Block& block, size_t size);

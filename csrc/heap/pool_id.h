@@ -19,6 +19,8 @@ inline const StreamHandle kNoStream = pointer_at(UINTPTR_MAX);
 struct PoolTraits {
   // Each extent is a segment of its own, and never moves: NCCL registers those of a MemPool.
   bool fixed = false;
+  // Each extent is classic memory, and an arena of its own. Such a pool is fixed too.
+  bool classic = false;
   // A block takes a whole segment.
   bool no_split = false;
   // Its free blocks serve ordinary requests that would fail otherwise.

@@ -10,9 +10,13 @@ namespace ipcrc {
 // It is known by its address, and lives as long as the process.
 struct Region {
   const char* tag;
+  // Its own memory is classic, where the device has that kind, and never sleeps.
+  bool classic = false;
 };
 
 inline constexpr Region kDefaultRegion{"default"};
+// It takes the place of that one while the program asks for classic memory.
+inline constexpr Region kClassicDefaultRegion{"default", true};
 
 struct SleepOrder {
   const Region* region;

@@ -52,7 +52,7 @@ FallingAsleep start_sleep(Heap& heap, const Region& region, bool keep, const Sle
       const bool tracked = pool.traits().fixed && heap.journal().has_tracker();
       for (const auto& [start, extent] : pool.extents()) {
         if (extent->asleep) continue;
-        if (tracked || !extent->keeper.expired()) {
+        if (region.classic || tracked || !extent->keeper.expired()) {
           part.registered_bytes += extent->range().size;
         } else if (may_sleep(*extent, shared[extent.get()], limits)) {
           part.extents.push_back(extent);
@@ -125,7 +125,8 @@ std::map<const Region*, RegionUsage> usage_by_region(Heap& heap) {
     pool.for_each_block([&](const Block& block) {
       if (!(with_free ? block.usable() : block.active())) return;
       usage.used_bytes += block.size;
-      if (block.sleep == Sleep::kAwake && block.slot == kNoSlot) usage.ready_bytes += block.size;
+      if (block.sleep == Sleep::kAwake && block.slot == kNoSlot && !pool.parent().region().classic)
+        usage.ready_bytes += block.size;
     });
   });
   return regions;

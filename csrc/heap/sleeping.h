@@ -11,7 +11,7 @@ struct FallingAsleep : SleepingPart {
   // Those of the extents that have no shared block, and that a peer may still have in its cache of
   // mappings.
   std::vector<const Extent*> exported;
-  // What stays awake because a library may have registered it.
+  // What stays awake because it is classic, or because a library may have registered it.
   size_t registered_bytes = 0;
 };
 
@@ -24,7 +24,7 @@ struct SleepLimits {
 };
 
 // Counts the region's awake extents as asleep, so that no more blocks are handed out on them. It
-// leaves those that are registered.
+// leaves those that are classic or registered.
 FallingAsleep start_sleep(Heap& heap, const Region& region, bool keep, const SleepLimits& limits);
 SleepingPart sleeping_part(Heap& heap, const Region& region);
 // Counts these sleeping extents as awake again. They have backings, with the right contents.
@@ -41,7 +41,7 @@ std::optional<SleepOfBlock> sleep_at(Address address);
 struct RegionUsage {
   // The blocks in use, and the free ones that graphs use.
   size_t used_bytes = 0;
-  // Those of them that are awake and not shared.
+  // Those of them that are awake, not shared, and can sleep.
   size_t ready_bytes = 0;
 };
 // The regions that have any extent.

@@ -24,7 +24,8 @@ std::vector<SegmentView> snapshot(Heap& heap, PoolId only) {
                             first_reaching(pool.extents(), block.address)->second->id(),
                             {},
                             &pool.parent().region(),
-                            asleep});
+                            asleep,
+                            pool.traits().classic});
       }
       segments.back().range.size += block.size;
       segments.back().blocks.push_back({block.size, block.active() ? block.requested : 0,

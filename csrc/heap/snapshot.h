@@ -28,6 +28,7 @@ struct SegmentView {
   std::vector<Part> blocks;
   const Region* region;
   bool asleep;
+  bool classic;
 };
 
 // In the order of addresses. With a private pool's id, only that pool's. What is asleep

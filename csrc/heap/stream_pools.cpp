@@ -37,7 +37,8 @@ Pool& StreamPools::pool_for(const PoolSpec& spec, SizeClass size_class) {
 
 Pool& StreamPools::make_pool(const PoolSpec& spec, SizeClass size_class) {
   PoolSpec own = spec;
-  own.traits.fixed |= parts_.supply.policy().fixed;
+  own.traits.classic = region_.classic && stream_.driver->classic() != nullptr;
+  own.traits.fixed |= own.traits.classic || parts_.supply.policy().fixed;
   return pools_.try_emplace({spec.id, size_class}, *this, own, size_class).first->second;
 }
 
@@ -268,7 +269,8 @@ std::optional<BlockView> StreamPools::view(Pool& pool, Address address) {
                    stream_.handle,
                    block->extras ? block->extras->stack : nullptr,
                    &region_,
-                   block->sleep};
+                   block->sleep,
+                   pool.traits().classic};
 }
 
 bool StreamPools::has_block(Pool& pool, Range bytes) {
@@ -331,6 +333,12 @@ std::optional<Pool::Departure> StreamPools::start_largest_departure() {
 
 void StreamPools::finish_departure(Pool::Departure departure) {
   // The driver's part is slow, and needs no lock.
+  if (Pool& pool = *departure.block->pool; pool.traits().classic) {
+    std::unique_lock lock(mutex_);
+    pool.remove_classic(*departure.block);
+    lock.unlock();
+    return departure.extent.reset();
+  }
   departure.extent.reset();
   std::lock_guard lock(mutex_);
   const Pool& pool = *departure.block->pool;

@@ -25,6 +25,7 @@ struct BlockView {
   Stack stack;
   const Region* region;
   Sleep sleep;
+  bool classic;
 };
 
 struct Request {

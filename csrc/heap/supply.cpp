@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "heap/pool_id.h"
+#include "memory/classic_memory.h"
 
 namespace ipcrc {
 namespace {
@@ -81,6 +82,16 @@ std::shared_ptr<Extent> Supply::make_exactly(Range range) {
     return nullptr;
   std::shared_ptr<Backing> backing = make_backing(range.size);
   return backing ? std::make_shared<Extent>(range, std::move(backing)) : nullptr;
+}
+
+std::shared_ptr<Extent> Supply::make_classic(size_t size) {
+  const auto counted = std::make_shared<CountedBacking>(reserved_, size);
+  std::unique_ptr<ClassicBacking> made =
+      allows(0) ? ClassicBacking::create(*driver_.classic(), size) : nullptr;
+  if (!made) return nullptr;
+  const Range range{made->start(), size};
+  counted->backing = std::move(made);
+  return std::make_shared<Extent>(range, std::shared_ptr<Backing>(counted, counted->backing.get()));
 }
 
 std::shared_ptr<Backing> Supply::make_backing(size_t size) {

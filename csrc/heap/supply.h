@@ -92,6 +92,8 @@ class Supply {
   // `hole`. It may be smaller than the shortfall. Null if there is no memory.
   std::shared_ptr<Extent> make(Range hole, size_t shortfall, size_t block_size, size_t generous);
   std::shared_ptr<Extent> make_exactly(Range range);
+  // Wherever the driver puts it.
+  std::shared_ptr<Extent> make_classic(size_t size);
   // It counts against the limit for as long as it lives.
   std::shared_ptr<Backing> make_backing(size_t size);
   // The same for one that was made elsewhere, whatever the limit.

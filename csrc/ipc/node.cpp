@@ -9,6 +9,11 @@ namespace {
 // How long an exit waits for a peer that does not read.
 constexpr Duration kNoticeWait = std::chrono::seconds(2);
 
+bool is_classic(const Hold& hold) {
+  const std::optional<BlockView> own = Heap::view(hold.range().start);
+  return own ? own->classic : hold.first_import()->is_classic();
+}
+
 }  // namespace
 
 Driver& home_of(Devices& devices, const BlockRef& block) {
@@ -147,6 +152,7 @@ Node::HoldRefs Node::open_unspent(std::span<const Message> messages, Duration ti
     const Address start = held.range().start + (message.storage.start - message.block.range.start);
     refs.push_back(
         std::make_unique<HoldRef>(holder_, held, target, Range{start, message.storage.size}));
+    if (redirected && &target != home && is_classic(held)) home->classic()->let_in(target.index());
     holder_.order(held, message.delivery, stream, deadline);
   }
   return refs;

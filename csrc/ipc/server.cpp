@@ -16,7 +16,8 @@ constexpr ptrdiff_t kMostUnregistered = 128;
 }  // namespace
 
 Server::Server(Endpoint& endpoint, std::vector<uid_t> allowed_uids, StreamFences& fences,
-               Residences& residences, Owner& owner, Holder& holder, Publications& publications, AddUsage add_usage)
+               Residences& residences, Owner& owner, Holder& holder, Publications& publications,
+               AddUsage add_usage)
     : self_(endpoint.self),
       channel_table_(endpoint.channel_table),
       allowed_uids_(std::move(allowed_uids)),
@@ -187,10 +188,10 @@ Packet Server::hand_over(Session& session, const Fetch& fetch, uint64_t request)
         throw asleep_everywhere(residence->region());
     }
     if (std::ranges::count(fetch.known, record.id) == 0) {
-      if (auto [file, edition] = extent.hand_over(); file) {
-        record.edition = edition;
-        files.push_back(std::move(file));
-      }
+      auto [file, edition, handle] = extent.hand_over();
+      record.handle = handle;
+      if (file) record.edition = edition;
+      if (file) files.push_back(std::move(file));
     }
     std::lock_guard lock(mutex_);
     if (own) session.fetched.emplace(extent.record.id, extent.record.range);

@@ -2,9 +2,8 @@
 
 #include "ipc/node.h"
 #include "pinned/pinned_heap.h"
-#include "runtime/sleep.h"
-#include "runtime/sleep_reports.h"
 #include "sleep/shared_backups.h"
+#include "sleep/sleeper.h"
 #include "window/windows.h"
 
 namespace ipcrc {
@@ -66,10 +65,42 @@ Sleeper* Runtime::find_sleeper(const Heap& heap) const {
 Node& Runtime::node() {
   return node_.get_or([this] {
     const Node::Hooks hooks{
-        [this](UsageSummary& summary) { add_sleep_to(*this, summary); },
-        [this](std::span<const ResidencePtr> unsaved) { return save_shared(*this, unsaved); }};
+        [this](UsageSummary& summary) { add_sleep_to(summary); },
+        [this](std::span<const ResidencePtr> unsaved) { return save_shared(unsaved); }};
     return std::make_unique<Node>(platform_, fences_, settings_.sharing, hooks);
   });
+}
+
+Runtime::SleepTotals Runtime::sleep_totals(Heap& heap) {
+  SleepTotals totals;
+  Sleeper* found = find_sleeper(heap);
+  if (found == nullptr) return totals;
+  for (const auto& [region, bytes] : sleeping_bytes_by_region(heap)) totals.sleeping_bytes += bytes;
+  for (const auto& [region, status] : found->statuses()) totals.backup_bytes += status.backup_bytes;
+  totals.copied_bytes = found->copied_bytes() + shared_backups(heap).copied_bytes();
+  if (Node* started = find_node()) {
+    totals.sleeping_bytes += started->holder().imported_bytes(heap.driver(), /*asleep=*/true);
+    totals.backup_bytes += backup_bytes_of(by_device(started->residences().all())[&heap.driver()]);
+  }
+  return totals;
+}
+
+void Runtime::add_sleep_to(UsageSummary& summary) {
+  for (Heap* heap : all_heaps()) {
+    const SleepTotals totals = sleep_totals(*heap);
+    const auto add = [&](UsageSummary::Kind kind, size_t bytes) {
+      if (bytes > 0) summary.row(kind, heap->driver()).add(bytes, /*in_limbo=*/false);
+    };
+    add(UsageSummary::Kind::kAsleep, totals.sleeping_bytes);
+    add(UsageSummary::Kind::kBackups, totals.backup_bytes);
+  }
+}
+
+bool Runtime::save_shared(std::span<const ResidencePtr> unsaved) {
+  bool any = false;
+  for (const auto& [driver, group] : by_device(unsaved))
+    any |= shared_backups(heap(*driver)).save(group);
+  return any;
 }
 
 Windows& Runtime::windows() {

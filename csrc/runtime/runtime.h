@@ -13,8 +13,10 @@ namespace ipcrc {
 
 class Node;
 class PinnedHeap;
+class Residence;
 class SharedBackups;
 class Sleeper;
+class UsageSummary;
 class Windows;
 
 struct Settings {
@@ -63,6 +65,12 @@ class Runtime final : private SharingHooks {
   // For a block of either kind: see Heap::record_stream().
   void record_stream(Address address, Stream stream) const;
 
+  struct SleepTotals {
+    size_t sleeping_bytes = 0;
+    size_t backup_bytes = 0;
+    size_t copied_bytes = 0;
+  };
+  SleepTotals sleep_totals(Heap& heap);
   // One sleep or wake happens at a time.
   std::unique_lock<Mutex<LockRank::kSleeping>> lock_sleep() {
     return std::unique_lock(sleep_mutex_);
@@ -84,6 +92,8 @@ class Runtime final : private SharingHooks {
   struct DeviceSleeper;
 
   DeviceSleeper& device_sleeper(Heap& heap);
+  void add_sleep_to(UsageSummary& summary);
+  bool save_shared(std::span<const std::shared_ptr<Residence>> unsaved);
   void entered_limbo(Slot slot) override;
   void extents_released(std::span<const ExtentId> extents) override;
 

@@ -102,6 +102,7 @@ void sleep_on(Runtime& runtime, Heap& heap, std::span<const SleepOrder> orders, 
       node->holder().sleep(heap.driver(), orders, limits.newest_inherited);
   asleep.insert(asleep.end(), received.residences.begin(), received.residences.end());
   all.released_bytes += received.released_bytes;
+  all.registered_bytes += received.classic_bytes;
   all.stuck_bytes += received.stuck_bytes;
   leave_device(node->residences(), runtime.shared_backups(heap), asleep);
 }
@@ -179,12 +180,6 @@ void wake_or_fail(Runtime& runtime, Heap& heap, Attempt attempt) {
   }
 }
 
-std::map<Driver*, std::vector<ResidencePtr>> by_device(std::span<const ResidencePtr> residences) {
-  std::map<Driver*, std::vector<ResidencePtr>> groups;
-  for (const ResidencePtr& one : residences) groups[&one->driver()].push_back(one);
-  return groups;
-}
-
 }  // namespace
 
 std::vector<Heap*> heaps_that_can_sleep(Runtime& runtime) {
@@ -235,14 +230,6 @@ std::vector<Residence::Waking> make_resident(Runtime& runtime,
     });
   }
   return all;
-}
-
-bool save_shared(Runtime& runtime, std::span<const ResidencePtr> unsaved) {
-  bool any = false;
-  for (const auto& [driver, group] : by_device(unsaved)) {
-    any |= runtime.shared_backups(runtime.heap(*driver)).save(group);
-  }
-  return any;
 }
 
 Backup::View view_backup(Runtime& runtime, Range bytes) {

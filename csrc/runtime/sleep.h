@@ -26,8 +26,6 @@ void wake_regions(Runtime& runtime, std::span<Heap* const> heaps,
 // Makes received extents resident, for as long as the result lives. It throws as a wake does.
 std::vector<Residence::Waking> make_resident(Runtime& runtime,
                                              std::span<const ResidencePtr> asleep);
-// For the follower.
-bool save_shared(Runtime& runtime, std::span<const ResidencePtr> unsaved);
 
 // Throws std::invalid_argument, saying why, unless `bytes` are asleep and kept.
 Backup::View view_backup(Runtime& runtime, Range bytes);

@@ -46,7 +46,10 @@ class TransferQueue {
 }  // namespace
 
 Sleeper::Sleeper(Heap& heap, ChunkSource chunks, MakeHasher make_hasher, SharingHooks& sharing)
-    : heap_(heap), chunks_(chunks), sharing_(sharing), mover_(heap.driver(), std::move(make_hasher)) {}
+    : heap_(heap),
+      chunks_(chunks),
+      sharing_(sharing),
+      mover_(heap.driver(), std::move(make_hasher)) {}
 
 Sleeper::Slept Sleeper::sleep(std::span<const SleepOrder> orders, const SleepLimits& limits) {
   Slept slept;
@@ -59,8 +62,8 @@ Sleeper::Slept Sleeper::sleep(std::span<const SleepOrder> orders, const SleepLim
   try {
     for (const auto [region, keep] : orders) {
       const std::vector<Range> asleep = sleeping_part(heap_, *region).kept;
-      Falling& one = falling.emplace_back(
-          Falling{region, start_sleep(heap_, *region, keep, limits)});
+      Falling& one =
+          falling.emplace_back(Falling{region, start_sleep(heap_, *region, keep, limits)});
       append(extents, one.part.extents);
       slept.registered_bytes += one.part.registered_bytes;
       // Only now can nothing more be queued on the extents, or be copied into the chunks.
@@ -145,7 +148,8 @@ size_t Sleeper::wake(std::span<const Region* const> regions, const SharedBacking
     if (viewed_) wait_for_devices();
     std::ranges::sort(extents, {}, &Extent::range);
     size_t needed = 0;
-    for (const auto& extent : extents) needed += shared.contains(extent->id()) ? 0 : extent->range().size;
+    for (const auto& extent : extents)
+      needed += shared.contains(extent->id()) ? 0 : extent->range().size;
     if (needed > 0 && !heap_.supply().may_have(needed)) return needed;
     if (!restore(extents, transfers, shared)) return needed;
   }
@@ -174,7 +178,8 @@ bool Sleeper::restore(std::span<const std::shared_ptr<Extent>> extents,
       Extent& extent = *extents[backed];
       if (const auto given = shared.find(extent.id()); given != shared.end()) {
         extent.back_as_before(given->second);
-      } else if (std::shared_ptr<Backing> backing = heap_.supply().make_backing(extent.range().size)) {
+      } else if (std::shared_ptr<Backing> backing =
+                     heap_.supply().make_backing(extent.range().size)) {
         extent.back(std::move(backing));
       } else {
         break;
@@ -211,7 +216,7 @@ Backup::View Sleeper::view(Range bytes) {
     throw std::invalid_argument(
         "this tensor, of " + tag +
         ", is awake, so use it as it is. A tensor stays awake if it was made "
-        "after the sleep, or lies in the same extent as registered memory.");
+        "after the sleep, is classic, or lies in the same extent as registered memory.");
   }
   std::optional<Backup::View> view;
   if (block->sleep != Sleep::kLost) view = backup_of(*block->region).view(bytes);

@@ -10,13 +10,30 @@ namespace ipcrc {
 
 class CurrentRegion {
  public:
-  // While no thread is inside a region, this is one load.
+  // While no thread is inside a region, this is two loads.
   static const Region& get() {
     if (entered_.load(std::memory_order_relaxed) == 0) [[likely]] {
-      return kDefaultRegion;
+      return *default_.load(std::memory_order_relaxed);
     }
     const Region* region = own_ ? own_ : inherited_region();
-    return region ? *region : *outermost_.load(std::memory_order_acquire);
+    if (region == nullptr) region = outermost_.load(std::memory_order_acquire);
+    return region ? *region : *default_.load(std::memory_order_relaxed);
+  }
+
+  // The same for empty() and share(), whose memory PyTorch's settings have no say in.
+  static const Region& for_our_calls() {
+    const Region& region = get();
+    return &region == &kClassicDefaultRegion && !always_classic_ ? kDefaultRegion : region;
+  }
+
+  // Call this at the import, if at all.
+  static void make_default_always_classic() {
+    always_classic_ = true;
+    set_default_classic(true);
+  }
+  static void set_default_classic(bool classic) {
+    default_.store(classic || always_classic_ ? &kClassicDefaultRegion : &kDefaultRegion,
+                   std::memory_order_relaxed);
   }
 
   // The same without torch_memory_saver's regions. Those have only what the thread itself
@@ -88,7 +105,10 @@ class CurrentRegion {
   // Relaxed: autograd's threads get their work through a lock.
   static inline std::atomic<size_t> entered_ = 0;
   // The release in enter_with_whole_process() pairs with the acquire in get().
-  static inline std::atomic<const Region*> outermost_ = &kDefaultRegion;
+  static inline std::atomic<const Region*> outermost_ = nullptr;
+  // Relaxed: it points to a constant.
+  static inline std::atomic<const Region*> default_ = &kDefaultRegion;
+  static inline bool always_classic_ = false;
   // The top of the stack, which is quicker to ask than PyTorch's table.
   static inline thread_local const Region* own_ = nullptr;
   // What that table had when the stack was last empty.

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "process_fixture.h"
-#include "runtime/sleep_reports.h"
+#include "runtime/region_reports.h"
 
 using namespace ipcrc;
 
@@ -22,7 +22,7 @@ struct Trio {
   size_t backup_bytes() {
     size_t bytes = 0;
     for (Process* one : {owner.get(), &first, &second})
-      bytes += one ? sleep_totals(one->runtime, one->heap()).backup_bytes : 0;
+      bytes += one ? one->runtime.sleep_totals(one->heap()).backup_bytes : 0;
     return bytes;
   }
   void sleep_all(bool keep = true) {
@@ -138,7 +138,7 @@ TEST_CASE("a save copies nothing that is unchanged, unless the backup was writte
   owner.send(block);
   const auto copied_after_sleep = [&] {
     owner.sleep();
-    return sleep_totals(owner.runtime, owner.heap()).copied_bytes;
+    return owner.runtime.sleep_totals(owner.heap()).copied_bytes;
   };
   CHECK(copied_after_sleep() == 2 * kMiB);
   owner.wake();

@@ -1,5 +1,9 @@
 #include "test_driver.h"
 
+#include <sys/mman.h>
+
+#include <cstring>
+
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
@@ -161,6 +165,33 @@ std::optional<Driver::Handle> TestDriver::create(size_t size) {
   const Handle handle = HostDriver::create(size).value();
   created_[handle] = size;
   return handle;
+}
+
+std::optional<Address> TestDriver::allocate(size_t size) {
+  std::lock_guard lock(mutex_);
+  if (should_fail(Call::kCreate) || size > capacity().free) return std::nullopt;
+  // Linux would align a mapping of whole huge pages.
+  const Address start = address_of(::mmap(nullptr, size + 4096, PROT_READ | PROT_WRITE,
+                                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  created_[start] = size;
+  return start;
+}
+
+void TestDriver::free(Address start) noexcept {
+  std::lock_guard lock(mutex_);
+  ::munmap(pointer_at(start), created_.extract(start).mapped() + 4096);
+}
+
+ClassicHandle TestDriver::handle_of(Address start) {
+  ClassicHandle handle{};
+  std::memcpy(handle.data(), &start, sizeof(start));
+  return handle;
+}
+
+Address TestDriver::open(const ClassicHandle& handle) {
+  Address start = 0;
+  std::memcpy(&start, handle.data(), sizeof(start));
+  return start;
 }
 
 Descriptor TestDriver::export_handle(Handle handle) {

@@ -23,7 +23,7 @@ inline uint64_t& word_at(Address address) {
   return *reinterpret_cast<uint64_t*>(address);
 }
 
-class TestDriver final : public HostDriver, private Streams {
+class TestDriver final : public HostDriver, private Streams, private ClassicCalls {
  public:
   enum class Call {
     kReserve,
@@ -86,6 +86,7 @@ class TestDriver final : public HostDriver, private Streams {
   bool current_stream_lasts = true;
 
   Streams* streams() override { return this; }
+  ClassicCalls* classic() override { return this; }
   Capacity capacity() override;
   std::optional<Address> reserve(size_t size, size_t alignment) override;
   std::optional<Handle> create(size_t size) override;
@@ -131,6 +132,14 @@ class TestDriver final : public HostDriver, private Streams {
   void discard_event(Event event) noexcept override;
   void synchronize() override;
   void synchronize_beside_captures() override;
+
+  // Classic memory is aligned to no more than a small page. A handle is its address.
+  std::optional<Address> allocate(size_t size) override;
+  void free(Address start) noexcept override;
+  ClassicHandle handle_of(Address start) override;
+  Address open(const ClassicHandle& handle) override;
+  void close(Address) noexcept override {}
+  void let_in(int) override {}
 
   const size_t total_;
   std::recursive_mutex mutex_;

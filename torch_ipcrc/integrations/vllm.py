@@ -167,8 +167,7 @@ def _kv_cache_memory(config: Any, cache: Any) -> Iterator[None]:
         if getattr(getattr(config, "kv_transfer_config", None), "kv_connector", None):
             # Connectors export the cache and their own buffers, or register them with a network
             # card. They get the kinds of memory that they have on stock PyTorch.
-            with contextlib.suppress(ValueError):
-                stack.enter_context(region(PREFIX + "connector", memory="classic"))
+            stack.enter_context(region(PREFIX + "connector", memory="classic"))
             if isinstance(allocator, RegionAllocator):
                 stack.enter_context(allocator.leaving_to_vllm("kv_cache"))
         elif not getattr(config.model_config, "enable_cumem_allocator", False):

@@ -51,7 +51,8 @@ class Hold {
   // A process's own block has no imports.
   void map(std::span<std::shared_ptr<Import>> imports);
   ImportList imports() const;
-  // Null for a process's own block.
+  // These two are null for a process's own block.
+  const Import* first_import() const { return lowest_.get(); }
   Driver* home() const { return lowest_ ? &lowest_->driver() : nullptr; }
   // Only for a block that has imports.
   BlockRef block(const Peer& owner) const;
@@ -59,9 +60,9 @@ class Hold {
   // Whether `test` is true of any of its imports. Unlike imports(), this copies nothing.
   template <class Test>
   bool any_import(Test test) const {
-    return lowest_ && (test(*lowest_) || (extras_ && std::ranges::any_of(extras_->higher, [&](auto& one) {
-                                            return test(*one);
-                                          })));
+    return lowest_ && (test(*lowest_) ||
+                       (extras_ && std::ranges::any_of(extras_->higher,
+                                                       [&](auto& one) { return test(*one); })));
   }
 
   void join(const Region* region, bool asleep) {

@@ -19,9 +19,11 @@ class Holder {
 
   // Takes hold of the block for `stream` and maps it, or throws and leaves all as it was. Each call
   // needs a drop() or an undo().
-  Hold& hold(const Message& message, Driver& home, Stream stream, const Opening& opening, Time deadline);
+  Hold& hold(const Message& message, Driver& home, Stream stream, const Opening& opening,
+             Time deadline);
   // Holds once more a block that is open here. Also returns Hold::cached_for().
-  std::pair<Hold*, std::vector<Driver*>> hold_again(const BlockId& block, const Opening& opening, Time deadline);
+  std::pair<Hold*, std::vector<Driver*>> hold_again(const BlockId& block, const Opening& opening,
+                                                    Time deadline);
   void note_cached_for(Hold& hold, Driver& driver);
   // Makes `stream` wait for the sender's.
   void order(Hold& hold, const Delivery& delivery, Stream stream, Time deadline);
@@ -64,7 +66,8 @@ class Holder {
   struct Slept {
     std::vector<ResidencePtr> residences;
     size_t released_bytes = 0;
-    // What stays mapped because it has no residence, or no descriptor.
+    // What stays mapped because it is classic, and because it has no residence or no descriptor.
+    size_t classic_bytes = 0;
     size_t stuck_bytes = 0;
   };
 

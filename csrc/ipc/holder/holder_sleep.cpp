@@ -32,7 +32,8 @@ void Holder::join_sleeping(Hold& hold, const Opening& opening, Lock& lock, Time 
     for (const auto& import : hold.imports()) {
       if (cache.try_wake(*import)) continue;
       sleeping = import->residence();
-      if (opening.of_publication) sleeping->fall_asleep(nullptr, part_under(hold.owners_range, *import));
+      if (opening.of_publication)
+        sleeping->fall_asleep(nullptr, part_under(hold.owners_range, *import));
     }
     if (!sleeping) return hold.join(opening.region, /*asleep=*/false);
     residences_.poke();
@@ -110,7 +111,8 @@ Holder::Slept Holder::sleep(const Driver& home, std::span<const SleepOrder> orde
     if (one.import->local_id() <= newest_inherited) continue;
     // Without a descriptor, the memory would be lost if all who are awake died.
     if (!residence || !residence->can_hand_over()) {
-      slept.stuck_bytes += one.import->range().size;
+      (one.import->is_classic() ? slept.classic_bytes : slept.stuck_bytes) +=
+          one.import->range().size;
       continue;
     }
     one.cache->put_to_sleep(*one.import, one.kept);
@@ -127,7 +129,8 @@ std::vector<ResidencePtr> Holder::sleeping(const Driver& home,
   for (const auto& [name, account] : accounts_) {
     account->for_each_user(home, [&](const Account::User& user) {
       for (const auto& import : user.imports) {
-        if (import->is_asleep() && is_in(regions, user.membership)) found.insert(import->residence());
+        if (import->is_asleep() && is_in(regions, user.membership))
+          found.insert(import->residence());
       }
     });
   }
@@ -165,7 +168,8 @@ ImportList Holder::imports_under(Range bytes) {
   const Hold* hold = find_hold(bytes);
   ImportList imports = hold ? hold->imports() : ImportList();
   std::erase_if(imports, [&](const auto& import) {
-    return overlap(bytes, {import->to_local(import->range().start), import->range().size}).size == 0;
+    return overlap(bytes, {import->to_local(import->range().start), import->range().size}).size ==
+           0;
   });
   return imports;
 }

@@ -1,15 +1,17 @@
 #include "ipc/holder/imports.h"
 
+#include "memory/classic_memory.h"
 #include "memory/mapped_memory.h"
 #include "memory/range_map.h"
 
 namespace ipcrc {
 
-Import::Import(Driver& driver, const ExtentRecord& record, Range arena,
+Import::Import(Driver& driver, const ExtentRecord& record, Range arena, Address start,
                std::shared_ptr<Reservation> mirror)
     : driver_(driver),
-      record_{record.id, record.range},
+      record_{.id = record.id, .range = record.range, .is_classic = record.is_classic},
       arena_(arena),
+      start_(start),
       mirror_(std::move(mirror)),
       extent_({to_local(record.range.start), record.range.size}) {}
 
@@ -56,10 +58,12 @@ std::shared_ptr<Import> ImportCache::add(Driver& driver, Range arena, const Exte
   std::lock_guard lock(mutex_);
   const auto same = imports_.find(record.range.start);
   if (same != imports_.end() && same->second->id() == record.id) return same->second;
-  auto mirror = mirror_of(driver, arena);
+  const auto mirror = record.is_classic ? nullptr : mirror_of(driver, arena);
   // The owner has released these, though its Forget may still be on its way.
   unmap_if(record.range, [](const auto&) { return true; });
-  auto import = std::make_shared<Import>(driver, record, arena, std::move(mirror));
+  if (record.is_classic)
+    return imports_.emplace(record.range.start, open_classic(driver, arena, record)).first->second;
+  auto import = std::make_shared<Import>(driver, record, arena, mirror->range().start, mirror);
   if (record.entry == ExtentRecord::kNoEntry || !table) {
     import->extent_.back(import_backing(driver, std::move(file), budget));
   } else {
@@ -75,6 +79,22 @@ std::shared_ptr<Import> ImportCache::add(Driver& driver, Range arena, const Exte
     if (!follows) import->residence_.reset();
   }
   return imports_[record.range.start] = std::move(import);
+}
+
+std::shared_ptr<Import> ImportCache::open_classic(Driver& driver, Range arena,
+                                                  const ExtentRecord& record) {
+  if (record.range != arena) throw bad_message("drew a classic extent that is not its arena");
+  if (driver.classic() == nullptr) throw classic_needs_context();
+  std::unique_ptr<ClassicBacking> backing;
+  try {
+    backing = ClassicBacking::open(*driver.classic(), record.handle);
+  } catch (const std::runtime_error& error) {
+    // The caller looks whether that is because the owner has just ended.
+    throw classic_refused(error.what());
+  }
+  auto import = std::make_shared<Import>(driver, record, arena, backing->start(), nullptr);
+  import->extent_.back(std::move(backing));
+  return import;
 }
 
 std::shared_ptr<Reservation> ImportCache::mirror_of(Driver& driver, Range arena) {
@@ -95,6 +115,7 @@ std::vector<ExportableExtent> ImportCache::exportable_extents(const ImportList& 
   std::vector<ExportableExtent> extents;
   for (const auto& import : imports) {
     const auto hand_over = [self = shared_from_this(), import] {
+      if (import->is_classic()) throw classic_owner_gone();
       std::lock_guard lock(self->mutex_);
       Residence::Handover handover;
       if (import->residence_) {

@@ -1,7 +1,8 @@
 // The import cache: one owner's extents, as this process has them mapped. Thread-safe.
 //
 // Each of the owner's arenas is mirrored, and an extent lies as far into the mirror as into the
-// arena. So each is mapped once, and a block that spans several is in one piece here too.
+// arena. So each is mapped once, and a block that spans several is in one piece here too. A classic
+// extent is its whole arena, and lies wherever the driver opens it.
 #pragma once
 
 #include <map>
@@ -21,7 +22,8 @@ using ImportList = std::vector<std::shared_ptr<Import>>;
 
 class Import {
  public:
-  Import(Driver& driver, const ExtentRecord& record, Range arena,
+  // The arena begins at `start` here. A classic one has no mirror.
+  Import(Driver& driver, const ExtentRecord& record, Range arena, Address start,
          std::shared_ptr<Reservation> mirror);
 
   Driver& driver() const { return driver_; }
@@ -29,7 +31,8 @@ class Import {
   // In the owner's addresses.
   Range range() const { return record_.range; }
   Range arena() const { return arena_; }
-  Address to_local(Address owners) const { return mirror_->range().start + owners - arena_.start; }
+  Address to_local(Address owners) const { return start_ + owners - arena_.start; }
+  bool is_classic() const { return record_.is_classic; }
   // Null for one that can't sleep.
   const ResidencePtr& residence() const { return residence_; }
   // Acquire: pairs with the release after it is mapped.
@@ -45,6 +48,7 @@ class Import {
   Driver& driver_;
   const ExtentRecord record_;
   const Range arena_;
+  const Address start_;
   const std::shared_ptr<Reservation> mirror_;
   // Set before anybody else has the import.
   ResidencePtr residence_;
@@ -85,6 +89,8 @@ class ImportCache : public std::enable_shared_from_this<ImportCache> {
  private:
   using Map = std::map<Address, std::shared_ptr<Import>>;
 
+  static std::shared_ptr<Import> open_classic(Driver& driver, Range arena,
+                                              const ExtentRecord& record);
   std::shared_ptr<Reservation> mirror_of(Driver& driver, Range arena);
   template <class Wanted>
   void unmap_if(Range range, Wanted wanted);

@@ -35,12 +35,13 @@ ImportList fetch(const FetchTarget& target, Connection& source, Fetch request, T
                                      [&](const auto& import) { return import->id() == record.id; });
       const bool has_file = record.edition != ExtentRecord::kNoFile;
       Descriptor file = has_file ? answer.take_file(next_file++) : Descriptor();
-      if (same == known.end() && !has_file && (!table || record.entry == ExtentRecord::kNoEntry)) {
+      if (same == known.end() && !has_file && !record.is_classic &&
+          (!table || record.entry == ExtentRecord::kNoEntry)) {
         throw bad_message("drew an extent without its memory");
       }
-      imports.push_back(same != known.end()
-                            ? *same
-                            : cache.add(driver, block.arena, record, std::move(file), table, budget));
+      imports.push_back(same != known.end() ? *same
+                                            : cache.add(driver, block.arena, record,
+                                                        std::move(file), table, budget));
       from = record.range.end();
     }
     if (from <= request.from) throw bad_message("drew no extents");

@@ -6,16 +6,25 @@ namespace ipcrc {
 
 std::vector<ExportableExtent> Exports::under(Range block) {
   std::vector<ExportableExtent> extents;
+  const BlockView view = Heap::view(block.start).value();
   for (const auto& extent : Heap::export_extents(block)) {
+    if (view.classic) {
+      // The extent is kept, so that its handle is never that of a later allocation.
+      const auto hand_over = [extent, calls = Heap::of(block.start)->driver().classic()] {
+        return Residence::Handover{.handle = calls->handle_of(extent->range().start)};
+      };
+      extents.push_back(
+          {{.id = extent->id(), .range = extent->range(), .is_classic = true}, nullptr, hand_over});
+      continue;
+    }
     auto entry = by_id_.find(extent->id());
     // It is awake, since a shared block's extent gets its entry before it sleeps.
     if (entry == by_id_.end()) {
-      const Region* region = Heap::view(block.start).value().region;
       Residences::TablePtr table = residences_.own_table();
       Supply& supply = Heap::of(block.start)->supply();
       const ResidencePtr added =
-          table ? Residence::add(std::move(table), *extent, region->tag, supply) : nullptr;
-      entry = by_id_.emplace(extent->id(), Export{added, region}).first;
+          table ? Residence::add(std::move(table), *extent, view.region->tag, supply) : nullptr;
+      entry = by_id_.emplace(extent->id(), Export{added, view.region}).first;
     }
     ExportableExtent& one = extents.emplace_back();
     one.record = {extent->id(), extent->range()};

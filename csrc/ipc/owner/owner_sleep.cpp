@@ -13,7 +13,7 @@ std::map<ExtentId, std::pair<Parting, Range>> Owner::plan_sleep(
     if (record.range.size == 0 || &record.driver() != &driver) continue;
     const auto order = std::ranges::find(orders, Heap::view(record.range.start).value().region,
                                          &SleepOrder::region);
-    if (order == orders.end()) continue;
+    if (order == orders.end() || order->region->classic) continue;
     for (const ExportableExtent& extent : exports_.under(record.range)) {
       if (!extent.residence) continue;
       auto& [parting, shared] = plan[extent.record.id];

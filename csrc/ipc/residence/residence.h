@@ -42,6 +42,8 @@ class Residence : public std::enable_shared_from_this<Residence> {
   struct Handover {
     Descriptor file = {};
     uint64_t edition = 0;
+    // In place of both, for classic memory.
+    ClassicHandle handle = {};
   };
 
   // While one lives, the contents stay resident. Unless it is committed, the extent is still asleep

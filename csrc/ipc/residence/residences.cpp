@@ -26,6 +26,25 @@ std::vector<ResidencePtr> residences_in(ResidenceTable& table) {
 
 }  // namespace
 
+size_t backup_bytes_of(const std::vector<ResidencePtr>& residences) {
+  std::map<const ResidenceTable*, std::map<uint32_t, Peer>> others;
+  size_t bytes = 0;
+  for (const ResidencePtr& one : residences) {
+    const size_t filled = one->filled_pages().size;
+    if (filled == 0) continue;
+    const auto [alive, is_new] = others.try_emplace(one->table().get());
+    if (is_new) alive->second = one->table()->others();
+    if (!alive->second.contains(one->saver())) bytes += filled;
+  }
+  return bytes;
+}
+
+std::map<Driver*, std::vector<ResidencePtr>> by_device(std::span<const ResidencePtr> residences) {
+  std::map<Driver*, std::vector<ResidencePtr>> groups;
+  for (const ResidencePtr& one : residences) groups[&one->driver()].push_back(one);
+  return groups;
+}
+
 Residences::Tables tables_of(std::span<const ResidencePtr> residences) {
   Residences::Tables tables;
   for (const ResidencePtr& residence : residences) tables.insert(residence->table());

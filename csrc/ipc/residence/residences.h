@@ -84,6 +84,9 @@ struct SharedInRegion {
 };
 using SharedByRegion = std::map<const Region*, SharedInRegion>;
 
+// A backup counts for the process that has last written it, and for all once that one has ended.
+size_t backup_bytes_of(const std::vector<ResidencePtr>& residences);
+std::map<Driver*, std::vector<ResidencePtr>> by_device(std::span<const ResidencePtr> residences);
 Residences::Tables tables_of(std::span<const ResidencePtr> residences);
 
 }  // namespace ipcrc

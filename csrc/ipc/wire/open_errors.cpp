@@ -71,6 +71,25 @@ ShareError memory_withheld(const std::string& region) {
               "in its TORCH_IPCRC_ALLOW_UIDS. Then try again; nothing was lost."};
 }
 
+ShareError classic_owner_gone() {
+  return {ShareError::Kind::kPeerGone,
+          "this block is classic memory, which can't be opened once its owner has ended. Send a "
+          "clone, or have the owner allocate it inside a region of mapped memory."};
+}
+
+ShareError classic_needs_context() {
+  return {ShareError::Kind::kOther,
+          "this is classic memory, which only a process with a CUDA context can have. Allocate it "
+          "inside a region of mapped memory."};
+}
+
+ShareError classic_refused(const std::string& reason) {
+  return {ShareError::Kind::kOther,
+          reason +
+              ". Between containers, CUDA opens it only if they share their IPC and PID "
+              "namespaces. Mapped memory needs neither."};
+}
+
 ShareError closed_publication() {
   return {ShareError::Kind::kOther, "this publication is closed. Call attach() to open it again."};
 }

@@ -84,6 +84,9 @@ struct ExtentRecord {
   uint64_t entry = kNoEntry;
   // That of the memory whose descriptor comes with it.
   uint64_t edition = kNoFile;
+  // Such an extent has no descriptor. It has a handle instead, unless the asker knows it.
+  uint64_t is_classic = false;
+  ClassicHandle handle = {};
 };
 
 // Carries the residence table if it says so, and then a descriptor for each record that has an

@@ -19,6 +19,7 @@
 #include "torch/compat/cuda_blas_tables.h"
 #include "torch/compat/cuda_interfaces.h"
 #include "torch/compat/cuda_process_group.h"
+#include "torch/compat/cuda_settings.h"
 #include "torch/compat/versions.h"
 #include "torch/devices.h"
 
@@ -81,6 +82,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
     // The settings are parsed at first use, and `backend:` must then name the allocator in charge.
     cca::CUDAAllocatorConfig::instance();
     StockMemory::get();
+    follow_expandable_segments([](bool value) { CurrentRegion::set_default_classic(!value); });
   }
 
   std::string name() override { return "ipcrc"; }
@@ -88,6 +90,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
   // change_current_allocator() only stores a pointer, so the installing is finished here.
   void init(int devices) override {
     install_companions();
+    read_expandable_segments_again();
     if (const std::optional<std::string>& hook = cuda_malloc_hook())
       return stand_aside(*hook, devices);
     // torch.accelerator finds the allocator here. The stock one's priority differs by version.

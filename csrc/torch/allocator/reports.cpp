@@ -5,6 +5,7 @@
 #include "torch/allocator/history.h"
 #include "torch/allocator/stock_memory.h"
 #include "torch/compat/cuda_fields.h"
+#include "torch/current_region.h"
 #include "torch/devices.h"
 
 namespace ipcrc {
@@ -31,8 +32,10 @@ cca::SegmentInfo segment_info(c10::DeviceIndex device, const SegmentView& segmen
   info.stream = segment.stream;
   info.is_large = segment.size_class == SizeClass::kLarge;
   // A program that asks for expandable segments may count on restoring a MemPool's elsewhere.
-  info.is_expandable = !segment.fixed ||
-                       c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments();
+  info.is_expandable =
+      !segment.fixed ||
+      (!segment.classic &&
+       c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments());
   if (info.is_expandable) set_reservation(info, segment.arena, 2 * kMiB);
   info.owner_private_pool_id = segment.pool;
   for (const SegmentView::Part& block : segment.blocks) {
@@ -50,7 +53,7 @@ cca::AllocatorConfigInfo config_info() {
   using Shared = c10::CachingAllocator::AcceleratorAllocatorConfig;
   cca::AllocatorConfigInfo info{};
   info.max_split_size = SIZE_MAX;
-  info.expandable_segments = true;
+  info.expandable_segments = !CurrentRegion::get().classic;
   info.pinned_num_register_threads = cca::CUDAAllocatorConfig::pinned_num_register_threads();
   info.pinned_use_host_register = cca::CUDAAllocatorConfig::pinned_use_cuda_host_register();
   info.last_allocator_settings = Shared::last_allocator_settings();

@@ -8,7 +8,6 @@
 #include "os/interrupt.h"
 #include "runtime/out_of_memory.h"
 #include "runtime/reclaim.h"
-#include "runtime/sleep_reports.h"
 #include "sleep/chunks.h"
 #include "torch/compat/python_objects.h"
 #include "torch/current_region.h"
@@ -161,7 +160,7 @@ void bind_reports(py::module_& module) {
         const Readings readings = heap ? heap->statistics().read() : Readings();
         Node* sharing = find_node();
         const auto [sleeping_bytes, backup_bytes, copied_bytes] =
-            heap ? sleep_totals(runtime(), *heap) : SleepTotals();
+            heap ? runtime().sleep_totals(*heap) : Runtime::SleepTotals();
         return std::map<std::string, int64_t>{
             {"allocated_bytes", readings(Gauge::kAllocatedBytes).current},
             {"peak_allocated_bytes", readings(Gauge::kAllocatedBytes).peak},

@@ -10,6 +10,7 @@
 #include "torch/compat/cuda_blas_tables.h"
 #include "torch/compat/cuda_interfaces.h"
 #include "torch/compat/cuda_process_group.h"
+#include "torch/compat/cuda_settings.h"
 #include "torch/compat/cuda_stock.h"
 #endif
 
@@ -21,7 +22,7 @@ Check* const kChecks[] = {
 #ifdef IPCRC_WITH_CUDA
     &allocator_interface_check, &allocator_virtuals_check, &pinned_virtuals_check,
     &blas_tables_check,         &blas_lookup_check,        &stream_ids_check,
-    &process_group_check,
+    &process_group_check,       &settings_hook_check,
 #endif
 };
 

@@ -15,7 +15,8 @@ std::atomic<size_t> margin_bytes = 0;
 
 size_t margin_of_thread() {
   const Region* region = &CurrentRegion::get();
-  const bool is_savers = region != &kDefaultRegion && region != &CurrentRegion::without_saver();
+  const bool is_savers =
+      region != &kClassicDefaultRegion && region != &CurrentRegion::without_saver();
   return is_savers ? margin_bytes.load(std::memory_order_relaxed) : 0;
 }
 

@@ -2,8 +2,8 @@
 #include <cstring>
 
 #include "heap/snapshot.h"
+#include "runtime/region_reports.h"
 #include "runtime/sleep.h"
-#include "runtime/sleep_reports.h"
 #include "torch/current_region.h"
 #include "torch/devices.h"
 #include "torch/python/bindings.h"
@@ -91,9 +91,13 @@ auto sleeping_segments() {
 }  // namespace
 
 void bind_sleep(py::module_& module) {
-  module.def("default_region", [] { return address_of(&kDefaultRegion); });
-  module.def("new_region",
-             [](const std::string& tag) { return address_of(new Region{::strdup(tag.c_str())}); });
+  module.def("default_region", [](bool classic) {
+    return address_of(classic ? &kClassicDefaultRegion : &kDefaultRegion);
+  });
+  module.def("new_region", [](const std::string& tag, bool classic) {
+    return address_of(new Region{::strdup(tag.c_str()), classic});
+  });
+  module.def("make_default_always_classic", &CurrentRegion::make_default_always_classic);
   module.def("enter_region", [](Address region) { CurrentRegion::enter(*region_at(region)); });
   module.def("leave_region", [](Address region) { CurrentRegion::leave(*region_at(region)); });
 

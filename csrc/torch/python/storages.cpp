@@ -70,7 +70,7 @@ c10::Storage new_storage(size_t nbytes, int device_index) {
     relay_unless_installed();
     const c10::DeviceGuard guard(device);
     void* block = allocate_cuda(allocating_device(), nbytes, c10::cuda::getCurrentCUDAStream(),
-                                Placement::kRegistrable);
+                                Placement::kRegistrable, CurrentRegion::for_our_calls());
     return storage_on(cuda_data(block, device.index()), nbytes, cuda_allocator().get());
   }
 #endif
@@ -80,8 +80,8 @@ c10::Storage new_storage(size_t nbytes, int device_index) {
 c10::DataPtr allocate_host_data(size_t nbytes) {
   if (nbytes == 0) return {nullptr, c10::kCPU};
   Heap& heap = runtime().heap(driver_at(Driver::kHostIndex));
-  const Address block =
-      allocate(runtime(), heap, nbytes, nullptr, Placement::kAnywhere, CurrentRegion::get());
+  const Address block = allocate(runtime(), heap, nbytes, nullptr, Placement::kAnywhere,
+                                 CurrentRegion::for_our_calls());
   return host_data_at(block, make_host_data(block));
 }
 
