@@ -5,20 +5,8 @@
 #include <bit>
 #include <stdexcept>
 
-#include "driver/cuda_driver.h"
-
 namespace ipcrc {
 namespace {
-
-// Returns the call's result. A failure is not left for the program's next check to find.
-template <class Call>
-cudaError_t call_on(int index, Call call) {
-  cudaError_t result = cudaSuccess;
-  in_cuda_context(index, [&] {
-    if ((result = call()) != cudaSuccess) (void)cudaGetLastError();
-  });
-  return result;
-}
 
 void require_success(cudaError_t result, const char* action) {
   if (result == cudaSuccess) return;
@@ -29,7 +17,7 @@ void require_success(cudaError_t result, const char* action) {
 // The calls go by their ordinary symbols, so that a preloaded hook sees them.
 class CudaClassicCalls final : public ClassicCalls {
  public:
-  explicit CudaClassicCalls(int index) : index_(index) {}
+  CudaClassicCalls(int index, InContext in_context) : index_(index), in_context_(in_context) {}
 
   std::optional<Address> allocate(size_t size) override {
     void* start = nullptr;
@@ -72,13 +60,23 @@ class CudaClassicCalls final : public ClassicCalls {
   }
 
  private:
+  // Returns the call's result. A failure is not left for the program's next check to find.
+  cudaError_t call_on(int index, const std::function<cudaError_t()>& call) const {
+    cudaError_t result = cudaSuccess;
+    in_context_(index, [&] {
+      if ((result = call()) != cudaSuccess) (void)cudaGetLastError();
+    });
+    return result;
+  }
+
   const int index_;
+  const InContext in_context_;
 };
 
 }  // namespace
 
-std::unique_ptr<ClassicCalls> make_cuda_classic_calls(int index) {
-  return std::make_unique<CudaClassicCalls>(index);
+std::unique_ptr<ClassicCalls> make_cuda_classic_calls(int index, InContext in_context) {
+  return std::make_unique<CudaClassicCalls>(index, in_context);
 }
 
 }  // namespace ipcrc

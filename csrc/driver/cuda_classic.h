@@ -1,13 +1,16 @@
 // Classic memory on a GPU, from CUDA's runtime.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "driver/classic_calls.h"
 
 namespace ipcrc {
 
-// It makes the GPU's context at its first call.
-std::unique_ptr<ClassicCalls> make_cuda_classic_calls(int index);
+// Runs an action with that GPU's context current, and in the relaxed mode of capture.
+using InContext = void (*)(int index, const std::function<void()>& action);
+
+std::unique_ptr<ClassicCalls> make_cuda_classic_calls(int index, InContext in_context);
 
 }  // namespace ipcrc

@@ -390,7 +390,7 @@ class CudaDriver final : public Driver, private Streams {
 
   const CudaApi& api_;
   const CUdevice device_;
-  const std::unique_ptr<ClassicCalls> classic_ = make_cuda_classic_calls(index());
+  const std::unique_ptr<ClassicCalls> classic_ = make_cuda_classic_calls(index(), &in_cuda_context);
   // NCCL needs a fabric handle for memory that other nodes reach over NVLink. A GPU may have them
   // and still refuse one, as it does without an IMEX channel. Relaxed: it orders nothing.
   std::atomic<bool> with_fabric_;
