@@ -158,6 +158,22 @@ def test_contents_that_no_sleeper_kept_are_not_read_as_whole(start):
     assert engine.get("read()") == 1
 
 
+def test_it_is_not_lost_in_silence_when_only_a_neighbour_is_kept(start):
+    trainer, other = start(""), start("")
+    trainer.run(
+        """
+        with ipcrc.region("weights"):
+            neighbour = filled(0, device, 2**16)
+            policy = ipcrc.publish(name, {"w": filled(0, device, 2**16)})
+        write()
+        """
+    )
+    ticket = trainer.get("ipcrc.share(neighbour)")
+    other.run(f"with ipcrc.region('weights'): kept = ipcrc.receive(ticket)\n{SLEEP}", ticket=ticket)
+    trainer.run("ipcrc.sleep('weights', keep=False, device=device); ipcrc.wake(device=device)")
+    assert trainer.get("read()") == 1
+
+
 def test_readers_and_writers_that_never_pause_all_get_turns(start):
     members = [start(PUBLISH), start(ATTACH), start(ATTACH)]
     loop = """

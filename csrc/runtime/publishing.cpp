@@ -20,7 +20,10 @@ Publication::Contents open_contents(Node& node, std::span<const Message> message
   Publication::Contents contents{node.open_unspent(messages, timeout, std::nullopt, opening), {}};
   for (const auto& ref : contents.refs) {
     for (const auto& [range, residence] : node.residences_under(ref->bytes())) {
-      if (residence) contents.residences.insert(residence);
+      if (!residence) continue;
+      const Range part = overlap(ref->bytes(), range);
+      residence->note_published({part.start - range.start, part.size});
+      contents.residences.insert(residence);
     }
   }
   // Any member may be the last, and must then be able to hand all of it over.

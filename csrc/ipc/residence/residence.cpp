@@ -16,6 +16,15 @@ uint64_t pack_pages(Range pages) {
   return pages.start / page_size() << 32 | pages.size / page_size();
 }
 
+Range unpack_pages(uint64_t packed) {
+  return {(packed >> 32) * page_size(), (packed & UINT32_MAX) * page_size()};
+}
+
+Range pages_around(Range bytes) {
+  const Address start = bytes.start / page_size() * page_size();
+  return {start, round_up(bytes.end(), page_size()) - start};
+}
+
 }  // namespace
 
 Residence::Residence(std::shared_ptr<ResidenceTable> table, uint32_t index, ExtentId id,
@@ -90,6 +99,15 @@ std::string Residence::region() const {
   // A tag that was cut short may end in half a character.
   if (tag.size() == sizeof(entry().region)) std::erase_if(tag, [](char one) { return one & 0x80; });
   return tag;
+}
+
+void Residence::note_published(Range part) {
+  if (part.size == 0) return;
+  Word& published = change().published;
+  uint64_t before = published.load();
+  while (!published.compare_exchange_weak(
+      before, pack_pages(hull(unpack_pages(before), pages_around(part))))) {
+  }
 }
 
 Residence::Use Residence::use_by_others() const {
@@ -298,8 +316,8 @@ Range Residence::Work::wanted() const {
   std::lock_guard lock(self.table_->mutex);
   const Range bytes = hull(others, self.kept_);
   if (bytes.size == 0) return {};
-  const Address start = bytes.start / page_size() * page_size();
-  return {start, round_up(bytes.end(), page_size()) - start};
+  const Range published = overlap(unpack_pages(self.entry().published.load()), {0, self.size_});
+  return hull(pages_around(bytes), published);
 }
 
 bool Residence::Work::is_undisturbed() const {
@@ -350,7 +368,7 @@ Residence::Waking Residence::Work::commit_restore(std::shared_ptr<Backing> backi
 Range Residence::pages_in(const Word& word) const {
   const uint64_t packed = word.load();
   if (backup_offset() == 0) return {};
-  return overlap({(packed >> 32) * page_size(), (packed & UINT32_MAX) * page_size()}, {0, size_});
+  return overlap(unpack_pages(packed), {0, size_});
 }
 
 Range Residence::saved_pages() const {

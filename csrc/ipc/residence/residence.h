@@ -78,7 +78,7 @@ class Residence : public std::enable_shared_from_this<Residence> {
     // Null if the contents are saved, or if this process has yet to get their memory.
     const std::shared_ptr<Backing>& backing() const { return backing_; }
 
-    // The whole pages that any sleeper wants kept.
+    // The whole pages that any sleeper wants kept. If there are any, the published ones too.
     Range wanted() const;
     // Whether nothing can write to the memory or the backup behind the saver's back: neither the
     // last kernels of a process that has died awake, nor a tensor of backup_of().
@@ -119,6 +119,8 @@ class Residence : public std::enable_shared_from_this<Residence> {
   bool is_saved() const { return state().phase == ResidenceState::kSaved; }
   bool has_sleepers() const { return entry().has_sleepers.load() != 0; }
   uint64_t losses() const { return entry().losses.load(); }
+  // Only a save that keeps nothing counts as a loss, so any other will keep `part` from now on.
+  void note_published(Range part);
   bool is_awake_in(uint32_t seat) const { return entry().awake[seat / 64].load() >> seat % 64 & 1; }
 
   // What the others are doing with it.

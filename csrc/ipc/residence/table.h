@@ -40,6 +40,8 @@ class ResidenceTable {
     Word has_sleepers;
     // How often its contents have been lost.
     Word losses;
+    // The pages that any publication has had, as a packed range.
+    Word published;
     // The seats that have it awake, one bit each. Only the locks decide anything.
     Word awake[kSeats / 64];
     // Set when the bit of a process that died awake is cleared.
