@@ -86,3 +86,52 @@ def test_turns_go_around_a_graphs_replay_and_the_graph_survives_sleeps(members):
         )
         engine.run("ipcrc.wake()\nwith policy.reading(): graph.replay()")
         assert engine.get(f"holds(seen, {version})")
+
+
+def test_a_reader_whose_queue_is_full_goes_on_when_the_writer_dies(members):
+    trainer, engine = members
+    trainer.run("with policy.writing(): release = hold(); policy.tensors.fill_(1)")
+    engine.run(
+        """
+        import threading
+        turns = [0]
+        def read():
+            with pytest.raises(ipcrc.IncompleteUpdateError):
+                while True:
+                    with policy.reading():
+                        turns[0] += 1
+        def is_blocked():
+            before = turns[0]
+            time.sleep(0.2)
+            return turns[0] == before > 0
+        (reader := threading.Thread(target=read, daemon=True)).start()
+        eventually(is_blocked)
+        """
+    )
+    trainer.kill()
+    engine.run("eventually(lambda: not reader.is_alive())")
+
+
+def test_waiting_for_a_version_tells_the_writes_of_two_members_apart(members):
+    trainer, engine = members
+    trainer.run("with policy.writing(): release = hold(); policy.tensors.fill_(1)")
+    engine.run("with policy.writing(): policy.tensors.fill_(2)")
+    trainer.run("with policy.writing(): release_last = hold(); policy.tensors.fill_(3)")
+    assert not engine.get("policy.wait_newer(0, timeout=0.1)")
+    trainer.run("release()")
+    assert engine.get("policy.wait_newer(1, 20), policy.wait_newer(2, 0.1)") == (True, False)
+    trainer.run("release_last()")
+    assert engine.get("policy.wait_newer(2, 20)")
+
+
+def test_a_turn_on_a_side_stream_keeps_the_memory_beyond_the_close(members):
+    trainer, engine = members
+    engine.run(
+        """
+        with policy, torch.cuda.stream(torch.cuda.Stream()), policy.reading():
+            release = hold()
+            seen.copy_(policy.tensors)
+        """
+    )
+    trainer.run("policy.close(); ipcrc.holders(); junk = overwrite_free_memory('cuda')")
+    assert engine.get("release(), finish('cuda'), holds(seen, 0)")[-1]

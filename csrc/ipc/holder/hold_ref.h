@@ -31,6 +31,7 @@ class HoldRef {
   // The device that it was opened for.
   Driver& driver() const { return driver_; }
   Range bytes() const { return bytes_; }
+  void record_stream(Stream stream) const { holder_.record_stream(bytes_.start, stream); }
 
   // One pointer that all uses of a block have in common. `release` is called for it when it is
   // replaced, or when the block is released. The caller keeps two threads from using it at once.

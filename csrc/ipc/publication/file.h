@@ -30,6 +30,8 @@ class PublicationFile {
     Word done;
     // The fence behind its last complete write, and the version that this made.
     Word write, version;
+    // While it has a write pending, its writes of lower versions are over. The stream raises it.
+    Word unfinished;
   };
 
   struct Seat {

@@ -44,7 +44,17 @@ void Publication::close() noexcept {
   records().event.notify_all();
   std::unique_lock lock(mutex_);
   const Contents dropped = std::move(contents_);
+  const StreamSet used = std::move(used_streams_);
   lock.unlock();
+  try {
+    // The memory must outlast the work of every turn, and a drop knows only the current stream.
+    for (const Stream stream : used) {
+      for (const auto& ref : dropped.refs) {
+        if (&ref->driver() == stream.driver) ref->record_stream(stream);
+      }
+    }
+  } catch (const std::bad_alloc&) {
+  }
 }
 
 void Publication::require_open() const {
@@ -197,6 +207,12 @@ std::vector<Stream> Publication::current_streams() const {
   return streams;
 }
 
+void Publication::fence(Stream stream, std::optional<uint64_t> version) {
+  if (!seating_->fence(stream, version) || !stream.lasts) return;
+  std::lock_guard lock(mutex_);
+  used_streams_.add(stream);
+}
+
 void Publication::hold_back(std::span<const Stream> streams, bool behind_all) {
   for (const Stream stream : streams) {
     if (seating_->hold_back(stream, behind_all)) all_.watch();
@@ -247,9 +263,8 @@ void Publication::Turn::leave(bool complete) {
     // The program may have switched streams inside, and may then have destroyed the first.
     const std::vector<Stream> current = self.current_streams();
     for (size_t i = 0; i < current.size(); ++i) {
-      self.seating_->fence(current[i], version);
-      if (streams_[i] != current[i] && streams_[i].lasts)
-        self.seating_->fence(streams_[i], version);
+      self.fence(current[i], version);
+      if (streams_[i] != current[i] && streams_[i].lasts) self.fence(streams_[i], version);
     }
   }
   if (!complete) return;

@@ -77,6 +77,7 @@ class Publication : public std::enable_shared_from_this<Publication> {
   void require_whole();
   uint64_t losses();
   std::vector<Stream> current_streams() const;
+  void fence(Stream stream, std::optional<uint64_t> version);
   void hold_back(std::span<const Stream> streams, bool behind_all);
 
   Publications& all_;
@@ -87,6 +88,8 @@ class Publication : public std::enable_shared_from_this<Publication> {
 
   LeafMutex mutex_;
   Contents contents_;
+  // Those on which a turn has ended with work queued.
+  StreamSet used_streams_;
 };
 
 }  // namespace ipcrc

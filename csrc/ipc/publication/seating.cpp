@@ -95,11 +95,11 @@ Address Seating::address_for(Driver& driver, const Word& word) {
   return attachment->second + (address_of(&word) - address_of(start));
 }
 
-void Seating::fence(Stream stream, std::optional<uint64_t> version) {
+bool Seating::fence(Stream stream, std::optional<uint64_t> version) {
   Streams& streams = *stream.driver->streams();
-  if (streams.state(stream.handle) == Streams::State::kIdle) return;
+  if (streams.state(stream.handle) == Streams::State::kIdle) return false;
   const std::pair key(&streams, streams.id(stream.handle));
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(queuing_mutex_);
   const std::span lanes(seat().lanes);
   size_t index = std::ranges::find(followed_, key) - followed_.begin();
   if (index == lanes.size()) index = std::ranges::find_if_not(lanes, is_pending) - lanes.begin();
@@ -110,24 +110,32 @@ void Seating::fence(Stream stream, std::optional<uint64_t> version) {
   const uint64_t value = lane.issued.load() + 1;
   if (takes_over) streams.wait_word(stream.handle, done, value - 1);
   followed_[index] = key;
+  if (version) {
+    if (!has_pending_write(lane)) lane.unfinished.store(*version);
+    streams.write_word(stream.handle, address_for(*stream.driver, lane.unfinished), *version + 1);
+  }
   // Queued first, so that nobody waits for a fence that could not be. The caller still has its
   // turn, so if it dies in between, the others wait until it is gone.
   streams.write_word(stream.handle, done, value);
   lane.issued.store(value);
-  if (!version) return;
+  if (!version) return true;
   lane.version.store(*version);
   lane.write.store(value);
+  return true;
 }
 
 bool Seating::hold_back(Stream stream, bool behind_all) {
   bool any = false;
-  std::lock_guard lock(mutex_);
   for (Seat& seat : file_->seats()) {
     for (Lane& lane : seat.lanes) {
       const uint64_t value = (behind_all ? lane.issued : lane.write).load();
       if (lane.done.load() >= value) continue;
+      {
+        std::lock_guard lock(mutex_);
+        awaited_[&lane.done] = std::max(awaited_[&lane.done], value);
+      }
+      std::lock_guard lock(queuing_mutex_);
       const Address done = address_for(*stream.driver, lane.done);
-      awaited_[&lane.done] = std::max(awaited_[&lane.done], value);
       stream.driver->streams()->wait_word(stream.handle, done, value);
       any = true;
     }
@@ -139,10 +147,13 @@ int64_t Seating::oldest_unfinished_write() const {
   int64_t oldest = INT64_MAX;
   for (const Seat& seat : file_->seats()) {
     for (const Lane& lane : seat.lanes) {
-      // A writer may stay ahead of its stream for ever. Each fence since is of one version at most.
-      const auto version = static_cast<int64_t>(lane.version.load());
-      const auto behind = static_cast<int64_t>(lane.write.load() - lane.done.load());
-      if (behind > 0) oldest = std::min(oldest, version - behind + 1);
+      if (!has_pending_write(lane)) continue;
+      // A writer may stay ahead of its stream for ever, so its last version alone will not do.
+      // These loads are in the reverse order of the stores in fence().
+      const uint64_t last = lane.version.load();
+      const uint64_t issued = lane.issued.load();
+      const uint64_t first = lane.done.load() + 1 == issued ? last : lane.unfinished.load();
+      oldest = std::min(oldest, static_cast<int64_t>(first));
     }
   }
   return oldest;
@@ -170,7 +181,7 @@ bool Seating::is_busy() {
 }
 
 Seating::Attached Seating::attached() {
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(queuing_mutex_);
   return attachments_.empty() ? Attached() : Attached{file_->memory(), attachments_.begin()->first};
 }
 
