@@ -8,7 +8,7 @@ from peers import eventually
 import torch_ipcrc as ipcrc
 
 PREAMBLE = """
-import os, pickle, resource, warnings
+import contextlib, os, pickle, resource, warnings
 from multiprocessing.reduction import ForkingPickler
 import pytest
 
@@ -22,9 +22,16 @@ def is_saved(tensor):
     except ValueError:
         return False
 
+# A real GPU's descriptors have no name of their own, so there this finds none. On the stand-in,
+# the one byte that the allocator has from cuMemAlloc is a file too.
 def extent_files():
-    links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
-    return sum("ipcrc-extent" in link for link in links)
+    paths = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
+    count = 0
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            link = os.readlink(path)
+            count += "ipcrc-extent" in link or ("memfd:GPU-" in link and os.stat(path).st_size > 1)
+    return count
 """
 SENDERS = {
     "ticket": ("bytes(ipcrc.share(weights))", "ipcrc.receive(data)"),
