@@ -18,7 +18,7 @@ import time
 import uuid
 
 import torch
-from peers import PATIENCE_S, context, eventually, filled, finish
+from peers import PATIENCE_S, busy, context, eventually, filled, finish, holds
 
 import torch_ipcrc as ipcrc
 from torch_ipcrc._sharing._publication import open_by_name
@@ -72,12 +72,15 @@ class Member:
             for tensor in self.policy.tensors:
                 tensor.fill_(version + 1)
                 time.sleep(self.random.choice([0, 0, 0.001]))
+                # So that turns end, and kills come, with kernels still queued.
+                if tensor.is_cuda and self.random.random() < 0.2:
+                    busy(0.005)
         self.count("writes")
 
     def read(self):
         try:
             with self.policy.reading(PATIENCE_S) as version:
-                wrong = bool(torch.stack([(t != version).any() for t in self.policy.tensors]).any())
+                wrong = not all(holds(tensor, version) for tensor in self.policy.tensors)
         except ipcrc.IncompleteUpdateError as error:
             assert "in a sleep" not in str(error), error
             return self.count("incomplete")
@@ -91,7 +94,7 @@ class Member:
         ipcrc.sleep("weights", device=self.device)
         yield
         ipcrc.wake("weights", device=self.device)
-        assert bool((self.private == self.seat).all()), "a private tensor has a wrong byte"
+        assert holds(self.private, self.seat), "a private tensor has a wrong byte"
         self.count("sleeps")
 
     def is_saved(self):

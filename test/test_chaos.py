@@ -15,7 +15,6 @@ def test_no_wrong_byte_leak_or_hang_among_eight_processes(device):
     assert all(tally[what] > 0 for what in ("sends", "forwards", "opens", "stops"))
 
 
-@pytest.mark.no_standin("kernels")
 def test_no_half_update_leak_or_hang_among_the_members_of_a_publication(device):
     tally = chaos_publications.run(kills=12, device=device)
     assert tally["kills"] == 12
