@@ -23,7 +23,9 @@ class Copier {
     } catch (const std::exception&) {
       // The device is broken, and copies no more.
     }
-    for (const Streams::Event point : points_) streams_->discard_event(point);
+    for (const Streams::Event point : points_) {
+      if (point != nullptr) streams_->discard_event(point);
+    }
   }
 
   void copy(Address to, Range from) {
@@ -37,13 +39,15 @@ class Copier {
 
   // Adds a point behind the copies so far.
   void add_point() {
-    if (streams_ != nullptr) points_.push_back(streams_->record_event(stream_));
+    if (streams_ != nullptr) points_.push_back(busy_ ? streams_->record_event(stream_) : nullptr);
   }
   // Waits for the oldest point, and removes it.
   void await_point() {
     if (streams_ == nullptr) return;
-    streams_->await_event(points_.front());
-    streams_->discard_event(points_.front());
+    if (const Streams::Event point = points_.front()) {
+      streams_->await_event(point);
+      streams_->discard_event(point);
+    }
     points_.pop_front();
   }
 
@@ -57,6 +61,7 @@ class Copier {
  private:
   Streams* const streams_;
   const StreamHandle stream_;
+  // One that comes before the first copy is null.
   std::deque<Streams::Event> points_;
   bool busy_ = false;
 };
