@@ -66,7 +66,7 @@ bool Publication::wait(Time deadline, Done done) {
   if (done()) return true;
   static const Duration spin_time = usable_cores() >= 4 ? kSpinTime : Duration::zero();
   const Time began = Clock::now();
-  for (Time checked = began;;) {
+  for (Time checked = began, changed = began;;) {
     const uint32_t seen = records().event.changes();
     require_open();
     if (done()) return true;
@@ -77,12 +77,13 @@ bool Publication::wait(Time deadline, Done done) {
       all_.loop().run_signal_handlers();
       checked = now;
     }
-    if (now - began < spin_time) continue;
+    if (now - changed < spin_time) continue;
     // A stream that passes a fence wakes nobody.
     const bool polls = seating_->oldest_unfinished_write() != INT64_MAX;
     const Duration step =
         polls ? std::min((now - began) / 8, EventLoop::kPollStep) : kInterruptStep;
     records().event.wait(seen, std::min(step, deadline - now));
+    if (records().event.changes() != seen) changed = Clock::now();
   }
 }
 
@@ -135,6 +136,8 @@ std::unique_ptr<Publication::Turn> Publication::read(Time deadline) {
 }
 
 std::unique_ptr<Publication::Turn> Publication::write(Time deadline) {
+  // Those who wait for a new version take longer to wake than a short write takes.
+  records().event.notify_all();
   std::unique_ptr<Turn> turn(new Turn(shared_from_this(), /*writes=*/true));
   std::vector<Stream> streams = current_streams();
   const auto no_seat_has = [this](Word Seat::* count) {
