@@ -3,6 +3,7 @@
 #include "ipc/node.h"
 #include "os/interrupt.h"
 #include "runtime/graphs.h"
+#include "sleep/shared_backups.h"
 
 namespace ipcrc {
 namespace {
@@ -69,6 +70,10 @@ void empty_cache(Runtime& runtime, PoolId only) {
     }
   }
   release_free_extents(runtime, only);
+  for (Heap* heap : runtime.all_heaps()) {
+    if (only == kDefaultPool && runtime.find_sleeper(*heap))
+      runtime.shared_backups(*heap).unpin(/*awake_too=*/false);
+  }
 }
 
 void reclaim_before_growing(Runtime& runtime, Heap& heap) {

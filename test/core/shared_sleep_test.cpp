@@ -107,6 +107,16 @@ TEST_CASE_FIXTURE(Trio, "contents are kept if any sleeper wants them, and else n
   CHECK(backup_bytes() == 0);
 }
 
+TEST_CASE_FIXTURE(Trio, "emptying the cache unpins the backup of an extent that has gone") {
+  const size_t before = first.gpu.attached_bytes();
+  sleep_all();
+  first.wake();
+  CHECK(first.gpu.attached_bytes() == before + 2 * kMiB);
+  held.reset();
+  CHECK(
+      eventually([&] { return empty_cache(first.runtime), first.gpu.attached_bytes() == before; }));
+}
+
 TEST_CASE_FIXTURE(Trio, "a block that is open in two regions sleeps when both do") {
   static constexpr Region kOther{"other"};
   const auto again = first.node.open({&message, 1}, Process::kTimeout, std::nullopt, {&kOther});
