@@ -104,7 +104,9 @@ class Trainer:
 class Worker:
     def __init__(self, name: str) -> None:
         model, self.policy = attach_model(name)
-        self.infer = as_graph(make_inference(model)) if DEVICE == "cuda" else make_inference(model)
+        # A graph does not keep its inputs alive, and this does.
+        self.eager = make_inference(model)
+        self.infer = as_graph(self.eager) if DEVICE == "cuda" else self.eager
 
     def step(self) -> list[float] | None:
         try:
