@@ -9,7 +9,8 @@ namespace ipcrc {
 // Ctrl-C has ended a wait for a peer. The caller runs the signal handlers, and may then try again.
 struct Interrupted : std::exception {};
 
-// Sleep needs a descriptor for each. This gives the follower a moment to get those that are missing.
+// Sleep needs a descriptor for each. This gives the follower a moment to get those that are
+// missing.
 void gather_descriptors(Residences& residences, std::span<const Parting> partings);
 
 // The host memory that saving these would take, if no other process has them awake.

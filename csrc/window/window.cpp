@@ -90,8 +90,8 @@ void Window::open_buffer(Rank& rank, Message message, bool owning, Duration time
   message.delivery.device_index = INT32_MIN;
   const Stream stream = current_stream(spec_.driver);
   if (!rank.records || is_capturing(stream)) message.delivery.fences.clear();
-  std::unique_ptr<HoldRef> ref =
-      std::move(node_.open({&message, 1}, timeout, spec_.driver.index(), {&Opening::kNeverSleeping})[0]);
+  std::unique_ptr<HoldRef> ref = std::move(
+      node_.open({&message, 1}, timeout, spec_.driver.index(), {&Opening::kNeverSleeping})[0]);
   if (owning) {
     message.delivery.fences.clear();
     rank.message = message;
@@ -211,7 +211,8 @@ std::unique_ptr<HoldRef> Window::hold_ref_of(int64_t index) {
   const std::optional<Message>& message = usable(index).message;
   if (!message) return nullptr;
   // It is mapped already, so this asks nobody.
-  return std::move(node_.open({&*message, 1}, Duration::zero(), spec_.driver.index(), {nullptr})[0]);
+  return std::move(
+      node_.open({&*message, 1}, Duration::zero(), spec_.driver.index(), {nullptr})[0]);
 }
 
 void Window::pin() {

@@ -30,8 +30,9 @@ void Account::release(Hold& hold) {
   if (remote.connection().inherited()) return;
   const Slot slot = hold.slot;
   const Range range = hold.owners_range;
-  const bool wanted_asleep = hold.any_import(
-      [](const Import& import) { return import.residence() && import.residence()->has_sleepers(); });
+  const bool wanted_asleep = hold.any_import([](const Import& import) {
+    return import.residence() && import.residence()->has_sleepers();
+  });
   holds_.erase(slot);
   if (wanted_asleep) remote.cache().release_idle_of_sleepers(range);
   unmap_if_owner_gone(range);
@@ -128,7 +129,8 @@ void Account::for_each_user(const Driver& home, const std::function<void(const U
   }
   for (const auto& [id, credit] : forwards_.all()) {
     const Forwarded& sent = credit.subject;
-    if (&sent.imports[0]->driver() == &home) visit({sent.membership, sent.range, sent.imports, false});
+    if (&sent.imports[0]->driver() == &home)
+      visit({sent.membership, sent.range, sent.imports, false});
   }
 }
 

@@ -12,8 +12,13 @@ bool is_idle(Stream stream) {
 
 }  // namespace
 
-Holder::Holder(Endpoint& endpoint, Residences& residences, StreamFences& fences, Gates::Timeout timeout)
-    : endpoint_(endpoint), residences_(residences), fences_(fences), gates_(timeout), dropped_(fences) {}
+Holder::Holder(Endpoint& endpoint, Residences& residences, StreamFences& fences,
+               Gates::Timeout timeout)
+    : endpoint_(endpoint),
+      residences_(residences),
+      fences_(fences),
+      gates_(timeout),
+      dropped_(fences) {}
 
 const std::shared_ptr<Account>& Holder::account_with(const Peer& peer) {
   auto entry = accounts_.find(peer.name);
@@ -37,7 +42,8 @@ std::shared_ptr<Account> Holder::reach(const Peer& peer, Time deadline) {
   return account;
 }
 
-Hold& Holder::hold(const Message& message, Driver& home, Stream stream, const Opening& opening, Time deadline) {
+Hold& Holder::hold(const Message& message, Driver& home, Stream stream, const Opening& opening,
+                   Time deadline) {
   const BlockRef& block = message.block;
   std::shared_ptr<Account> reached;
   std::unique_lock lock(mutex_);
@@ -89,7 +95,8 @@ ImportList Holder::map(Account& account, const FetchTarget& target, const Messag
   const BlockRef& block = message.block;
   const Delivery& delivery = message.delivery;
   if (account.records || vouched) {
-    if (ImportList imports = target.cache.cached(block.range); ImportCache::covers(imports, block)) {
+    if (ImportList imports = target.cache.cached(block.range);
+        ImportCache::covers(imports, block)) {
       return imports;
     }
   }
@@ -117,7 +124,8 @@ ImportList Holder::map_uncached(Hold& hold, Message message, Time deadline) {
   return map(hold.account, {uncached, *hold.home(), nullptr}, message, /*vouched=*/false, deadline);
 }
 
-std::pair<Hold*, std::vector<Driver*>> Holder::hold_again(const BlockId& block, const Opening& opening, Time deadline) {
+std::pair<Hold*, std::vector<Driver*>> Holder::hold_again(const BlockId& block,
+                                                          const Opening& opening, Time deadline) {
   Lock lock(mutex_);
   Account* account = find_account(block.owner);
   Hold* hold = account ? account->find(block) : nullptr;

@@ -10,8 +10,7 @@ class PacketSocket : public Socket {
  public:
   // How many packets a handler reads before it lets the other sockets have a turn.
   static constexpr int kPacketsInATurn = 64;
-  static_assert(Packet::kLargest <= Datagram::kLargest &&
-                kExtentsInAPacket < Datagram::kMostFiles);
+  static_assert(Packet::kLargest <= Datagram::kLargest && kExtentsInAPacket < Datagram::kMostFiles);
 
   PacketSocket() = default;
   PacketSocket(Socket socket) : Socket(std::move(socket)) {}
