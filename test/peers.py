@@ -1,5 +1,6 @@
 """Real processes for tests, and tensors whose contents can be checked."""
 
+import faulthandler
 import os
 import signal
 import subprocess
@@ -77,6 +78,7 @@ def eventually(condition, within_s=20):
 
 
 def _serve(pipe):
+    faulthandler.register(signal.SIGUSR2)
     names = dict(globals())
     while True:
         try:
@@ -109,7 +111,10 @@ class Peer:
 
     def _ask(self, *request):
         self._pipe.send(request)
-        assert self._pipe.poll(PATIENCE_S), "the peer did not answer"
+        if not self._pipe.poll(PATIENCE_S):
+            os.kill(self.pid, signal.SIGUSR2)
+            self._pipe.poll(1)
+            raise AssertionError("the peer did not answer, and has printed where it is")
         ok, result = self._pipe.recv()
         if ok:
             return result

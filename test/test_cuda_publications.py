@@ -8,12 +8,13 @@ import torch_ipcrc as ipcrc
 
 pytestmark = pytest.mark.cuda
 
-# It loads the kernels, which would otherwise wait for a stream that is held.
+# It loads the kernels and makes PyTorch's streams. Both would wait for a stream that is held.
 PREAMBLE = """
 import pytest
 from libcuda import hold
 seen = filled(0, "cuda").copy_(filled(0, "cuda"))
 holds(seen, 0)
+side = torch.cuda.Stream()
 """
 
 
@@ -29,9 +30,7 @@ def test_turns_order_the_streams_and_wait_for_no_device(members):
     trainer, engine = members
     trainer.run("with policy.writing(): release = hold(); policy.tensors.fill_(1)")
     engine.run("with policy.reading() as version: seen.copy_(policy.tensors)")
-    trainer.run(
-        "with torch.cuda.stream(torch.cuda.Stream()), policy.writing(): policy.tensors.fill_(2)"
-    )
+    trainer.run("with torch.cuda.stream(side), policy.writing(): policy.tensors.fill_(2)")
     assert engine.get("version, torch.cuda.current_stream().query()") == (1, False)
     trainer.run("release()")
     assert (
@@ -128,7 +127,7 @@ def test_a_turn_on_a_side_stream_keeps_the_memory_beyond_the_close(members):
     trainer, engine = members
     engine.run(
         """
-        with policy, torch.cuda.stream(torch.cuda.Stream()), policy.reading():
+        with policy, torch.cuda.stream(side), policy.reading():
             release = hold()
             seen.copy_(policy.tensors)
         """

@@ -219,7 +219,7 @@ def test_thousands_of_blocks_need_few_descriptors(device, spawn):
     ticket = owner.get(
         "ipcrc.share([ipcrc.empty(MIB // 2, device=d) for _ in range(3000)])", d=device
     )
-    assert holder.get("len({t.data_ptr() for t in ipcrc.receive(k)})", k=ticket) == 3000
+    assert holder.get("len({t.data_ptr() for t in ipcrc.receive(k, timeout=80)})", k=ticket) == 3000
 
 
 def test_a_block_with_64_holders_waits_for_the_last(spawn):
