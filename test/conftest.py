@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 import textwrap
 
@@ -15,6 +16,9 @@ import torch_ipcrc as ipcrc
 # probes for vector instructions, and the pool of compilers.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+# Tests press Ctrl-C, which a shell's background job and all its children would otherwise ignore.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if standin.ACTIVE:
     # A failure's report prints tensors. PyTorch does that with kernels, and may hang on their junk.

@@ -9,7 +9,6 @@ PREAMBLE = """
 import pickle, threading
 from torch_ipcrc import _native
 from torch_ipcrc._cli import _ps
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def seconds_until_interrupted(call):
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()

@@ -170,6 +170,4 @@ def test_ctrl_c_interrupts_a_wait_inside_nccl(monkeypatch, blocking):
     communicator = _nccl.Communicator(released, torch.device("cuda", 0))
     with contextlib.ExitStack() as stack, pytest.raises(KeyboardInterrupt):
         stack.callback(released.set)
-        stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         communicator.register(4096, 4096, True, watch=lambda: None)

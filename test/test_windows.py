@@ -172,7 +172,6 @@ def test_ctrl_c_interrupts_a_registration_and_a_wait(spawn, tmp_path):
     ranks[0].run(
         """
         import threading
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         for wait in lambda: win.wait_signal(1), lambda: ipcrc.Window().tensor_register(numbers(0)):
             with pytest.raises(KeyboardInterrupt):
                 threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -206,7 +205,6 @@ def test_ctrl_c_interrupts_a_registration_whose_store_is_stopped(spawn, tmp_path
     ranks[0].run(
         """
         import threading
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
             win.tensor_register(numbers(0))
