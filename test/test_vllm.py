@@ -309,6 +309,21 @@ def test_a_kv_connector_gets_the_memory_that_it_has_on_stock(real, sleep_mode):
     )
 
 
+@pytest.mark.parametrize("connector", [None, "any"])
+def test_a_connector_that_is_made_for_an_extensible_cache_has_classic_buffers(real, connector):
+    real.needs("hasattr(vllm.v1.worker.gpu_worker.Worker, 'extend_kv_cache')", "extensible cache")
+    real(
+        f"""
+        worker, buffers = vllms.worker_with(None, None, False, {connector!r}), []
+        worker._kv_cache_config = None
+        make_connector = lambda *_: buffers.append(filled(1, "cuda"))
+        with mock.patch.object(vllm.v1.worker.gpu_worker, "extend_kv_cache", make_connector):
+            worker.extend_kv_cache(1)
+        assert sizes().get("vllm.connector", 0) == (4 * MIB if {connector!r} else 0)
+        """
+    )
+
+
 def test_the_real_all_reduce_copies_its_input_in_a_graph(real):
     real(
         """

@@ -146,7 +146,9 @@ def _count_unused_reserves(module: ModuleType) -> None:
 
 def _place_kv_cache(module: ModuleType) -> None:
     _expect(module.Worker, "initialize_from_config", "self kv_cache_config")
+    _expect(module.Worker, "extend_kv_cache", "self num_blocks", None)
     stock = module.Worker.initialize_from_config
+    stock_extend = getattr(module.Worker, "extend_kv_cache", None)
 
     @functools.wraps(stock)
     def initialize_from_config(self: Any, kv_cache_config: Any) -> Any:
@@ -154,6 +156,25 @@ def _place_kv_cache(module: ModuleType) -> None:
             return stock(self, kv_cache_config)
 
     module.Worker.initialize_from_config = initialize_from_config
+    if stock_extend is None:
+        return
+
+    # With an extensible cache, the default of newer versions, the connector is only made here.
+    @functools.wraps(stock_extend)
+    def extend_kv_cache(self: Any, num_blocks: int) -> Any:
+        with _connector_memory(self.vllm_config) or contextlib.nullcontext():
+            return stock_extend(self, num_blocks)
+
+    module.Worker.extend_kv_cache = extend_kv_cache
+
+
+def _connector_memory(config: Any) -> contextlib.AbstractContextManager[None] | None:
+    """Connectors export the cache and their own buffers, or register them with a network card.
+
+    They get the kinds of memory that they have on stock PyTorch.
+    """
+    connector = getattr(getattr(config, "kv_transfer_config", None), "kv_connector", None)
+    return region(PREFIX + "connector", memory="classic") if connector and is_installed() else None
 
 
 @contextlib.contextmanager
@@ -164,10 +185,8 @@ def _kv_cache_memory(config: Any, cache: Any) -> Iterator[None]:
     cumem = sys.modules.get("vllm.device_allocator.cumem")
     allocator = getattr(getattr(cumem, "CuMemAllocator", None), "instance", None)
     with contextlib.ExitStack() as stack:
-        if getattr(getattr(config, "kv_transfer_config", None), "kv_connector", None):
-            # Connectors export the cache and their own buffers, or register them with a network
-            # card. They get the kinds of memory that they have on stock PyTorch.
-            stack.enter_context(region(PREFIX + "connector", memory="classic"))
+        if for_connector := _connector_memory(config):
+            stack.enter_context(for_connector)
             if isinstance(allocator, RegionAllocator):
                 stack.enter_context(allocator.leaving_to_vllm("kv_cache"))
         elif not getattr(config.model_config, "enable_cumem_allocator", False):
