@@ -10,18 +10,38 @@ namespace {
 
 using AllocatorConfig = c10::CachingAllocator::AcceleratorAllocatorConfig;
 
-// Set once, under the GIL, before the hook is.
+// These two are set once, under the GIL, before the hook is.
 void (*hear_expandable)(bool) = nullptr;
+std::string environment_at_import;
 // Relaxed: it orders nothing.
-std::atomic<bool> expandable_was_said = false;
+std::atomic<bool> was_said_in_a_call = false;
 
-void listen_to(std::string settings) {
+// PyTorch reads only the first of these that is set.
+std::string settings_in_environment() {
+  for (const char* variable : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {
+    if (const char* settings = std::getenv(variable)) return settings;
+  }
+  return {};
+}
+
+// Returns whether they say anything of it.
+bool listen_to(std::string settings) {
   std::erase_if(settings, [](unsigned char letter) { return std::isspace(letter); });
   constexpr std::string_view kKey = "expandable_segments:";
   const size_t at = settings.rfind(kKey);
-  if (at == settings.npos || hear_expandable == nullptr) return;
-  expandable_was_said.store(true, std::memory_order_relaxed);
+  if (at == settings.npos || hear_expandable == nullptr) return false;
   hear_expandable(!std::string_view(settings).substr(at + kKey.size()).starts_with("False"));
+  return true;
+}
+
+void listen_to_call(const std::string& settings) {
+  if (listen_to(settings)) was_said_in_a_call.store(true, std::memory_order_relaxed);
+}
+
+// What PyTorch has parsed last is a call's, unless it is the environment's.
+void listen_to_last_call() {
+  const std::string last = AllocatorConfig::last_allocator_settings();
+  if (last != environment_at_import) listen_to_call(last);
 }
 
 Check::Failure probe_settings_hook() {
@@ -38,23 +58,19 @@ constinit Check settings_hook_check{
 
 void follow_expandable_segments(void (*heard)(bool)) {
   hear_expandable = heard;
-  listen_to(AllocatorConfig::last_allocator_settings());
+  listen_to(environment_at_import = settings_in_environment());
+  listen_to_last_call();
   if (!settings_hook_check.passes()) return;
   auto& hook = AllocatorConfig::getConfigParserHook();
   hook = [stock = hook](const std::string& settings) {
     stock(settings);
-    listen_to(settings);
+    listen_to_call(settings);
   };
 }
 
 void read_expandable_segments_again() {
-  if (expandable_was_said.load(std::memory_order_relaxed)) return;
-  listen_to(AllocatorConfig::last_allocator_settings());
-  for (const char* variable : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {
-    const char* settings = std::getenv(variable);
-    if (settings != nullptr && !expandable_was_said.load(std::memory_order_relaxed))
-      return listen_to(settings);
-  }
+  listen_to_last_call();
+  if (!was_said_in_a_call.load(std::memory_order_relaxed)) listen_to(settings_in_environment());
 }
 
 }  // namespace ipcrc
