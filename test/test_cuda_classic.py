@@ -1,5 +1,7 @@
 """Classic memory: that of cudaMalloc, in the one heap and the one ledger."""
 
+import time
+
 import pytest
 from peers import eventually, run_python
 
@@ -10,7 +12,7 @@ pytestmark = pytest.mark.cuda
 PREAMBLE = """
 import ctypes, pickle, pytest
 from multiprocessing.reduction import ForkingPickler
-from libcuda import call, result_of
+from libcuda import call, contexts, result_of
 
 def is_classic(tensor):
     torch.cuda.mem_get_info()
@@ -89,6 +91,37 @@ def test_the_environment_can_say_so(before, environment, ours_too):
     run_python(f"import torch\nfrom peers import *\n{PREAMBLE}\n{before}\n{checks}", **environment)
 
 
+def test_the_environment_at_the_start_of_cuda_counts_unless_a_call_has_said_otherwise():
+    for at_import, before, expected in [
+        (True, "os.environ[name] = 'expandable_segments:False'", True),
+        (False, "os.environ[name] = 'expandable_segments:True'", False),
+        (False, "torch._C._accelerator_setAllocatorSettings('expandable_segments:True')", False),
+    ]:
+        checks = f"name = 'PYTORCH_ALLOC_CONF'\n{before}\nassert is_classic(filled(1, 'cuda')) == {expected}"
+        run_python(
+            f"import torch\nfrom peers import *\n{PREAMBLE}\n{checks}",
+            PYTORCH_ALLOC_CONF=f"expandable_segments:{at_import}",
+        )
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("owner_ends", [False, True])
+def test_a_holder_answers_its_peers_while_a_close_waits_for_its_kernels(start, owner_ends):
+    owner, holder, third = start(), start("made = classic(2); finish('cuda')"), start()
+    holder.run("ipcrc.receive(ticket); finish('cuda')", ticket=owner.get("ipcrc.share(classic(1))"))
+    ticket = holder.get("ipcrc.share(made)")
+    holder.run("finish('cuda'); let_go = hold()")
+    if owner_ends:
+        owner.kill()
+    else:
+        owner.run("finish('cuda'); torch.cuda.empty_cache()")
+    time.sleep(0.2)
+    assert third.get("holds(ipcrc.receive(ticket, timeout=3), 2)", ticket=ticket)
+
+    holder.run("let_go(); torch.cuda.empty_cache()")
+    assert holder.get("ipcrc.stats()['imported_bytes']") == 0
+
+
 def test_it_is_counted_across_processes_and_kills(start):
     owner, holder, third = start("made = classic(1)"), start(), start()
     holder.run("held = pickle.loads(data)", data=owner.get("bytes(ForkingPickler.dumps(made))"))
@@ -152,13 +185,24 @@ def test_a_graph_can_be_captured_in_it(run):
 
 
 @pytest.mark.standin
-def test_it_can_be_opened_for_another_gpu(start):
+def test_it_is_opened_in_the_context_of_the_gpu_that_it_is_for(start):
     owner, holder = start("made = classic(1)"), start()
+    sent = "pickle.dumps(torch.multiprocessing.reductions.reduce_tensor(made))"
     holder.run(
         """
-        rebuild, arguments = pickle.loads(data)
-        held = rebuild(*arguments[:6], 1, *arguments[7:])
-        assert held.device.index == 1 and holds(held.add_(1), 2)
+        def opened(data, device):
+            rebuild, arguments = pickle.loads(data)
+            return rebuild(*arguments[:6], device, *arguments[7:])
+
+        torch.cuda.set_device(1)
+        held = opened(first, 1)
+        assert held.device.index == 1 and holds(held.add_(1), 2) and contexts() == [1]
+        finish("cuda:1")
+        del held
+        held = opened(second, 0)
+        assert holds(held.add_(1), 3)
+        finish("cuda:0")
+        assert holds(opened(third, 1).add_(1), 4)
         """,
-        data=owner.get("pickle.dumps(torch.multiprocessing.reductions.reduce_tensor(made))"),
+        **{name: owner.get(sent) for name in ("first", "second", "third")},
     )

@@ -296,6 +296,47 @@ def test_the_whole_process_is_a_region_but_for_what_it_exempts():
     )
 
 
+IS_CLASSIC = """
+    from libcuda import result_of
+    from torch_memory_saver import torch_memory_saver as saver
+
+    def is_classic(tensor):
+        handle, address = ctypes.create_string_buffer(64), ctypes.c_uint64(tensor.data_ptr())
+        return result_of("cuIpcGetMemHandle", handle, address) == 0
+    """
+
+
+@pytest.mark.parametrize("whole_process", "01")
+def test_classic_memory_that_is_made_inside_its_regions_is_not_paused(whole_process):
+    source = """
+    with saver.region(), ipcrc.region("buffers", memory="classic"):
+        buffer = full(1)
+        assert saver._impl._binary_wrapper.cdll.tms_get_interesting_region()
+    saver.pause()
+    assert is_mapped(buffer.data_ptr()) and is_classic(buffer) and holds(buffer, 1)
+    """
+    run_preloaded(IS_CLASSIC + source, TMS_INIT_ENABLE=whole_process)
+
+
+def test_what_the_whole_process_exempts_goes_where_it_would_without_the_package():
+    source = """
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    weights = full(1)
+    saver.pause()
+    with saver.disable():
+        assert is_classic(full(2))
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        assert not is_classic(full(2))
+    with ipcrc.region("ours"), saver.disable():
+        ours = full(3)
+        assert {one.tag: one.nbytes for one in ipcrc.regions()}["ours"] == 4 * MIB
+    assert asleep() == {"torch_memory_saver"}
+    saver.resume()
+    assert holds(weights, 1)
+    """
+    run_preloaded(IS_CLASSIC + source, TMS_INIT_ENABLE="1", TMS_INIT_ENABLE_CPU_BACKUP="1")
+
+
 @pytest.mark.parametrize(
     "variables",
     [

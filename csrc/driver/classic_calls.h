@@ -20,12 +20,16 @@ class ClassicCalls {
   // Nothing if the memory has run out.
   virtual std::optional<Address> allocate(size_t size) = 0;
   virtual ClassicHandle handle_of(Address start) = 0;
-  virtual Address open(const ClassicHandle& handle) = 0;
-  // These two wait for the device's running kernels.
+  // It waits for the device's running kernels.
   virtual void free(Address start) noexcept = 0;
-  virtual void close(Address start) noexcept = 0;
 
-  // Lets another GPU's kernels use all of it, later and opened allocations too.
+  // For this device's kernels, whichever device has the memory. Earlier closes are finished first.
+  virtual Address open(const ClassicHandle& handle) = 0;
+  // It returns within a moment. On a busy device the close ends later, after the running kernels.
+  virtual void close(Address start) noexcept = 0;
+  virtual void finish_closes(Time deadline) = 0;
+
+  // Lets another GPU's kernels use this device's allocations, later ones too.
   virtual void let_in(int peer_index) = 0;
 };
 

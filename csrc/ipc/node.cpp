@@ -2,6 +2,7 @@
 
 #include "heap/heap.h"
 #include "os/interrupt.h"
+#include "os/timer_thread.h"
 
 namespace ipcrc {
 namespace {
@@ -9,9 +10,11 @@ namespace {
 // How long an exit waits for a peer that does not read.
 constexpr Duration kNoticeWait = std::chrono::seconds(2);
 
-bool is_classic(const Hold& hold) {
+// The device in whose context a classic block lies, or null for mapped memory.
+Driver* classic_context_of(const Hold& hold, Driver& home) {
+  if (const Import* import = hold.first_import()) return import->opener();
   const std::optional<BlockView> own = Heap::view(hold.range().start);
-  return own ? own->classic : hold.first_import()->is_classic();
+  return own && own->classic ? &home : nullptr;
 }
 
 }  // namespace
@@ -152,7 +155,10 @@ Node::HoldRefs Node::open_unspent(std::span<const Message> messages, Duration ti
     const Address start = held.range().start + (message.storage.start - message.block.range.start);
     refs.push_back(
         std::make_unique<HoldRef>(holder_, held, target, Range{start, message.storage.size}));
-    if (redirected && &target != home && is_classic(held)) home->classic()->let_in(target.index());
+    if (redirected || held.first_import()) {
+      Driver* const context = classic_context_of(held, *home);
+      if (context != nullptr && context != &target) context->classic()->let_in(target.index());
+    }
     holder_.order(held, message.delivery, stream, deadline);
   }
   return refs;
@@ -236,6 +242,7 @@ void Node::stop_serving() {
   publications_.leave_names();
   endpoint_.rendezvous.leave(self_.name);
   endpoint_.loop.stop();
+  holder_.finish_closes(Clock::now() + TimerThread::kPatienceAtExit);
   residences_.stop();
   publications_.stop();
 }

@@ -17,7 +17,7 @@ class ClassicBacking final : public Backing {
   static std::unique_ptr<ClassicBacking> open(ClassicCalls& calls, const ClassicHandle& handle) {
     return std::unique_ptr<ClassicBacking>(new ClassicBacking(calls, calls.open(handle), false));
   }
-  // It waits for the device's running kernels.
+  // A free waits for the device's running kernels.
   ~ClassicBacking() override { is_own_ ? calls_.free(start_) : calls_.close(start_); }
 
   Address start() const { return start_; }

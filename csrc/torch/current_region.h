@@ -16,7 +16,7 @@ class CurrentRegion {
       return *default_.load(std::memory_order_relaxed);
     }
     const Region* region = own_ ? own_ : inherited_region();
-    if (region == nullptr) region = outermost_.load(std::memory_order_acquire);
+    if (region == nullptr && !is_exempt_) region = outermost_.load(std::memory_order_acquire);
     return region ? *region : *default_.load(std::memory_order_relaxed);
   }
 
@@ -67,7 +67,8 @@ class CurrentRegion {
     follow_stack();
   }
 
-  // Says that the thread's latest entry is one of torch_memory_saver's.
+  // Says that the thread's latest entry is one of torch_memory_saver's. If that is the default
+  // region, the thread allocates as it would without that package.
   static void mark_as_savers() {
     stack().at(stack().size() - 1).is_savers = true;
     follow_stack();
@@ -99,6 +100,8 @@ class CurrentRegion {
 
   static void follow_stack() {
     own_ = stack().empty() ? nullptr : stack().back().region;
+    is_exempt_ = own_ == &kDefaultRegion && stack().back().is_savers;
+    if (is_exempt_) own_ = passed_on();
     if (inherited_region_check.passes()) set_inherited_region(passed_on());
   }
 
@@ -111,6 +114,8 @@ class CurrentRegion {
   static inline bool always_classic_ = false;
   // The top of the stack, which is quicker to ask than PyTorch's table.
   static inline thread_local const Region* own_ = nullptr;
+  // Whether the thread has left the region of the whole process.
+  static inline thread_local bool is_exempt_ = false;
   // What that table had when the stack was last empty.
   static inline thread_local const Region* outermost_inherited_ = nullptr;
 };

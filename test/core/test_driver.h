@@ -139,6 +139,7 @@ class TestDriver final : public HostDriver, private Streams, private ClassicCall
   ClassicHandle handle_of(Address start) override;
   Address open(const ClassicHandle& handle) override;
   void close(Address) noexcept override {}
+  void finish_closes(Time) override {}
   void let_in(int) override {}
 
   const size_t total_;

@@ -60,13 +60,19 @@ Hold& Holder::hold(const Message& message, Driver& home, Stream stream, const Op
     if (hold.range().start == 0) {
       // Without the ledger, only a forwarder can say that the block was not retired.
       auto single = account->records ? account->remote.cache().find_single(block) : nullptr;
+      // Classic memory is open for one GPU's kernels, so an idle mapping for another is replaced.
+      if (single && single->is_classic() && single->opener() != stream.driver) [[unlikely]] {
+        single.reset();
+        account->remote.cache().release_idle(block.range);
+      }
       if (single || block.id.owner == self_) {
         place(hold, {&single, single ? 1u : 0u});
       } else {
         lock.unlock();
         const bool vouched = opening.of_publication;
         const FetchTarget target{account->remote.cache(), home, &residences_,
-                                 vouched ? DescriptorBudget::kNeeded : DescriptorBudget::kSpare};
+                                 vouched ? DescriptorBudget::kNeeded : DescriptorBudget::kSpare,
+                                 stream.driver};
         ImportList imports = map(*account, target, message, vouched, deadline);
         lock.lock();
         // Another thread may have been quicker.
@@ -83,6 +89,7 @@ Hold& Holder::hold(const Message& message, Driver& home, Stream stream, const Op
 }
 
 void Holder::place(Hold& hold, std::span<std::shared_ptr<Import>> imports) {
+  if (!imports.empty() && imports[0]->is_classic()) openers_.insert(imports[0]->opener());
   hold.map(imports);
   // Only a forged message can name two blocks at one address.
   if (*by_address_.emplace_hint(by_address_.end(), &hold) != &hold) {
@@ -121,7 +128,9 @@ ImportList Holder::map_uncached(Hold& hold, Message message, Time deadline) {
   const Address start = cached.front()->range().start;
   message.block.arena = {start, cached.back()->range().end() - start};
   ImportCache uncached;
-  return map(hold.account, {uncached, *hold.home(), nullptr}, message, /*vouched=*/false, deadline);
+  const FetchTarget target{uncached, *hold.home(), nullptr, DescriptorBudget::kSpare,
+                           cached.front()->opener()};
+  return map(hold.account, target, message, /*vouched=*/false, deadline);
 }
 
 std::pair<Hold*, std::vector<Driver*>> Holder::hold_again(const BlockId& block,
@@ -434,6 +443,14 @@ std::vector<std::shared_ptr<Account>> Holder::all_accounts() {
 void Holder::release_idle_imports() {
   tick();
   for (const auto& account : all_accounts()) account->remote.cache().release_idle();
+  finish_closes(kNever);
+}
+
+void Holder::finish_closes(Time deadline) {
+  std::unique_lock lock(mutex_);
+  const std::set<Driver*> openers = openers_;
+  lock.unlock();
+  for (Driver* opener : openers) opener->classic()->finish_closes(deadline);
 }
 
 void Holder::add_to(UsageSummary& summary) {

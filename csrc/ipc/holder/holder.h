@@ -94,6 +94,8 @@ class Holder {
   // See Waitlist::resume_after_capture().
   void resume_after_capture();
   void release_idle_imports();
+  // Waits for the closes of classic memory, which wait for running kernels.
+  void finish_closes(Time deadline);
 
   size_t revoke_older_than(Duration age);
   size_t unopened();
@@ -149,6 +151,8 @@ class Holder {
   std::unordered_map<uint64_t, std::shared_ptr<Account>> accounts_;
   std::set<Hold*, ByAddress> by_address_;
   Waitlist<Hold*> dropped_;
+  // The devices that have had classic memory open.
+  std::set<Driver*> openers_;
 };
 
 }  // namespace ipcrc

@@ -56,13 +56,8 @@ std::shared_ptr<Import> ImportCache::add(Driver& driver, Range arena, const Exte
                                          DescriptorBudget budget) {
   if (!arena.contains(record.range)) throw bad_message("drew an extent from outside its arena");
   std::lock_guard lock(mutex_);
-  const auto same = imports_.find(record.range.start);
-  if (same != imports_.end() && same->second->id() == record.id) return same->second;
-  const auto mirror = record.is_classic ? nullptr : mirror_of(driver, arena);
-  // The owner has released these, though its Forget may still be on its way.
-  unmap_if(record.range, [](const auto&) { return true; });
-  if (record.is_classic)
-    return imports_.emplace(record.range.start, open_classic(driver, arena, record)).first->second;
+  const auto mirror = mirror_of(driver, arena);
+  if (auto same = find_or_make_room(record)) return same;
   auto import = std::make_shared<Import>(driver, record, arena, mirror->range().start, mirror);
   if (record.entry == ExtentRecord::kNoEntry || !table) {
     import->extent_.back(import_backing(driver, std::move(file), budget));
@@ -81,20 +76,36 @@ std::shared_ptr<Import> ImportCache::add(Driver& driver, Range arena, const Exte
   return imports_[record.range.start] = std::move(import);
 }
 
-std::shared_ptr<Import> ImportCache::open_classic(Driver& driver, Range arena,
-                                                  const ExtentRecord& record) {
+std::shared_ptr<Import> ImportCache::find_or_make_room(const ExtentRecord& record) {
+  const auto same = imports_.find(record.range.start);
+  if (same != imports_.end() && same->second->id() == record.id) return same->second;
+  // The owner has released these, though its Forget may still be on its way.
+  unmap_if(record.range, [](const auto&) { return true; });
+  return nullptr;
+}
+
+std::shared_ptr<Import> ImportCache::add_classic(Driver& driver, Driver& user, Range arena,
+                                                 const ExtentRecord& record) {
   if (record.range != arena) throw bad_message("drew a classic extent that is not its arena");
-  if (driver.classic() == nullptr) throw classic_needs_context();
+  if (user.classic() == nullptr) throw classic_needs_context();
+  std::unique_lock lock(mutex_);
+  if (auto same = find_or_make_room(record)) return same;
+  // The open may wait for running kernels, and the service thread needs the lock.
+  lock.unlock();
   std::unique_ptr<ClassicBacking> backing;
   try {
-    backing = ClassicBacking::open(*driver.classic(), record.handle);
+    backing = ClassicBacking::open(*user.classic(), record.handle);
   } catch (const std::runtime_error& error) {
     // The caller looks whether that is because the owner has just ended.
     throw classic_refused(error.what());
   }
   auto import = std::make_shared<Import>(driver, record, arena, backing->start(), nullptr);
+  import->opener_ = &user;
   import->extent_.back(std::move(backing));
-  return import;
+  lock.lock();
+  // Another thread may have been quicker. The driver counts the opens of a handle.
+  if (auto same = find_or_make_room(record)) return same;
+  return imports_[record.range.start] = std::move(import);
 }
 
 std::shared_ptr<Reservation> ImportCache::mirror_of(Driver& driver, Range arena) {

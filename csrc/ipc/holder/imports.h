@@ -33,6 +33,8 @@ class Import {
   Range arena() const { return arena_; }
   Address to_local(Address owners) const { return start_ + owners - arena_.start; }
   bool is_classic() const { return record_.is_classic; }
+  // For a classic one, the device in whose context it is open.
+  Driver* opener() const { return opener_; }
   // Null for one that can't sleep.
   const ResidencePtr& residence() const { return residence_; }
   // Acquire: pairs with the release after it is mapped.
@@ -50,7 +52,8 @@ class Import {
   const Range arena_;
   const Address start_;
   const std::shared_ptr<Reservation> mirror_;
-  // Set before anybody else has the import.
+  // These two are set before anybody else has the import.
+  Driver* opener_ = nullptr;
   ResidencePtr residence_;
   // It loses its backing in sleep, and when the owner releases the memory.
   Extent extent_;
@@ -71,6 +74,9 @@ class ImportCache : public std::enable_shared_from_this<ImportCache> {
   std::shared_ptr<Import> add(Driver& driver, Range arena, const ExtentRecord& record,
                               Descriptor file, std::shared_ptr<ResidenceTable> table = nullptr,
                               DescriptorBudget budget = DescriptorBudget::kSpare);
+  // The same for a classic extent, which is opened for the kernels of `user`.
+  std::shared_ptr<Import> add_classic(Driver& driver, Driver& user, Range arena,
+                                      const ExtentRecord& record);
   // The result keeps this cache alive, which must be owned by a shared_ptr.
   std::vector<ExportableExtent> exportable_extents(const ImportList& imports);
 
@@ -89,8 +95,8 @@ class ImportCache : public std::enable_shared_from_this<ImportCache> {
  private:
   using Map = std::map<Address, std::shared_ptr<Import>>;
 
-  static std::shared_ptr<Import> open_classic(Driver& driver, Range arena,
-                                              const ExtentRecord& record);
+  // It unmaps what lies in the record's place, unless that is the same extent.
+  std::shared_ptr<Import> find_or_make_room(const ExtentRecord& record);
   std::shared_ptr<Reservation> mirror_of(Driver& driver, Range arena);
   template <class Wanted>
   void unmap_if(Range range, Wanted wanted);

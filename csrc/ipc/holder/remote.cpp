@@ -9,7 +9,7 @@ Remote::Remote(Endpoint& endpoint, const Peer& peer)
       })) {}
 
 ImportList fetch(const FetchTarget& target, Connection& source, Fetch request, Time deadline) {
-  const auto& [cache, driver, residences, budget] = target;
+  const auto& [cache, driver, residences, budget, user] = target;
   const BlockRef& block = request.block;
   Residences::TablePtr table = residences ? residences->find_table(block.id.owner.name) : nullptr;
   ImportList imports;
@@ -35,13 +35,15 @@ ImportList fetch(const FetchTarget& target, Connection& source, Fetch request, T
                                      [&](const auto& import) { return import->id() == record.id; });
       const bool has_file = record.edition != ExtentRecord::kNoFile;
       Descriptor file = has_file ? answer.take_file(next_file++) : Descriptor();
-      if (same == known.end() && !has_file && !record.is_classic &&
-          (!table || record.entry == ExtentRecord::kNoEntry)) {
+      if (same != known.end()) {
+        imports.push_back(*same);
+      } else if (record.is_classic) {
+        imports.push_back(cache.add_classic(driver, user ? *user : driver, block.arena, record));
+      } else if (has_file || (table && record.entry != ExtentRecord::kNoEntry)) {
+        imports.push_back(cache.add(driver, block.arena, record, std::move(file), table, budget));
+      } else {
         throw bad_message("drew an extent without its memory");
       }
-      imports.push_back(same != known.end() ? *same
-                                            : cache.add(driver, block.arena, record,
-                                                        std::move(file), table, budget));
       from = record.range.end();
     }
     if (from <= request.from) throw bad_message("drew no extents");

@@ -30,6 +30,8 @@ struct FetchTarget {
   // Null for mappings that never sleep, and whose owner keeps them awake.
   Residences* residences;
   DescriptorBudget budget = DescriptorBudget::kSpare;
+  // The device whose kernels will use them, if that is not `driver`.
+  Driver* user = nullptr;
 };
 
 // Maps the extents of a block that the cache lacks, with descriptors from `source`: the owner, or a

@@ -6,7 +6,7 @@
 
 namespace ipcrc {
 
-// The library's path. Our heaps don't call cudaMalloc, so it would see none of their memory.
+// The library's path. It would see none of our mapped memory, which is not from cudaMalloc.
 const std::optional<std::string>& cuda_malloc_hook();
 
 // From now on torch_memory_saver's library is not such a hook, since our regions do its work.
