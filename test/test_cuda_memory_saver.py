@@ -281,7 +281,7 @@ def test_the_whole_process_is_a_region_but_for_what_it_exempts():
         product = torch.ones(64, 64, device="cuda") @ torch.ones(64, 64, device="cuda")
 
         saver.pause()
-        assert asleep() == {"torch_memory_saver", "grad_buffer"} and holds(exempt, 3)
+        assert asleep() == {"torch_memory_saver", "grad_buffer"} and holds(exempt.cpu(), 3)
         assert holds(saver.get_cpu_backup(of_thread[0]), 4) and holds(saver.get_cpu_backup(later), 5)
         reserved = torch.cuda.memory_reserved()
         assert reserved == exempt.nbytes

@@ -17,6 +17,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.no_standin("kernels")
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_example_runs(name, tmp_path):
     script = tmp_path / "example.py"
