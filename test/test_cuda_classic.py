@@ -35,6 +35,18 @@ def start(spawn):
     return one
 
 
+def test_a_window_says_why_nccl_does_not_get_it(run):
+    run(
+        """
+        from fake_nccl import Job
+        job = Job((2, 30))
+        reasons = job.add([filled(0, "cuda"), classic(0)])
+        assert all("on rank 1, the buffer is classic memory" in reason for reason in reasons)
+        assert [rank.calls for rank in job.ranks] == [0, 0]
+        """
+    )
+
+
 def test_a_tensor_lies_in_one_allocation_that_cuda_can_export(run):
     run(
         """

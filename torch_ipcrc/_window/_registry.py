@@ -133,6 +133,8 @@ class Registry:
             return "a non-blocking communicator would break the capture. Register before it"
         if not request.extents:
             return "the buffer is empty, or is another process's"
+        if _native.is_own_classic(request.tensor):
+            return "the buffer is classic memory. Make it in a region of mapped memory"
         if len(request.extents) > 1 and version < (2, 30):
             return "the buffer spans several extents. Make it with torch_ipcrc.empty()"
         return None

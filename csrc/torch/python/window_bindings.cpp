@@ -111,6 +111,11 @@ std::vector<std::pair<Address, size_t>> extents_under(const at::Tensor& tensor) 
   return ranges;
 }
 
+bool is_own_classic(const at::Tensor& tensor) {
+  const std::optional<BlockView> block = Heap::view(bytes_of_contiguous(tensor).start);
+  return block && block->classic;
+}
+
 }  // namespace
 
 void release_done_windows() {
@@ -142,6 +147,7 @@ void bind_windows(py::module_& module) {
   module.def("window_wait_signal", &wait_signal);
   module.def("window_storage", &remote_storage);
   module.def("extents_under", &extents_under);
+  module.def("is_own_classic", &is_own_classic);
 }
 
 }  // namespace ipcrc
