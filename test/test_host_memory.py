@@ -192,3 +192,17 @@ def test_a_forked_child_that_drops_what_it_inherited_keeps_nothing(run):
             os.kill(child, signal.SIGKILL)
         """
     )
+
+
+def test_emptying_the_cache_frees_the_pages_around_a_live_tensor(spawn):
+    spawn().run(
+        """
+        def resident_mib():
+            return int(Path("/proc/self/status").read_text().split("RssShmem:")[1].split()[0]) >> 10
+
+        filled(1, "cpu", 128 * MIB)
+        survivor, before = filled(7, "cpu", 16 * MIB), resident_mib()
+        ipcrc.empty_cache()
+        assert before - resident_mib() >= 112 and holds(survivor, 7)
+        """
+    )

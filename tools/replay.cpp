@@ -26,13 +26,14 @@ class Replay final : Platform {
   // A trace does not say how far the GPU had got. So each stream runs only every `lag` allocations.
   void run(const std::vector<Step>& steps, size_t lag, const Region& region) {
     std::vector<Address> blocks;
-    std::set<StreamHandle> busy;
+    std::set<StreamHandle> followed, busy;
     for (const Step& step : steps) {
       if (step.kind == '-') {
         Heap::free(blocks.at(blocks.size() - 1 - step.number));
         continue;
       }
       const StreamHandle stream = stream_number(step.stream);
+      if (followed.insert(stream).second) runtime_.progress().follow({&driver_, stream});
       blocks.push_back(
           allocate(runtime_, heap_, step.number, stream, Placement::kAnywhere, region));
       if (busy.insert(stream).second) driver_.launch(stream);
@@ -41,6 +42,7 @@ class Replay final : Platform {
     }
   }
 
+  size_t maps() const { return driver_.maps; }
   Readings readings() { return heap_.statistics().read(); }
 
  private:
@@ -53,11 +55,15 @@ class Replay final : Platform {
 };
 
 ExtentPolicy policy_from(int count, char** arguments) {
-  ExtentPolicy policy;
+  // A replay takes far less time than the program did.
+  ExtentPolicy policy{.time_per_transfer = 0};
   const std::map<std::string, size_t*> fields = {
       {"pool_divisor", &policy.pool_divisor},
       {"largest", &policy.largest},
       {"most_for_a_block", &policy.most_for_a_block},
+      {"largest_medium", &policy.largest_medium},
+      {"medium_pool", &policy.medium_pool},
+      {"medium_divisor", &policy.medium_divisor},
       {"least_load", &policy.least_load},
       {"load_divisor", &policy.load_divisor},
       {"most_ahead", &policy.most_ahead},
@@ -98,10 +104,10 @@ int main(int count, char** arguments) try {
     replay.run(steps, lag, kDefaultRegion);
     const Readings readings = replay.readings();
     const Reading extents = readings(Gauge::kExtents);
-    std::printf("%11.4f%9ld%7ld",
+    std::printf("%11.4f%9ld%7zu",
                 static_cast<double>(readings(Gauge::kReservedBytes).peak) /
                     static_cast<double>(readings(Gauge::kAllocatedBytes).peak),
-                extents.peak, extents.lowered);
+                extents.peak, replay.maps());
   }
   Replay classic(policy);
   classic.run(steps, 1, kClassicDefaultRegion);

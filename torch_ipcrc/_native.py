@@ -26,7 +26,7 @@ _module.configure(
 if settings().memory == "classic":
     _module.make_default_always_classic()
 if torch.version.cuda is not None:
-    _module.configure_cuda(settings().cublas, settings().pinned)
+    _module.configure_cuda(settings().cublas, settings().pinned, settings().poll_streams)
     if (_idle_mb := settings().pinned_idle_mb) is not None:
         _module.set_pinned_idle_limit(_idle_mb * 2**20)
 sys.modules[__name__] = _module

@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     message_ttl: float | None = None
     pinned: bool = True
     pinned_idle_mb: int | None = None
+    poll_streams: bool = True
     stream_timeout: float | None = None
 
 
@@ -84,6 +85,7 @@ _FORMS: dict[str, tuple[Callable[[str], Any], str]] = {
     "MESSAGE_TTL": (_positive_seconds, "a number of seconds above 0"),
     "PINNED": (flag, FLAG_FORM),
     "PINNED_IDLE_MB": (_mebibytes, "a whole number of MiB, 0 or more"),
+    "POLL_STREAMS": (flag, FLAG_FORM),
     "STREAM_TIMEOUT": (_positive_seconds, "a number of seconds above 0"),
 }
 

@@ -69,6 +69,12 @@ class Captures {
   // Relaxed: it orders nothing.
   bool has_seen_foreign() const { return seen_foreign_.load(std::memory_order_relaxed); }
 
+  // PyTorch's graph_capture_record_stream_reuse. Relaxed: it is set before a capture begins.
+  bool reuses_recorded_blocks() const { return reuses_recorded_.load(std::memory_order_relaxed); }
+  void set_reuses_recorded_blocks(bool reuses) {
+    reuses_recorded_.store(reuses, std::memory_order_relaxed);
+  }
+
  private:
   struct Capture {
     PoolId pool;
@@ -99,6 +105,7 @@ class Captures {
   Driver& driver_;
   std::atomic<size_t>& count_;
   std::atomic<bool> seen_foreign_ = false;
+  std::atomic<bool> reuses_recorded_ = false;
 
   mutable Mutex<LockRank::kCaptures> mutex_;
   Condition resumed_;

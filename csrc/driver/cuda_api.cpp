@@ -24,8 +24,12 @@ const CudaApi* load_cuda_api() {
   IPCRC_CUDA_FUNCTIONS(IPCRC_LOAD)
   IPCRC_LOAD(cuStreamGetCaptureInfo_v2)
   IPCRC_LOAD(cuDeviceGetUuid_v2)
-  api.cuCtxRecordEvent =
-      reinterpret_cast<decltype(api.cuCtxRecordEvent)>(::dlsym(library, "cuCtxRecordEvent"));
+  const auto find = [&]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(::dlsym(library, name));
+  };
+  find(api.node_dependencies, "cuGraphNodeGetDependencies");
+  find(api.node_dependencies_with_data, "cuGraphNodeGetDependencies_v2");
+  find(api.cuCtxRecordEvent, "cuCtxRecordEvent");
 #undef IPCRC_LOAD
 #undef IPCRC_QUOTE
   const CUresult result = api.cuInit(0);

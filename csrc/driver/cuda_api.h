@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <cstdint>
+
 namespace ipcrc {
 
 // cuda.h defines some of these names as macros for a versioned one; the table follows it.
@@ -64,6 +66,9 @@ struct CudaApi {
                                         const CUgraphNode**, size_t*);
   // The first form gives every MIG instance its GPU's UUID. Only CUDA 13's header picks this one.
   CUresult (*cuDeviceGetUuid_v2)(CUuuid*, CUdevice);
+  // Only the second can list an edge that has data, of 8 bytes. It is null before driver 545.
+  CUresult (*node_dependencies)(CUgraphNode, CUgraphNode*, size_t*);
+  CUresult (*node_dependencies_with_data)(CUgraphNode, CUgraphNode*, uint64_t*, size_t*);
   // Null before driver 555.
   CUresult (*cuCtxRecordEvent)(CUcontext, CUevent);
 

@@ -111,6 +111,13 @@ class CudaDriver final : public Driver, private Streams {
     api_.cuMemUnmap(range.start, range.size);
   }
 
+  // Makes no context.
+  bool is_current() const {
+    CUcontext current = nullptr;
+    api_.cuCtxGetCurrent(&current);
+    return current != nullptr && current == context_;
+  }
+
   void in_context(const std::function<void()>& action) {
     const Scope scope(*this);
     action();
@@ -163,7 +170,9 @@ class CudaDriver final : public Driver, private Streams {
 
   CUcontext context() {
     std::call_once(context_once_, [this] {
-      api_.check(api_.cuDevicePrimaryCtxRetain(&context_, device_), "start the GPU");
+      CUcontext primary = nullptr;
+      api_.check(api_.cuDevicePrimaryCtxRetain(&primary, device_), "start the GPU");
+      context_ = primary;
     });
     return context_;
   }
@@ -240,6 +249,35 @@ class CudaDriver final : public Driver, private Streams {
     api_.cuStreamGetCaptureInfo_v2(native(stream), &status, &id, nullptr, nullptr, nullptr);
     if (status == CU_STREAM_CAPTURE_STATUS_NONE) return kNoCapture;
     return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? id : kBrokenCapture;
+  }
+
+  std::optional<std::vector<Node>> last_nodes(StreamHandle stream, CaptureId capture) override {
+    if (!is_capturing(stream)) return std::nullopt;
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    cuuint64_t id = 0;
+    const CUgraphNode* nodes = nullptr;
+    size_t count = 0;
+    const CUresult result =
+        api_.cuStreamGetCaptureInfo_v2(native(stream), &status, &id, nullptr, &nodes, &count);
+    if (result != CUDA_SUCCESS || status != CU_STREAM_CAPTURE_STATUS_ACTIVE || id != capture) {
+      return std::nullopt;
+    }
+    return std::vector<Node>(nodes, nodes + count);
+  }
+
+  std::vector<Node> nodes_before(Node node) override {
+    const auto list = [&](CUgraphNode* nodes, uint64_t* data, size_t& count) {
+      const auto of = static_cast<CUgraphNode>(node);
+      return CUDA_SUCCESS == (api_.node_dependencies_with_data
+                                  ? api_.node_dependencies_with_data(of, nodes, data, &count)
+                                  : api_.node_dependencies(of, nodes, &count));
+    };
+    size_t count = 0;
+    if (!list(nullptr, nullptr, count) || count == 0) return {};
+    std::vector<CUgraphNode> nodes(count);
+    std::vector<uint64_t> data(count);
+    if (!list(nodes.data(), data.data(), count)) return {};
+    return {nodes.begin(), nodes.end()};
   }
 
   void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) override {
@@ -397,7 +435,7 @@ class CudaDriver final : public Driver, private Streams {
   RecursiveMutex<LockRank::kLeaf> block_to_free_mutex_;
   CUdeviceptr block_to_free_ = 0;
   std::once_flag context_once_;
-  CUcontext context_ = nullptr;
+  std::atomic<CUcontext> context_ = nullptr;
 };
 
 std::vector<Driver*> list_cuda_drivers() {
@@ -447,6 +485,10 @@ bool thread_has_cuda_context() {
   CUcontext context = nullptr;
   if (const CudaApi* api = CudaApi::get()) api->cuCtxGetCurrent(&context);
   return context != nullptr;
+}
+
+bool thread_has_primary_context(int index) {
+  return static_cast<CudaDriver&>(cuda_driver(index)).is_current();
 }
 
 Driver* find_cuda_driver(const Uuid& uuid) {

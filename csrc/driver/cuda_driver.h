@@ -15,6 +15,8 @@ Driver& cuda_driver(int index);
 Driver* find_cuda_driver(const Uuid& uuid);
 
 bool thread_has_cuda_context();
+// False too until this library has used that context.
+bool thread_has_primary_context(int index);
 // For calls that Driver lacks. This one does create the GPU's context.
 void in_cuda_context(int index, const std::function<void()>& action);
 

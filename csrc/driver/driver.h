@@ -61,6 +61,9 @@ class Driver {
   // Does not wait for kernels that use the range.
   virtual void unmap(Range range) noexcept = 0;
 
+  // Gives back what it can of the memory under a mapped range, whose contents are lost.
+  virtual void discard(Range) noexcept {}
+
   // Lets this device and its peers, later ones too, read and write a mapped range of its memory.
   void grant(Range range);
   // Call this before unmapping the range.

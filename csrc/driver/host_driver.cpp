@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 #include <sys/sysinfo.h>
+#include <unistd.h>
 
 #include <stdexcept>
 
@@ -73,6 +74,12 @@ void HostDriver::release(Handle handle) noexcept {
 void HostDriver::unmap(Range range) noexcept {
   // Mapping over it keeps the addresses reserved.
   ::mmap(pointer_at(range.start), range.size, PROT_NONE, kReserveFlags | MAP_FIXED, -1, 0);
+}
+
+void HostDriver::discard(Range range) noexcept {
+  const auto page = static_cast<size_t>(::getpagesize());
+  const Address start = round_up(range.start, page), end = range.end() / page * page;
+  if (start < end) ::madvise(pointer_at(start), end - start, MADV_REMOVE);
 }
 
 }  // namespace ipcrc

@@ -20,6 +20,7 @@ class HostDriver : public Driver {
   void unreserve(Range range) noexcept override;
   void release(Handle handle) noexcept override;
   void unmap(Range range) noexcept override;
+  void discard(Range range) noexcept override;
 
  protected:
   HostDriver(int index, const Uuid& uuid) : Driver(index, uuid) {}

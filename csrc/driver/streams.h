@@ -2,6 +2,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "os/units.h"
 
@@ -13,6 +15,8 @@ class Streams {
  public:
   enum class State { kIdle, kBusy, kCapturing };
   using Event = void*;
+  // Of a graph.
+  using Node = void*;
   // Names one capture for the life of the process.
   using CaptureId = uint64_t;
   static constexpr CaptureId kNoCapture = 0;
@@ -36,6 +40,11 @@ class Streams {
   // The capture that the stream is part of. Only a thread that takes part in it may ask: the driver
   // crashes if another thread ends the capture meanwhile.
   virtual CaptureId capture_of(StreamHandle stream) = 0;
+  // What the stream's next node would come after. Nothing unless it is part of `capture`. The same
+  // threads may ask.
+  virtual std::optional<std::vector<Node>> last_nodes(StreamHandle stream, CaptureId capture) = 0;
+  // Those that `node` comes directly after, or none if the driver won't say.
+  virtual std::vector<Node> nodes_before(Node node) = 0;
   // Keeps `token` until the graph that `stream` is capturing, and every replay of it, is gone.
   virtual void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) = 0;
 

@@ -36,6 +36,7 @@ struct Block {
     kDropped,  // the program has freed it; it is in limbo, is withheld, or waits for other streams
     kSpare,    // a cache keeps it for later: it counts as free, and nobody else can have it
     kInTransit,  // an extent is being mapped here, or has left the pool and is still mapped here
+    kElsewhere,  // another stream's pool has these addresses
   };
 
   // What most blocks don't have.
@@ -71,7 +72,7 @@ struct Block {
   size_t requested = 0;
   Pool* pool = nullptr;
 
-  // Neighbours by address. Blocks tile an arena exactly.
+  // Neighbours by address. A pool's blocks tile an arena exactly.
   Block* before = nullptr;
   Block* after = nullptr;
 

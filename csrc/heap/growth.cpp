@@ -66,7 +66,7 @@ std::vector<Pool::FreeExtent> Growth::movable() const {
   for (Pool* pool : ordinary_) {
     // A foreign graph may use a small block without our knowing. The stock allocator never reuses
     // that memory for a large block, so we do only on the default stream, which can't be captured.
-    if (pool->size_class() == SizeClass::kLarge || stream_.handle == nullptr) {
+    if (pool->size_class() != SizeClass::kSmall || stream_.handle == nullptr) {
       pool->list_free_extents(free);
     }
   }
@@ -117,7 +117,7 @@ bool Growth::carry_out(Pool& pool, const Plan& plan, size_t size, const Stack& s
   Block* rest = plan.hole;
   for (const auto& extent : arriving) {
     rest = pool.add_extent(*rest, extent);
-    count_arrival(pool, extent->range(), stack);
+    note_mapped(pool, extent->range(), stack);
   }
   return true;
 }
@@ -154,7 +154,7 @@ bool Growth::grow_by_one_extent(Pool& pool, size_t size, const Stack& stack, Str
     pool.finish_arrival(block, extent);
     if (failure) std::rethrow_exception(failure);
     if (!extent) continue;
-    count_arrival(pool, range, stack);
+    note_mapped(pool, range, stack);
     return true;
   }
   return false;
@@ -190,6 +190,20 @@ void Growth::put_back(Pool::Departure departure) {
   pool.finish_arrival(*departure.block, departure.extent);
   count_segments(pool, 1 - pool.neighbours(range));
   if (!departure.extent->asleep) count_backing(pool, range, true, nullptr);
+}
+
+void Growth::take_over(Pool& pool, Range range, std::shared_ptr<Extent> extent,
+                       const Stack& stack) {
+  pool.finish_arrival(pool.take_over(range), extent);
+  if (extent) count_arrival(pool, range, stack);
+}
+
+// Queued work may still use a moved extent through its old addresses.
+void Growth::note_mapped(const Pool& pool, Range range, const Stack& stack) {
+  if (pool.traits().transfers) {
+    PoolArena::containing(range.start)->set_last_use(range, parts_.progress->now());
+  }
+  count_arrival(pool, range, stack);
 }
 
 void Growth::count_segments(const Pool& pool, int change) {

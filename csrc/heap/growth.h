@@ -5,10 +5,8 @@
 // it there is queued behind what used it before.
 //
 // A program may free a block that other streams still use, without record_stream, if it makes the
-// block's own stream wait for them before that is next used. Those may be streams that we have
-// never heard of, so only a wait for the whole device proves that they are done. The heap makes one
-// only when it is emptied. Until then an extent stays mapped at every address that it has had, and
-// it never moves to another stream, even an idle one.
+// block's own stream wait for them before that is next used. So an extent stays mapped at every
+// address that it has had, until the heap is emptied, which waits for the device.
 #pragma once
 
 #include <span>
@@ -29,6 +27,8 @@ struct HeapParts {
   Captures& captures;
   StreamFences& fences;
   Journal& journal;
+  // Null if nothing passes between this heap's streams.
+  StreamProgress* progress;
 };
 
 class Growth {
@@ -46,6 +46,9 @@ class Growth {
   // These take an extent out of its pool, or put it back, and keep the counts and the journal.
   Pool::Departure take_out(const Pool::FreeExtent& free, const Stack& stack);
   void put_back(Pool::Departure departure);
+
+  // Adds what the same pool of another stream has given up: an extent, or else a hole.
+  void take_over(Pool& pool, Range range, std::shared_ptr<Extent> extent, const Stack& stack);
 
   // Counts the memory of an extent that stays in its pool, and gains or loses its backing.
   void count_backing(const Pool& pool, Range range, bool gained, const Stack& stack);
@@ -72,6 +75,7 @@ class Growth {
   Plan plan_for(Pool::Site site, std::span<const Pool::FreeExtent> movable) const;
   bool carry_out(Pool& pool, const Plan& plan, size_t size, const Stack& stack);
   bool grow_classic(Pool& pool, size_t size, const Stack& stack);
+  void note_mapped(const Pool& pool, Range range, const Stack& stack);
   void count_arrival(const Pool& pool, Range range, const Stack& stack);
   void count_segments(const Pool& pool, int change);
 
@@ -81,7 +85,7 @@ class Growth {
   const std::span<Pool* const> ordinary_;
 
   // For each of the ordinary pools.
-  std::array<Load, 2> loads_;
+  std::array<Load, 3> loads_;
   size_t moves_left_;
   // The count of allocations that moves have been earned up to.
   size_t earned_at_ = 0;

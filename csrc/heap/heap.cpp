@@ -3,15 +3,11 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "heap/transfers.h"
 #include "memory/range_map.h"
 
 namespace ipcrc {
 namespace {
-
-Pool* pool_around(Address address) {
-  const PoolArena* arena = PoolArena::containing(address);
-  return arena ? &arena->pool : nullptr;
-}
 
 StreamPools* find_stream(StreamPools* pools, StreamHandle stream, const Region& region) {
   while (pools != nullptr && (pools->stream().handle != stream || &pools->region() != &region)) {
@@ -23,13 +19,15 @@ StreamPools* find_stream(StreamPools* pools, StreamHandle stream, const Region& 
 }  // namespace
 
 Heap::Heap(Driver& driver, MemorySource& source, ExtentPolicy policy, StreamFences& fences,
-           Journal& journal, SharingHooks* sharing)
+           Journal& journal, SharingHooks* sharing, StreamProgress* progress)
     : captures_(fences.captures().of(driver)),
       fences_(fences),
       journal_(journal),
       sharing_(sharing),
+      progress_(driver.streams() && source.granularity() % PoolArena::kPage == 0 ? progress
+                                                                                 : nullptr),
       supply_(driver, source, policy),
-      private_pools_(driver, captures_) {
+      private_pools_(driver, captures_, progress_) {
   if (Streams* streams = driver.streams()) streams->prepare_to_synchronize();
 }
 
@@ -65,6 +63,57 @@ Address Heap::search(const Request& request, bool polls) {
   return allocate_slowly(request, polls ? Effort::kSearch : Effort::kSearchOnly);
 }
 
+Address Heap::transfer(const Request& request) {
+  // A tracker may have registered an extent, and would hear that it was unmapped.
+  if (progress_ == nullptr || request.stream == kNoStream || request.pool.traits.fixed ||
+      request.placement == Placement::kRegistrable || journal_.tracks_extents()) {
+    return 0;
+  }
+  if (const Address address = search(request)) return address;
+  std::vector<StreamPools*> streams = all_streams(request.region);
+  std::erase_if(streams, [](StreamPools* one) { return one->stream().handle == kNoStream; });
+  if (streams.size() < 2) return 0;
+  // Whoever holds this may be waiting for the device.
+  if (const std::unique_lock releasing(releasing_mutex_, std::try_to_lock); releasing) {
+    request.pool.id == kDefaultPool ? transfer_from_cache(request, streams)
+                                    : transfer_from_graphs(request, streams);
+  }
+  return search(request, /*polls=*/false);
+}
+
+void Heap::transfer_from_cache(const Request& request, std::span<StreamPools* const> streams) {
+  const Time began = Clock::now();
+  const Stream stream{&driver(), request.stream};
+  if (size_class_of(request.bytes) == SizeClass::kSmall || began < next_transfer_ ||
+      captures_.under_way()) {
+    return;
+  }
+  Transfer transfer(request, pools_of(request.stream, *request.region), streams);
+  if (!transfer.has_offers()) return;
+  // The work that this stream is about to queue would otherwise hide that it has passed.
+  progress_->poll(stream);
+  Epoch idle = progress_->passed_for(stream);
+  if (!transfer.take_stretch(idle)) {
+    if (transfer.has_offers(idle + 1)) progress_->poll_for(stream);
+    idle = progress_->passed_for(stream);
+    if (!transfer.take_stretch(idle)) transfer.gather(idle);
+  }
+  next_transfer_ = std::max(next_transfer_, began - std::chrono::seconds(1)) +
+                   (Clock::now() - began) * supply_.policy().time_per_transfer;
+}
+
+// Graphs that share a pool never run at once. So what was free before this capture began is idle
+// in its replays, whichever stream had it. No extent moves during a capture.
+void Heap::transfer_from_graphs(const Request& request, std::span<StreamPools* const> streams) {
+  const PoolTraits& traits = request.pool.traits;
+  if (!traits.captured || traits.recycled ||
+      private_pools_.graph_of(request.stream) != request.pool.id) {
+    return;
+  }
+  Transfer transfer(request, pools_of(request.stream, *request.region), streams);
+  if (!transfer.take_stretch(traits.before_capture)) transfer.extend(traits.before_capture);
+}
+
 Address Heap::grow(const Request& request) {
   using Effort = StreamPools::Effort;
   private_pools_.end_failed_captures();
@@ -91,7 +140,7 @@ Captures::Pause Heap::pause_captures() {
 }
 
 Address Heap::allocate_at(Range range, size_t requested) {
-  Pool* pool = pool_around(range.start);
+  Pool* pool = PoolArena::pool_at(range.start);
   const Request request{
       requested, nullptr, {}, journal_.capture_stack(Tracer::Occasion::kAllocate)};
   const bool possible = pool && &pool->parent().heap() == this && range.size > 0 &&
@@ -119,7 +168,8 @@ StreamPools& Heap::add_stream(StreamHandle handle, const Region& region,
   if (StreamPools* pools = find_stream(first, handle, region)) return *pools;
   // Room first: the statistics keep a pointer to whatever is constructed.
   streams_.reserve(streams_.size() + 1);
-  const HeapParts parts{supply_, statistics_, captures_, fences_, journal_};
+  const HeapParts parts{supply_, statistics_, captures_, fences_, journal_, progress_};
+  if (progress_ && handle != kNoStream) progress_->note_use({&driver(), handle});
   StreamPools& pools = *streams_.emplace_back(
       std::make_unique<StreamPools>(*this, parts, Stream{&driver(), handle}, region));
   pools.next = first;
@@ -137,12 +187,12 @@ std::vector<StreamPools*> Heap::all_streams(const Region* region) {
 }
 
 Heap* Heap::of(Address address) {
-  const Pool* pool = pool_around(address);
+  const Pool* pool = PoolArena::pool_at(address);
   return pool ? &pool->parent().heap() : nullptr;
 }
 
 Freed Heap::free(Address address) {
-  Pool* pool = pool_around(address);
+  Pool* pool = PoolArena::pool_at(address);
   if (pool == nullptr) return {};
   Heap& heap = pool->parent().heap();
   const Freed freed =
@@ -153,64 +203,64 @@ Freed Heap::free(Address address) {
 }
 
 void Heap::make_spare(Address address) {
-  if (Pool* pool = pool_around(address)) pool->parent().make_spare(*pool, address);
+  if (Pool* pool = PoolArena::pool_at(address)) pool->parent().make_spare(*pool, address);
 }
 
 void Heap::reuse_spare(Address address) {
-  if (Pool* pool = pool_around(address)) pool->parent().reuse_spare(*pool, address);
+  if (Pool* pool = PoolArena::pool_at(address)) pool->parent().reuse_spare(*pool, address);
 }
 
 void Heap::set_withheld(Address address, bool withheld) {
-  Pool& pool = *pool_around(address);
+  Pool& pool = *PoolArena::pool_at(address);
   pool.parent().set_withheld(pool, address, withheld);
 }
 
 bool Heap::reuse_withheld(Address address) {
-  Pool& pool = *pool_around(address);
+  Pool& pool = *PoolArena::pool_at(address);
   return pool.parent().reuse_withheld(pool, address);
 }
 
 bool Heap::record_stream(Address address, Stream stream) {
-  Pool* pool = pool_around(address);
+  Pool* pool = PoolArena::pool_at(address);
   return pool && pool->parent().record_stream(*pool, address, stream);
 }
 
 std::optional<BlockView> Heap::view(Address address) {
-  Pool* pool = pool_around(address);
+  Pool* pool = PoolArena::pool_at(address);
   return pool ? pool->parent().view(*pool, address) : std::nullopt;
 }
 
 bool Heap::has_block(Range bytes) {
-  Pool* pool = pool_around(bytes.start);
+  Pool* pool = PoolArena::pool_at(bytes.start);
   return pool && pool->parent().heap().supply_.source().is_shareable() &&
          pool->parent().has_block(*pool, bytes);
 }
 
 bool Heap::is_recycled(Address address) {
-  const Pool* pool = pool_around(address);
+  const Pool* pool = PoolArena::pool_at(address);
   return pool && pool->id() != kDefaultPool &&
          pool->parent().heap().private_pools_.traits(pool->id()).recycled;
 }
 
 bool Heap::set_slot(Address address, Slot slot) {
-  Pool& pool = *pool_around(address);
+  Pool& pool = *PoolArena::pool_at(address);
   return pool.parent().set_slot(pool, address, slot);
 }
 
 // The journal waits for the next flush: the caller holds a lock that a tracker's free would need.
 void Heap::end_limbo(Address address) {
-  Pool& pool = *pool_around(address);
+  Pool& pool = *PoolArena::pool_at(address);
   pool.parent().end_limbo(pool, address);
 }
 
 std::vector<std::shared_ptr<Extent>> Heap::export_extents(Range range) {
-  Pool& pool = *pool_around(range.start);
+  Pool& pool = *PoolArena::pool_at(range.start);
   return pool.parent().export_extents(pool, range);
 }
 
 std::shared_ptr<void> Heap::keep_awake(Range range) {
   const auto keepers = std::make_shared<std::vector<std::shared_ptr<void>>>();
-  Pool* own = pool_around(range.start);
+  Pool* own = PoolArena::pool_at(range.start);
   if (own == nullptr) return keepers;
   own->parent().change_pools([&](Pool& pool) {
     for_each_overlapping(pool.extents(), range, [&](const auto& extent) {
@@ -303,8 +353,18 @@ size_t Heap::release_unless_capturing(PoolId only, const Region* region, const S
     StreamPools& pools = pools_for(departure);
     pools.finish_departure(std::move(departure));
   }
+  if (only == kDefaultPool && region == nullptr) discard_free_blocks();
+  if (progress_ != nullptr) return_holes(all_streams(region));
   for (StreamPools* pools : all_streams(region)) pools->erase_empty_pools(wanted);
   return released;
+}
+
+// Pinned pages can't be given back, and a device's extent goes only as a whole.
+void Heap::discard_free_blocks() {
+  if (driver().streams() != nullptr || !supply_.source().is_shareable()) return;
+  for_each_pool([this](const Pool& pool) {
+    pool.for_each_free_block(kMiB, [this](const Block& block) { driver().discard(block.range()); });
+  });
 }
 
 size_t Heap::release_extent_of_no_stream() {

@@ -13,9 +13,10 @@ namespace ipcrc {
 
 class Heap {
  public:
-  // `sharing` may be null if `source` is not shareable.
+  // `sharing` may be null if `source` is not shareable. Without `progress`, memory passes between
+  // streams only by going back to the driver.
   Heap(Driver& driver, MemorySource& source, ExtentPolicy policy, StreamFences& fences,
-       Journal& journal, SharingHooks* sharing);
+       Journal& journal, SharingHooks* sharing, StreamProgress* progress = nullptr);
 
   Driver& driver() const { return supply_.driver(); }
   Captures& captures() const { return captures_; }
@@ -23,13 +24,16 @@ class Heap {
   Statistics& statistics() { return statistics_; }
   PrivatePools& private_pools() { return private_pools_; }
 
-  // These three return 0 if they fail. No request is for 0 bytes.
+  // These four return 0 if they fail. No request is for 0 bytes.
 
   // The fast path: a free block of the pool that the stream is routed to, in constant time.
   Address allocate_cached(size_t bytes, StreamHandle stream, const Region& region = kDefaultRegion);
   // Any free block that fits. It `polls` first for those that other streams are done with.
   Address search(const Request& request, bool polls = true);
-  // The same, or else a block on extents that it moves or makes.
+  // The same, or else a block on other streams' idle extents. Even if it fails, it may have brought
+  // some for grow() to move.
+  Address transfer(const Request& request);
+  // As search(), or else a block on extents that it moves or makes.
   Address grow(const Request& request);
 
   // Routes a request, for search() and grow(). Its pool may be one whose memory is not ours.
@@ -111,10 +115,13 @@ class Heap {
   StreamPools& add_stream(StreamHandle stream, const Region& region,
                           std::atomic<StreamPools*>& bucket);
   Address allocate_slowly(const Request& request, StreamPools::Effort effort);
+  void transfer_from_cache(const Request& request, std::span<StreamPools* const> streams);
+  void transfer_from_graphs(const Request& request, std::span<StreamPools* const> streams);
   bool awaits_streams(PoolId id);
   // Appends those of the extents that a peer may have mapped.
   size_t release_unless_capturing(PoolId only, const Region* region, const Stack& stack,
                                   std::vector<ExtentId>& exported);
+  void discard_free_blocks();
   // Needs a pause.
   void synchronize();
 
@@ -122,11 +129,14 @@ class Heap {
   StreamFences& fences_;
   Journal& journal_;
   SharingHooks* const sharing_;
+  StreamProgress* const progress_;
   Supply supply_;
   Statistics statistics_;
   PrivatePools private_pools_;
   // Held while extents are released, so that nobody fails while memory is on its way back.
   Mutex<LockRank::kReleasing> releasing_mutex_;
+  // Under that lock: see ExtentPolicy::time_per_transfer.
+  Time next_transfer_;
 
   // Streams are only ever added, so finding one takes no lock.
   std::array<std::atomic<StreamPools*>, 1 << kBucketBits> buckets_{};

@@ -101,8 +101,9 @@ Block& Pool::cut_out(Block& free, Range range) {
 
 Block* Pool::block_around(Address address) const {
   const PoolArena* arena = PoolArena::containing(address);
-  if (arena == nullptr || &arena->pool != this) return nullptr;
-  Block* block = arena->first;
+  const auto tiling = arena ? arenas_.find(arena->range().start) : arenas_.end();
+  if (tiling == arenas_.end()) return nullptr;
+  Block* block = tiling->second.first;
   while (block->range().end() <= address) block = block->after;
   return block;
 }
@@ -147,20 +148,33 @@ Block* Pool::add_arena(Driver& driver, size_t size) {
   // Free blocks can't merge across arenas, so few is better. But a program may have thousands of
   // pools, and every holder reserves as much again: start small, and grow fast.
   size_t wanted = std::max(4 * size, size_class_ == SizeClass::kSmall ? kGiB : 16 * kGiB);
-  if (!arenas_.empty()) wanted = std::max(wanted, 4 * arenas_.back()->range().size);
-  wanted = std::min(wanted, std::max(size, 1024 * kGiB));
+  wanted = std::min(std::max(wanted, 4 * arena_size_), std::max(size, 1024 * kGiB));
   auto reservation = Arena::reserve(driver, wanted);
   if (!reservation) reservation = Arena::reserve(driver, size);
   if (!reservation) return nullptr;
-  auto arena = std::make_unique<PoolArena>(std::move(reservation), *this);
+  Block& hole = add_tiling(
+      std::make_shared<PoolArena>(std::move(reservation), *this, spec_.traits.transfers));
+  arena_size_ = hole.size;
+  make_hole(hole);
+  return &hole;
+}
 
-  Block& hole = records_.emplace_back();
-  hole.address = arena->range().start;
-  hole.size = arena->range().size;
-  hole.pool = this;
-  arena->first = &hole;
-  arenas_.push_back(std::move(arena));
-  return holes_[hole.address] = &hole;
+// Returns its one block, whose state the caller sets.
+Block& Pool::add_tiling(std::shared_ptr<PoolArena> arena) {
+  keep_unused_record();
+  const Range range = arena->range();
+  arenas_.emplace(range.start, Tiling{std::move(arena), unused_records_});
+  Block& block = *std::exchange(unused_records_, unused_records_->next);
+  block.address = range.start;
+  block.size = range.size;
+  block.before = block.after = nullptr;
+  block.sleep = Sleep::kAwake;
+  return block;
+}
+
+void Pool::remove_tiling(Block& whole) {
+  arenas_.erase(whole.address);
+  whole.next = std::exchange(unused_records_, &whole);
 }
 
 Block* Pool::add_extent(Block& hole, std::shared_ptr<Extent> extent) {
@@ -170,17 +184,17 @@ Block* Pool::add_extent(Block& hole, std::shared_ptr<Extent> extent) {
   return rest;
 }
 
-Block& Pool::start_arrival(Block& hole, Range range) {
-  Block* block = &hole;
-  if (range.start > hole.address) {
+Block& Pool::cut_from_gap(Gaps& gaps, Block& gap, Range range) {
+  Block* block = &gap;
+  if (range.start > gap.address) {
     keep_unused_record();
-    block = &split(hole, range.start - hole.address);
+    block = &split(gap, range.start - gap.address);
   } else {
-    holes_.erase(hole.address);
+    gaps.erase(gap.address);
   }
   if (block->size > range.size) {
     keep_unused_record();
-    holes_[range.end()] = &split(*block, range.size);
+    gaps[range.end()] = &split(*block, range.size);
   }
   block->state = Block::State::kInTransit;
   return *block;
@@ -195,23 +209,32 @@ void Pool::finish_arrival(Block& block, std::shared_ptr<Extent> extent) {
 }
 
 void Pool::add_classic(std::shared_ptr<Extent> extent) {
-  keep_unused_record();
-  PoolArena& arena = *arenas_.emplace_back(std::make_unique<PoolArena>(extent->range(), *this));
-  Block& block = *(arena.first = std::exchange(unused_records_, unused_records_->next));
-  block.address = arena.range().start;
-  block.size = arena.range().size;
-  block.before = block.after = nullptr;
+  Block& block = add_tiling(std::make_shared<PoolArena>(extent->range(), *this, false));
   finish_arrival(block, std::move(extent));
 }
 
-void Pool::remove_classic(Block& departed) {
-  std::erase_if(arenas_, [&](const auto& arena) { return arena->first == &departed; });
-  departed.next = std::exchange(unused_records_, &departed);
+bool Pool::give_up_hole(Range range) {
+  const auto after = holes_.upper_bound(range.start);
+  Block* hole = after == holes_.begin() ? nullptr : std::prev(after)->second;
+  if (hole == nullptr || !hole->range().contains(range)) return false;
+  make_elsewhere(cut_from_gap(holes_, *hole, range));
+  return true;
+}
+
+Block& Pool::take_over(Range range) {
+  PoolArena& arena = *PoolArena::containing(range.start);
+  if (!arenas_.contains(arena.range().start)) {
+    make_gap(elsewhere_, Block::State::kElsewhere, add_tiling(arena.shared_from_this()));
+  }
+  Block& gap = *std::prev(elsewhere_.upper_bound(range.start))->second;
+  Block& block = cut_from_gap(elsewhere_, gap, range);
+  arena.set_pool(range, *this);
+  return block;
 }
 
 bool Pool::empty() const {
-  return std::ranges::all_of(arenas_, [](const auto& arena) {
-    return is(arena->first, Block::State::kHole) && arena->first->after == nullptr;
+  return std::ranges::all_of(arenas_, [](const auto& entry) {
+    return is(entry.second.first, Block::State::kHole) && entry.second.first->after == nullptr;
   });
 }
 
@@ -293,18 +316,28 @@ void Pool::make_free(Block& block) {
   free_.insert(*merged);
 }
 
-void Pool::make_hole(Block& block) {
-  block.state = Block::State::kHole;
+void Pool::make_gap(Gaps& gaps, Block::State state, Block& block) {
+  block.state = state;
   block.sleep = Sleep::kAwake;
-  if (is(block.after, Block::State::kHole)) {
-    holes_.erase(block.after->address);
+  if (is(block.after, state)) {
+    gaps.erase(block.after->address);
     absorb_next(block);
   }
-  if (is(block.before, Block::State::kHole)) {
+  if (is(block.before, state)) {
     absorb_next(*block.before);
   } else {
-    holes_[block.address] = &block;
+    gaps[block.address] = &block;
   }
+}
+
+void Pool::make_elsewhere(Block& block) {
+  const Tiling& tiling = arenas_.at(Arena::containing(block.address)->range().start);
+  make_gap(elsewhere_, Block::State::kElsewhere, block);
+  // A pool forgets another's arena with the last part of it.
+  Block& first = *tiling.first;
+  if (first.after != nullptr || &tiling.arena->first_pool() == this) return;
+  elsewhere_.erase(first.address);
+  remove_tiling(first);
 }
 
 [[gnu::noinline]] void Pool::make_dormant(Block& block) {
@@ -360,6 +393,8 @@ void Pool::validate() const {
       require(!is(block.after, Block::State::kHole), "holes merge");
       ++holes;
     }
+    require(block.state == Block::State::kElsewhere || PoolArena::pool_at(block.address) == this,
+            "an address leads to the pool that has it");
     mapped += covered;
     if (block.state == Block::State::kFree) {
       require(!is(block.after, Block::State::kFree), "free blocks merge");

@@ -8,26 +8,13 @@
 
 #include "heap/block_index.h"
 #include "heap/free_lists.h"
+#include "heap/pool_arena.h"
 #include "heap/pool_id.h"
-#include "memory/arena.h"
 #include "memory/extent.h"
 
 namespace ipcrc {
 
 class StreamPools;
-
-// Every arena is some pool's.
-struct PoolArena : Arena {
-  PoolArena(auto addresses, Pool& pool) : Arena(std::move(addresses)), pool(pool) {}
-
-  static const PoolArena* containing(Address address) {
-    return static_cast<const PoolArena*>(Arena::containing(address));
-  }
-
-  Pool& pool;
-  // The block at the arena's start. Merging keeps the lower record, so this never changes.
-  Block* first = nullptr;
-};
 
 class Pool {
  public:
@@ -103,14 +90,14 @@ class Pool {
   Block* add_extent(Block& hole, std::shared_ptr<Extent> extent);
   // The same in two steps, so that the extent can be mapped without the lock. `range` lies in
   // `hole`.
-  Block& start_arrival(Block& hole, Range range);
+  Block& start_arrival(Block& hole, Range range) { return cut_from_gap(holes_, hole, range); }
   // With no extent, the addresses are a hole again.
   void finish_arrival(Block& block, std::shared_ptr<Extent> extent);
 
   // For a classic pool, whose arenas come and go with their extents.
   void add_classic(std::shared_ptr<Extent> extent);
   // The caller then frees the memory, after which another pool may get the same addresses.
-  void remove_classic(Block& departed);
+  void remove_classic(Block& departed) { remove_tiling(departed); }
 
   // How many extents touch the two ends of `range`.
   int neighbours(Range range) const;
@@ -120,6 +107,14 @@ class Pool {
   Departure start_departure(const FreeExtent& free);
   // Unmaps the extent, and makes its addresses a hole.
   static void finish_departure(Departure departure);
+
+  // These pass addresses between pools that transfer. The first two give them up.
+  void give_up(Block& departed) { make_elsewhere(departed); }
+  // Returns false, and changes nothing, unless `range` lies in a hole.
+  bool give_up_hole(Range range);
+  // As start_arrival(), for addresses that another pool has given up.
+  Block& take_over(Range range);
+  const std::map<Address, Block*>& holes() const { return holes_; }
 
   // As list_free_extents(), for those under dormant blocks.
   void list_dormant_extents(std::vector<FreeExtent>& free) const;
@@ -138,14 +133,30 @@ class Pool {
     for_each_record([&](const Block& block) { visit(block); });
   }
 
+  // The same for the free blocks, as FreeLists::for_each_from() picks them.
+  template <class Visit>
+  void for_each_free_block(size_t least, Visit visit) const {
+    free_.for_each_from(least, [&](const Block& block) { visit(block); });
+  }
+
   // Throws std::logic_error if the records contradict each other.
   void validate() const;
 
  private:
+  // The blocks of one state that have no memory, by their addresses.
+  using Gaps = std::map<Address, Block*>;
+
+  // This pool's blocks in one arena, which another pool may have reserved.
+  struct Tiling {
+    std::shared_ptr<PoolArena> arena;
+    // Merging keeps the lower record, so this never changes.
+    Block* first;
+  };
+
   template <class Visit>
   void for_each_record(Visit visit) const {
-    for (const auto& arena : arenas_) {
-      for (Block* block = arena->first; block != nullptr; block = block->after) visit(*block);
+    for (const auto& [start, tiling] : arenas_) {
+      for (Block* block = tiling.first; block != nullptr; block = block->after) visit(*block);
     }
   }
 
@@ -159,7 +170,12 @@ class Pool {
   void make_dormant(Block& block);
   bool is_on_sleeping_extent(const Block& block) const;
   void list_extents_in(Block& block, std::vector<FreeExtent>& free) const;
-  void make_hole(Block& block);
+  Block& cut_from_gap(Gaps& gaps, Block& gap, Range range);
+  void make_gap(Gaps& gaps, Block::State state, Block& block);
+  void make_hole(Block& block) { make_gap(holes_, Block::State::kHole, block); }
+  void make_elsewhere(Block& block);
+  Block& add_tiling(std::shared_ptr<PoolArena> arena);
+  void remove_tiling(Block& whole);
   void keep_unused_record() {
     if (unused_records_ == nullptr) add_unused_record();
   }
@@ -178,9 +194,11 @@ class Pool {
   size_t reserved_ = 0;
   size_t sleeping_bytes_ = 0;
   bool has_sleeping_blocks_ = false;
-  std::map<Address, Block*> holes_;
+  Gaps holes_, elsewhere_;
+  // That of the last one that it reserved.
+  size_t arena_size_ = 0;
   // Declared before the extents, which must be unmapped first.
-  std::vector<std::unique_ptr<PoolArena>> arenas_;
+  std::map<Address, Tiling> arenas_;
   std::map<Address, std::shared_ptr<Extent>> extents_;
 };
 

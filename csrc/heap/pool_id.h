@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "driver/captures.h"
+#include "driver/stream_progress.h"
 
 namespace ipcrc {
 
@@ -31,6 +31,10 @@ struct PoolTraits {
   bool captured = false;
   // Cudagraph trees take its blocks back by force, so none can be shared.
   bool recycled = false;
+  // Its idle extents can go to the same pool of another stream.
+  bool transfers = false;
+  // The last epoch before its latest capture, or before the first of several that overlap.
+  Epoch before_capture = 0;
 };
 
 struct PoolSpec {
@@ -39,9 +43,11 @@ struct PoolSpec {
 };
 
 // Small blocks are kept apart, or a long-lived one would pin a large extent. The line is where
-// PyTorch's statistics draw it.
-enum class SizeClass : uint8_t { kSmall, kLarge };
+// PyTorch's statistics draw it. For the same reason some of the smallest large blocks lie in a
+// medium pool: see ExtentPolicy::largest_medium.
+enum class SizeClass : uint8_t { kSmall, kLarge, kMedium };
 
+// Never kMedium.
 constexpr SizeClass size_class_of(size_t size) {
   return size <= kMiB ? SizeClass::kSmall : SizeClass::kLarge;
 }

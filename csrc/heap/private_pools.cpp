@@ -58,6 +58,7 @@ void PrivatePools::begin_route(PoolId id, Filter filter, StreamHandle current, b
   // whose capture is under way already.
   const bool in_capture = capture_of(current) != Streams::kNoCapture;
   const bool starts_capture = !in_capture && !filter(current);
+  const bool is_first = starts_capture && !captures_.under_way(id);
   if (starts_capture) captures_.announce(id, current, current_lasts);
   const bool for_capture = starts_capture || (in_capture && captures_.under_way(id));
   const bool eager = !in_capture && !captures_.under_way();
@@ -69,6 +70,7 @@ void PrivatePools::begin_route(PoolId id, Filter filter, StreamHandle current, b
   Entry& entry = pools_[id];
   ++entry.users;
   entry.traits.captured |= starts_capture || in_capture;
+  if (is_first && progress_) entry.traits.before_capture = progress_->end_epoch();
   // Only cudagraph trees run eager code in a graph's pool, which they do to warm up.
   entry.traits.recycled |= eager && !entry.traits.fixed && !entry.traits.stock;
 }

@@ -19,8 +19,8 @@ class PrivatePools {
   // Says whether the calling thread's allocation on a stream belongs in the pool.
   using Filter = std::function<bool(StreamHandle)>;
 
-  PrivatePools(Driver& driver, Captures& captures)
-      : streams_(driver.streams()), captures_(captures) {}
+  PrivatePools(Driver& driver, Captures& captures, StreamProgress* progress)
+      : streams_(driver.streams()), captures_(captures), progress_(progress) {}
 
   Captures& captures() const { return captures_; }
 
@@ -86,6 +86,7 @@ class PrivatePools {
 
   Streams* const streams_;
   Captures& captures_;
+  StreamProgress* const progress_;
 
   mutable Mutex<LockRank::kPrivatePools> mutex_;
   std::map<PoolId, Entry> pools_;

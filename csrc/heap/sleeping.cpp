@@ -106,10 +106,10 @@ void end_sleep(Heap& heap, const Region& region,
 std::optional<SleepOfBlock> sleep_at(Address address) {
   if (const std::optional<BlockView> live = Heap::view(address))
     return {{live->region, live->sleep}};
-  const PoolArena* arena = PoolArena::containing(address);
-  if (arena == nullptr) return std::nullopt;
+  const Pool* own = PoolArena::pool_at(address);
+  if (own == nullptr) return std::nullopt;
   std::optional<SleepOfBlock> found;
-  arena->pool.parent().for_each_pool([&](const Pool& pool) {
+  own->parent().for_each_pool([&](const Pool& pool) {
     const Block* block = pool.block_around(address);
     if (block != nullptr && block->usable()) found = {&pool.parent().region(), block->sleep};
   });

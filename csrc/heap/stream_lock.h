@@ -21,6 +21,16 @@ class StreamLock {
       wait();
     }
   }
+  // Gives up where lock() would nap.
+  bool try_lock() {
+    for (int spins = kSpins; spins > 0; --spins) {
+      if (!locked_.load(std::memory_order_relaxed) &&
+          !locked_.exchange(true, std::memory_order_acquire)) {
+        return true;
+      }
+    }
+    return false;
+  }
   void unlock() { locked_.store(false, std::memory_order_release); }
 
  private:

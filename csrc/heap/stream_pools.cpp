@@ -24,8 +24,13 @@ StreamPools::StreamPools(Heap& heap, HeapParts parts, Stream stream, const Regio
       parts_(parts),
       stream_(stream),
       region_(region),
-      default_pools_{&make_pool({}, SizeClass::kSmall), &make_pool({}, SizeClass::kLarge)},
+      default_pools_{&make_pool({}, SizeClass::kSmall), &make_pool({}, SizeClass::kLarge),
+                     &make_pool({}, SizeClass::kMedium)},
+      largest_medium_(stream.handle == kNoStream || default_pools_[0]->traits().fixed
+                          ? 0
+                          : parts.supply.policy().largest_medium),
       waiting_(parts.fences),
+      captured_frees_(stream, parts.captures),
       growth_(parts, stream, tally_, default_pools_) {
   parts.statistics.enroll(tally_);
 }
@@ -39,6 +44,10 @@ Pool& StreamPools::make_pool(const PoolSpec& spec, SizeClass size_class) {
   PoolSpec own = spec;
   own.traits.classic = region_.classic && stream_.driver->classic() != nullptr;
   own.traits.fixed |= own.traits.classic || parts_.supply.policy().fixed;
+  // A foreign graph may use a small block of the cache without our knowing.
+  own.traits.transfers =
+      parts_.progress != nullptr && !own.traits.fixed && stream_.handle != kNoStream &&
+      (spec.id == kDefaultPool ? size_class != SizeClass::kSmall : spec.id != kForeignGraphs);
   return pools_.try_emplace({spec.id, size_class}, *this, own, size_class).first->second;
 }
 
@@ -46,7 +55,30 @@ Address StreamPools::allocate(const Request& request) {
   const size_t size = round_up(request.bytes, kBlockAlignment);
   std::lock_guard lock(mutex_);
   if (waiting_.needs_polling()) finish_waiting_locked();
+  if (is_medium(request.pool, size)) [[unlikely]] {
+    Block* block = pool_for({}, SizeClass::kMedium).take(size);
+    if (block != nullptr || medium_may_grow(size)) return hand_out(block, request);
+  }
   return hand_out(pool_for(request.pool, size_class_of(size)).take(size), request);
+}
+
+bool StreamPools::medium_may_grow(size_t size) const {
+  const ExtentPolicy& policy = parts_.supply.policy();
+  const size_t large = default_pools_[static_cast<size_t>(SizeClass::kLarge)]->reserved();
+  const size_t medium = default_pools_[static_cast<size_t>(SizeClass::kMedium)]->reserved();
+  return large > policy.medium_pool &&
+         medium + size <= std::max(policy.medium_pool, large / policy.medium_divisor);
+}
+
+SizeClass StreamPools::size_class_for(const Request& request) {
+  std::lock_guard lock(mutex_);
+  return size_class_locked(request, round_up(request.bytes, kBlockAlignment));
+}
+
+SizeClass StreamPools::size_class_locked(const Request& request, size_t size) {
+  const bool medium = request.placement == Placement::kAnywhere && is_medium(request.pool, size) &&
+                      (medium_may_grow(size) || pool_for({}, SizeClass::kMedium).fit_for(size) > 0);
+  return medium ? SizeClass::kMedium : size_class_of(size);
 }
 
 Address StreamPools::allocate_slowly(const Request& request, Effort effort) {
@@ -54,8 +86,11 @@ Address StreamPools::allocate_slowly(const Request& request, Effort effort) {
   const size_t size =
       round_up(request.bytes, registrable ? kRegistrableAlignment : kBlockAlignment);
   std::lock_guard lock(mutex_);
-  if (effort != Effort::kSearchOnly) finish_waiting_locked();
-  Pool& pool = pool_for(request.pool, size_class_of(size));
+  if (effort != Effort::kSearchOnly) {
+    finish_waiting_locked();
+    for (Block* reusable : captured_frees_.take_reusable()) end_wait(*reusable);
+  }
+  Pool& pool = pool_for(request.pool, size_class_locked(request, size));
   const auto take = [&] {
     return registrable ? pool.take_registrable(size) : pool.take_thoroughly(size);
   };
@@ -68,6 +103,9 @@ Address StreamPools::allocate_slowly(const Request& request, Effort effort) {
                            : growth_.grow(pool, size, effort == Effort::kMoveOrGrow, request.stack);
     check(pool, kWeightOfAnExtent);
     if (grown) block = take();
+    if (!grown && pool.size_class() == SizeClass::kMedium) {
+      block = pool_for({}, SizeClass::kLarge).take_thoroughly(size);
+    }
   }
   return hand_out(block, request);
 }
@@ -151,7 +189,12 @@ void StreamPools::drop_slowly(Block& block, std::unique_lock<StreamMutex>& lock)
   // If recording a fence fails the block waits for ever, which is safe: the device is broken or
   // going away.
   block.awaits_streams = true;
+  const PoolId pool = block.pool->id();
   lock.unlock();
+  if (auto entry = captured_frees_.locate(block, pool, streams)) {
+    lock.lock();
+    return captured_frees_.add(std::move(*entry));
+  }
   FenceSet fence;
   fence.add(parts_.fences, streams);
   lock.lock();
@@ -207,15 +250,22 @@ bool StreamPools::finish_waiting() {
 }
 
 void StreamPools::finish_waiting_locked() {
-  waiting_.take_passed([this](Block* block) {
-    block->awaits_streams = false;
-    if (block->is_done()) recycle(*block);
-  });
+  waiting_.take_passed([this](Block* block) { end_wait(*block); });
+}
+
+void StreamPools::end_wait(Block& block) {
+  block.awaits_streams = false;
+  if (block.is_done()) recycle(block);
 }
 
 void StreamPools::resume_after_capture() {
   std::lock_guard lock(mutex_);
   waiting_.resume_after_capture();
+  for (const CapturedFrees::Entry& entry : captured_frees_.take_after_capture()) {
+    FenceSet fence;
+    fence.add(parts_.fences, entry.streams);
+    waiting_.add(entry.block, std::move(fence));
+  }
 }
 
 void StreamPools::count_unallocated(const Block& block) {
@@ -234,7 +284,17 @@ void StreamPools::count_inactive(Block& block) {
 
 void StreamPools::recycle(Block& block) {
   count_inactive(block);
+  if (block.pool->traits().transfers) note_last_use(block);
   block.pool->put_back(block);
+}
+
+// A graph that is being captured may use an ordinary block that is freed meanwhile. On the stock
+// allocator that works until its own stream reuses it.
+void StreamPools::note_last_use(const Block& block) {
+  const bool may_be_captured =
+      parts_.fences.captures().any_under_way() && block.pool->id() == kDefaultPool;
+  PoolArena::containing(block.address)
+      ->set_last_use(block.range(), may_be_captured ? kLastEpoch : parts_.progress->now());
 }
 
 void StreamPools::record(TraceEvent::Action action, const Block& block) {
@@ -357,6 +417,31 @@ void StreamPools::erase_empty_pools(const std::function<bool(PoolId)>& wanted) {
     const Pool& pool = entry.second;
     return pool.id() != kDefaultPool && pool.empty() && wanted(pool.id());
   });
+}
+
+void StreamPools::try_pool(PoolId id, SizeClass size_class,
+                           const std::function<void(Pool&)>& visit) {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return;
+  const auto entry = pools_.find({id, size_class});
+  if (entry == pools_.end()) return;
+  finish_waiting_locked();
+  visit(entry->second);
+  check(entry->second, kWeightOfAnExtent);
+}
+
+StreamPools::Parcel StreamPools::give_up(const Pool::FreeExtent& free, const Stack& stack) {
+  Pool::Departure departure = growth_.take_out(free, stack);
+  departure.block->pool->give_up(*departure.block);
+  return {departure.extent->range(), std::move(departure.extent)};
+}
+
+void StreamPools::take_over(const PoolSpec& spec, SizeClass size_class,
+                            std::span<const Parcel> parcels, const Stack& stack) {
+  std::lock_guard lock(mutex_);
+  Pool& pool = pool_for(spec, size_class);
+  for (const Parcel& parcel : parcels) growth_.take_over(pool, parcel.range, parcel.extent, stack);
+  check(pool, kWeightOfAnExtent);
 }
 
 void StreamPools::change_pools(const std::function<void(Pool&)>& change) {

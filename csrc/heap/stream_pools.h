@@ -7,6 +7,7 @@
 #include <functional>
 
 #include "driver/waitlist.h"
+#include "heap/captured_frees.h"
 #include "heap/growth.h"
 
 namespace ipcrc {
@@ -67,6 +68,8 @@ class alignas(64) StreamPools {
   // These return 0 if they fail. The first places anywhere, in constant time.
   Address allocate(const Request& request);
   Address allocate_slowly(const Request& request, Effort effort);
+  // Which pool should grow for it.
+  SizeClass size_class_for(const Request& request);
   // `range` lies in `pool`.
   Address allocate_at(Pool& pool, Range range, const Request& request);
 
@@ -101,6 +104,19 @@ class alignas(64) StreamPools {
   // Gives up the addresses of empty private pools.
   void erase_empty_pools(const std::function<bool(PoolId)>& wanted);
 
+  // What passes from one stream's pool to another's: an extent, or else a hole.
+  struct Parcel {
+    Range range;
+    std::shared_ptr<Extent> extent;
+  };
+  // Calls `visit` under the lock, if there is such a pool. It does not wait for a stream that is
+  // growing.
+  void try_pool(PoolId id, SizeClass size_class, const std::function<void(Pool&)>& visit);
+  // For `visit` to call.
+  Parcel give_up(const Pool::FreeExtent& free, const Stack& stack);
+  void take_over(const PoolSpec& spec, SizeClass size_class, std::span<const Parcel> parcels,
+                 const Stack& stack);
+
   // Calls `change` with each pool, under the lock.
   void change_pools(const std::function<void(Pool&)>& change);
   // For `change` to call, since it keeps the counts and the journal.
@@ -114,13 +130,20 @@ class alignas(64) StreamPools {
  private:
   Pool& pool_for(const PoolSpec& spec, SizeClass size_class);
   Pool& make_pool(const PoolSpec& spec, SizeClass size_class);
+  bool is_medium(const PoolSpec& spec, size_t size) const {
+    return size > kMiB && size <= largest_medium_ && spec.id == kDefaultPool;
+  }
+  bool medium_may_grow(size_t size) const;
+  SizeClass size_class_locked(const Request& request, size_t size);
   Address hand_out(Block* block, const Request& request);
   void note_foreign_capture(const Block& block);
   void drop_slowly(Block& block, std::unique_lock<StreamMutex>& lock);
   void finish_waiting_locked();
+  void end_wait(Block& block);
   void count_unallocated(const Block& block);
   void count_inactive(Block& block);
   void recycle(Block& block);
+  void note_last_use(const Block& block);
   void record(TraceEvent::Action action, const Block& block);
   void check(const Pool& pool, size_t weight);
 
@@ -131,8 +154,11 @@ class alignas(64) StreamPools {
 
   StreamMutex mutex_;
   std::map<std::pair<PoolId, SizeClass>, Pool> pools_;
-  const std::array<Pool*, 2> default_pools_;
+  const std::array<Pool*, 3> default_pools_;
+  // 0 if it has no medium blocks.
+  const size_t largest_medium_;
   Waitlist<Block*> waiting_;
+  CapturedFrees captured_frees_;
   Tally tally_;
   Growth growth_;
   // For check(): how much has changed since a pool was last validated.

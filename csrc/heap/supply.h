@@ -17,6 +17,13 @@ struct ExtentPolicy {
   // huge request has no more than `most_for_a_block`, since a peer imports each one.
   size_t largest = 128 * kMiB;
   size_t most_for_a_block = 32;
+  // Once a stream has more than `medium_pool`, its blocks up to `largest_medium` get extents of
+  // their own size, so that one that outlives its neighbours keeps little memory. That is on top of
+  // what the stream has free, so it ends at `medium_pool` or a fraction of the rest, whichever is
+  // more.
+  size_t largest_medium = 4 * kMiB;
+  size_t medium_pool = 32 * kMiB;
+  size_t medium_divisor = 256;
   // A pool that grows by `least_load` and frees nothing is being loaded, most likely with weights,
   // which a peer imports extent by extent. It then takes a fraction of the load so far at a time,
   // up to `most_ahead`. What is left over goes to the work that follows.
@@ -31,6 +38,9 @@ struct ExtentPolicy {
   // It also grows instead once so many of its old addresses are still mapped. Each costs 1 KiB of
   // the GPU's page tables, and 30 us when the cache is next emptied.
   size_t most_vacated = 8192;
+  // Transfers between streams take at most one part in so many of the time, after a first second's
+  // worth. Beyond that a stream grows, and so soon has enough of its own. 0 is for no limit.
+  size_t time_per_transfer = 20;
   // Every pool is as a MemPool is: each of its extents is a segment of its own, and never moves.
   bool fixed = false;
   // Such a segment is a whole number of the blocks that it is made for. Otherwise it has the stock

@@ -18,7 +18,7 @@ enum class LockRank {
   kSleeping,
   // Held while shared extents are saved or restored.
   kSharedBackups,
-  // Held while extents go back to the driver.
+  // Held while extents go back to the driver, or from one stream to another.
   kReleasing,
   // Held while host memory is pinned.
   kPinning,
@@ -44,6 +44,7 @@ enum class LockRank {
   kResidences,
   kResidenceTable,
   kSeating,
+  kStreamProgress,
   kStreamFences,
   kTimeline,
   kPrivatePools,

@@ -55,6 +55,7 @@ Address allocate_slowly(Runtime& runtime, Heap& heap, const Request& request) {
     if (const Address address = heap.search(request)) return address;
   }
 
+  if (const Address address = heap.transfer(request)) return address;
   reclaim_before_growing(runtime, heap);
   if (const Address address = heap.grow(request)) return address;
   if (const Address address = borrow(heap, request, heap.private_pools().lenders())) return address;

@@ -29,6 +29,7 @@ void begin_route(Runtime& runtime, Heap& heap, PoolId pool, PrivatePools::Filter
     resume_after_capture(runtime);
     follow_graphs(runtime, heap);
   }
+  heap.captures().set_reuses_recorded_blocks(runtime.platform().reuses_recorded_blocks());
   const Stream current = current_stream(heap.driver());
   heap.private_pools().begin_route(pool, std::move(filter), current.handle, current.lasts);
   tell_stock_allocator(runtime, heap);

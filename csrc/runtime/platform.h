@@ -31,6 +31,8 @@ class Platform : public Devices {
   virtual StockAllocator* stock_allocator() { return nullptr; }
   // The part of a GPU's memory that a new heap may take.
   virtual double memory_fraction() { return 1; }
+  // See Captures::reuses_recorded_blocks().
+  virtual bool reuses_recorded_blocks() { return false; }
   // Frees whatever the program caches, before a heap grows. It is `urgent` if the heap could not.
   virtual void free_caches(Heap&, [[maybe_unused]] bool urgent) {}
 

@@ -33,6 +33,7 @@ class Runtime final : private SharingHooks {
   Platform& platform() const { return platform_; }
   CaptureRecord& captures() { return captures_; }
   StreamFences& fences() { return fences_; }
+  StreamProgress& progress() { return progress_; }
   // That of the devices' heaps, and that of pinned memory.
   Journal& journal() { return journal_; }
   Journal& pinned_journal() { return pinned_journal_; }
@@ -83,7 +84,8 @@ class Runtime final : private SharingHooks {
   struct DeviceHeap {
     DeviceHeap(Runtime& runtime, Driver& driver, ExtentPolicy policy)
         : memory(driver),
-          heap(driver, memory, policy, runtime.fences_, runtime.journal_, &runtime) {}
+          heap(driver, memory, policy, runtime.fences_, runtime.journal_, &runtime,
+               &runtime.progress_) {}
 
     MappedMemory memory;
     Heap heap;
@@ -104,6 +106,7 @@ class Runtime final : private SharingHooks {
   // Each may use those before it.
   CaptureRecord captures_;
   StreamFences fences_{captures_};
+  StreamProgress progress_{captures_};
   Journal journal_, pinned_journal_;
   PerDevice<DeviceHeap> heaps_;
   PerDevice<DeviceSleeper> sleepers_;

@@ -125,7 +125,7 @@ TEST_CASE_FIXTURE(HeapFixture,
 }
 
 TEST_CASE("a stream that has used up its moves grows, and earns more by allocating") {
-  Fragmented fixture({.most_moves = 1});
+  Fragmented fixture({.largest_medium = 0, .most_moves = 1});
   fixture.allocate(16 * kMiB, kMain);
   CHECK(fixture.reserved() == 28 * kMiB);
   fixture.allocate(16 * kMiB, kMain);
@@ -172,4 +172,24 @@ TEST_CASE("a pool that is being loaded takes few extents, unless memory is short
   CHECK(working.reserved() <= working.allocated() + 16 * kMiB);
   load(tight, false);
   CHECK(tight.reserved() == 8 * kGiB);
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "a few medium blocks that outlive a large one keep little memory") {
+  Heap::free(allocate(2 * kGiB, kMain));
+  for (int i = 0; i < 4; ++i) {
+    allocate(3 * kMiB, kMain);
+    Heap::free(allocate(200 * kMiB, kMain));
+  }
+  heap.release_free_extents();
+  CHECK(reserved() == 12 * kMiB);
+}
+
+TEST_CASE("medium blocks take the large ones' free memory beyond a bound, or if they must") {
+  HeapFixture roomy, full(kGiB);
+  for (HeapFixture* fixture : {&roomy, &full}) {
+    Heap::free(fixture->allocate(kGiB, kMain));
+    for (int i = 0; i < 256; ++i) fixture->allocate(4 * kMiB, kMain);
+  }
+  CHECK(roomy.reserved() == kGiB + ExtentPolicy().medium_pool);
+  CHECK(full.heap.statistics().read().retries == 0);
 }

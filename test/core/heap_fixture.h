@@ -10,7 +10,7 @@ namespace ipcrc {
 
 struct HeapFixture : Platform, SharingHooks {
   explicit HeapFixture(size_t total = 64 * kGiB, ExtentPolicy policy = {})
-      : driver(total), heap(driver, memory, policy, fences, journal, this) {}
+      : driver(total), heap(driver, memory, policy, fences, journal, this, &progress) {}
 
   Address allocate(size_t bytes, StreamHandle stream, Placement placement = Placement::kAnywhere) {
     return ipcrc::allocate(runtime, heap, bytes, stream, placement);
@@ -47,6 +47,7 @@ struct HeapFixture : Platform, SharingHooks {
   TestDriver driver;
   Runtime runtime{*this, {}};
   StreamFences& fences = runtime.fences();
+  StreamProgress& progress = runtime.progress();
   Journal& journal = runtime.journal();
   MappedMemory memory{driver};
   Heap heap;

@@ -64,7 +64,7 @@ struct Pinned {
   TestDriver gpu;
   CaptureRecord captures;
   Journal journal;
-  PrivatePools pools{gpu, captures.of(gpu)};
+  PrivatePools pools{gpu, captures.of(gpu), nullptr};
   PinnedHeap heap{gpu, captures, journal, [this](Driver&) -> PrivatePools& { return pools; }};
   std::atomic<uint64_t> copies = 0;
 };

@@ -2,8 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <cstring>
-
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
@@ -64,12 +62,30 @@ bool TestDriver::run(StreamHandle stream) {
 void TestDriver::set_capturing(StreamHandle stream, bool capturing) {
   std::lock_guard lock(mutex_);
   capturing_.erase(stream);
+  last_nodes_.erase(stream);
   if (capturing) capturing_[stream] = ++last_capture_;
 }
 
 void TestDriver::join_capture(StreamHandle stream, StreamHandle capturing) {
   std::lock_guard lock(mutex_);
   capturing_[stream] = capturing_.at(capturing);
+  std::ranges::copy(last_nodes_[capturing], std::back_inserter(last_nodes_[stream]));
+}
+
+void TestDriver::capture_kernel(StreamHandle stream) {
+  std::lock_guard lock(mutex_);
+  last_nodes_[stream] = {&nodes_.emplace_back(last_nodes_[stream])};
+}
+
+std::optional<std::vector<Streams::Node>> TestDriver::last_nodes(StreamHandle stream,
+                                                                 CaptureId capture) {
+  std::lock_guard lock(mutex_);
+  if (capture == kNoCapture || capture_of(stream) != capture) return std::nullopt;
+  return last_nodes_[stream];
+}
+
+std::vector<Streams::Node> TestDriver::nodes_before(Node node) {
+  return *static_cast<std::vector<Node>*>(node);
 }
 
 void TestDriver::destroy(StreamHandle stream) {
@@ -216,6 +232,7 @@ void TestDriver::map(Range range, Handle handle) {
   }
   HostDriver::map(range, handle);
   mapped_.insert(range);
+  ++maps;
 }
 
 void TestDriver::unreserve(Range range) noexcept {

@@ -51,7 +51,10 @@ class TestDriver final : public HostDriver, private Streams, private ClassicCall
   bool run(StreamHandle stream);
   // Each capture has a new id.
   void set_capturing(StreamHandle stream, bool capturing);
+  // As a wait for an event of `capturing` does.
   void join_capture(StreamHandle stream, StreamHandle capturing);
+  // Adds a node behind the capturing stream's last ones.
+  void capture_kernel(StreamHandle stream);
   // Any question about the stream throws from now on. What it has queued still runs.
   void destroy(StreamHandle stream);
   // Destroys the graphs of all captures so far, but for the first `kept` that anything was tied to.
@@ -81,6 +84,8 @@ class TestDriver final : public HostDriver, private Streams, private ClassicCall
   bool has_peer_access = true;
   // How often a capture's id has been asked for.
   std::atomic<size_t> capture_id_queries = 0;
+  // How often an extent has been mapped.
+  std::atomic<size_t> maps = 0;
   // That of every thread.
   StreamHandle current_stream = kMain;
   bool current_stream_lasts = true;
@@ -115,6 +120,8 @@ class TestDriver final : public HostDriver, private Streams, private ClassicCall
   State state(StreamHandle stream) override;
   bool is_capturing(StreamHandle stream) override;
   CaptureId capture_of(StreamHandle stream) override;
+  std::optional<std::vector<Node>> last_nodes(StreamHandle stream, CaptureId capture) override;
+  std::vector<Node> nodes_before(Node node) override;
   void keep_in_graph(StreamHandle stream, std::shared_ptr<void> token) override;
   StreamHandle create_stream() override;
   void destroy_stream(StreamHandle stream) noexcept override;
@@ -148,6 +155,9 @@ class TestDriver final : public HostDriver, private Streams, private ClassicCall
   std::map<StreamHandle, std::deque<Command>> queues_;
   std::map<StreamHandle, CaptureId> capturing_;
   CaptureId last_capture_ = 0;
+  // A node is the address of its list of those before it.
+  std::deque<std::vector<Node>> nodes_;
+  std::map<StreamHandle, std::vector<Node>> last_nodes_;
   std::vector<std::shared_ptr<void>> in_graphs_;
   std::set<StreamHandle> created_streams_, destroyed_streams_;
   uintptr_t last_created_stream_ = uintptr_t{1} << 40;

@@ -79,7 +79,7 @@ TEST_CASE("the checked build aborts on a heap whose records contradict each othe
   const auto grow_after = [](size_t damage) {
     Heap& heap = host_heap_of_a_new_runtime();
     const Address block = allocate(runtime(), heap, 2 * kMiB, nullptr);
-    PoolArena::containing(block)->first->size += damage;
+    PoolArena::pool_at(block)->find(block)->size += damage;
     return allocate(runtime(), heap, 64 * kMiB, nullptr) != 0;
   };
   CHECK(status_of([&] { return grow_after(0); }) == 0);

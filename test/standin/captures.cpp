@@ -37,11 +37,24 @@ bool excludes(const Capture& capture, const Stream& stream) {
          });
 }
 
+// Unlike CUDA's, these may include a node that comes before another of them.
+std::vector<CUgraphNode> tails_of(const Stream& stream) {
+  std::vector<CUgraphNode> tails;
+  for (const auto& [id, nodes] : stream.ancestors) {
+    tails.push_back(stream.capture->nodes_of[id][nodes - 1]);
+  }
+  return tails;
+}
+
 }  // namespace
 
 void add_node(Stream& stream, Command command) {
   require(!stream.capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-  stream.capture->graph->nodes.push_back(std::move(command));
+  Capture& capture = *stream.capture;
+  const auto node =
+      reinterpret_cast<CUgraphNode>(&capture.graph->nodes.emplace_back(std::move(command)));
+  capture.dependencies[node] = tails_of(stream);
+  capture.nodes_of[stream.id].push_back(node);
   ++stream.ancestors[stream.id];
 }
 
@@ -122,7 +135,7 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
   });
 }
 
-// Only a capture that is still valid has an id and a graph. Edges are not kept.
+// Only a capture that is still valid has an id and a graph.
 CUresult cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
                                    CUgraph* graph, const CUgraphNode** tails, size_t* tail_count) {
   return context_call([&] {
@@ -136,8 +149,25 @@ CUresult cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus* statu
     if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
     if (id) *id = stream->capture->id;
     if (graph) *graph = stream->capture->graph.get();
-    if (tails) *tails = nullptr;
-    if (tail_count) *tail_count = 0;
+    if (!tail_count) return;
+    const auto& last = stream->capture->tails_of[stream->id] = tails_of(*stream);
+    if (tails) *tails = last.data();
+    *tail_count = last.size();
+  });
+}
+
+// Edges are kept only during their capture. Not every cuda.h declares this form.
+CUresult node_dependencies(CUgraphNode node, CUgraphNode* nodes, void*,
+                           size_t* count) asm("cuGraphNodeGetDependencies_v2");
+CUresult node_dependencies(CUgraphNode node, CUgraphNode* nodes, void*, size_t* count) {
+  return call([&] {
+    const auto& open = forever<Captures>().open;
+    const auto capture = std::ranges::find_if(
+        open, [&](const auto& one) { return one->dependencies.contains(node); });
+    require(capture != open.end());
+    const auto& all = (*capture)->dependencies[node];
+    *count = nodes ? std::min(*count, all.size()) : all.size();
+    if (nodes) std::copy_n(all.begin(), *count, nodes);
   });
 }
 

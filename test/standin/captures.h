@@ -22,6 +22,9 @@ struct Capture {
   std::vector<std::shared_ptr<Stream>> streams;
   std::unique_ptr<CUgraph_st> graph = std::make_unique<CUgraph_st>();
   bool invalidated = false;
+  // By the id of a stream: its nodes, and what it was last told that its next one comes after.
+  std::map<uint64_t, std::vector<CUgraphNode>> nodes_of = {}, tails_of = {};
+  std::map<CUgraphNode, std::vector<CUgraphNode>> dependencies = {};
 };
 
 void add_node(Stream& stream, Command command);

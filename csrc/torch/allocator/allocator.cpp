@@ -20,6 +20,7 @@
 #include "torch/compat/cuda_interfaces.h"
 #include "torch/compat/cuda_process_group.h"
 #include "torch/compat/cuda_settings.h"
+#include "torch/compat/cuda_stream_calls.h"
 #include "torch/compat/versions.h"
 #include "torch/devices.h"
 
@@ -82,6 +83,8 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
     // The settings are parsed at first use, and `backend:` must then name the allocator in charge.
     cca::CUDAAllocatorConfig::instance();
     StockMemory::get();
+    // A stream can be made before CUDA has started the allocator.
+    watch_stream_calls(configured_companions.polls_streams);
     follow_expandable_segments([](bool value) { CurrentRegion::set_default_classic(!value); });
   }
 

@@ -9,6 +9,7 @@ namespace ipcrc {
 struct Companions {
   bool workspaces = false;
   bool pinned = false;
+  bool polls_streams = false;
 };
 
 // Called once, at import.

@@ -27,6 +27,9 @@ class CudaPlatform final : public HostPlatform {
   double memory_fraction() override {
     return cca::CUDAAllocatorConfig::per_process_memory_fraction();
   }
+  bool reuses_recorded_blocks() override {
+    return cca::CUDAAllocatorConfig::graph_capture_record_stream_reuse();
+  }
   void free_caches(Heap&, bool) override {
     auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (const std::string& name : callbacks->Keys()) callbacks->Create(name)->Execute();

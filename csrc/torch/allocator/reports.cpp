@@ -30,7 +30,7 @@ cca::SegmentInfo segment_info(c10::DeviceIndex device, const SegmentView& segmen
   info.address = segment.range.start;
   info.total_size = segment.range.size;
   info.stream = segment.stream;
-  info.is_large = segment.size_class == SizeClass::kLarge;
+  info.is_large = segment.size_class != SizeClass::kSmall;
   // A program that asks for expandable segments may count on restoring a MemPool's elsewhere.
   info.is_expandable =
       !segment.fixed ||

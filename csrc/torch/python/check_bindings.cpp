@@ -12,6 +12,7 @@
 #include "torch/compat/cuda_process_group.h"
 #include "torch/compat/cuda_settings.h"
 #include "torch/compat/cuda_stock.h"
+#include "torch/compat/cuda_stream_calls.h"
 #endif
 
 namespace ipcrc {
@@ -22,7 +23,7 @@ Check* const kChecks[] = {
 #ifdef IPCRC_WITH_CUDA
     &allocator_interface_check, &allocator_virtuals_check, &pinned_virtuals_check,
     &blas_tables_check,         &blas_lookup_check,        &stream_ids_check,
-    &process_group_check,       &settings_hook_check,
+    &process_group_check,       &settings_hook_check,      &stream_calls_check,
 #endif
 };
 

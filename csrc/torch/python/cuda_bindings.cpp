@@ -71,8 +71,8 @@ void bind_pinned(py::module_& module) {
 }  // namespace
 
 void bind_cuda(py::module_& module) {
-  module.def("configure_cuda", [](bool workspaces, bool pinned) {
-    configure_cuda({.workspaces = workspaces, .pinned = pinned});
+  module.def("configure_cuda", [](bool workspaces, bool pinned, bool polls_streams) {
+    configure_cuda({.workspaces = workspaces, .pinned = pinned, .polls_streams = polls_streams});
   });
   module.def("allocator", [] {
     const std::optional<std::string> obstacle = install_obstacle();

@@ -1,0 +1,298 @@
+// Idle extents that go from one stream to another.
+#include <random>
+
+#include "heap/snapshot.h"
+#include "heap_fixture.h"
+
+using namespace ipcrc;
+
+namespace {
+
+const StreamHandle kFourth = stream_number(48);
+constexpr size_t kSize = 16 * kMiB;
+
+struct Server : HeapFixture {
+  explicit Server(ExtentPolicy policy = {.time_per_transfer = 0}) : HeapFixture(64 * kGiB, policy) {
+    for (StreamHandle stream : {kSide, kThird, kFourth}) progress.follow({&driver, stream});
+  }
+
+  Address freed_on(StreamHandle stream, size_t size = kSize) {
+    const Address block = allocate(size, stream);
+    Heap::free(block);
+    return block;
+  }
+  // As torch.cuda.synchronize() does.
+  void synchronize() {
+    const Epoch ended = progress.end_epoch();
+    driver.streams()->synchronize();
+    progress.note_synchronized(driver, ended);
+  }
+};
+
+}  // namespace
+
+TEST_CASE_FIXTURE(Server, "an idle extent serves another stream at the same address") {
+  const Address block = freed_on(kSide);
+  CHECK(allocate(kSize, kThird) == block);
+  CHECK(Heap::view(block)->stream == kThird);
+  CHECK(snapshot(heap).at(0).stream == kThird);
+  CHECK(driver.maps == 1);
+  CHECK(Heap::free(block).size == kSize);
+  CHECK(allocate(kSize, kSide) == block);
+  CHECK(heap.statistics().read()(Gauge::kReservedBytes).peak == kSize);
+  validate();
+}
+
+TEST_CASE_FIXTURE(Server, "an extent is not taken from under a kernel of any other stream") {
+  const Address block = allocate(kSize, kSide);
+  StreamHandle reader = kSide;
+  SUBCASE("its own") {}
+  SUBCASE("one that has never allocated") {
+    reader = kFourth;
+  }
+  SUBCASE("the default stream") {
+    reader = kMain;
+  }
+  driver.launch(reader);
+  Heap::free(block);
+  CHECK(allocate(kSize, kThird) != block);
+  CHECK_FALSE_MESSAGE(driver.streams()->state(reader) == Streams::State::kIdle, "it waited");
+  driver.run(reader);
+  CHECK(allocate(kSize, kThird) == block);
+}
+
+TEST_CASE_FIXTURE(Server, "a stream that is never idle lets go of what it has passed") {
+  const Address kept = allocate(kSize, kSide), block = allocate(kSize, kSide);
+  driver.launch(kSide);
+  Heap::free(block);
+  CHECK(allocate(kSize, kThird) != block);
+  driver.run(kSide);
+  driver.launch(kSide);
+  Heap::free(kept);
+  CHECK(allocate(kSize, kThird) == block);
+  CHECK(allocate(kSize, kThird) != kept);
+}
+
+TEST_CASE_FIXTURE(Server, "nothing is queued on the default stream to follow it") {
+  driver.launch(kMain);
+  freed_on(kSide);
+  allocate(kSize, kThird);
+  CHECK(driver.live_events() == 0);
+}
+
+TEST_CASE_FIXTURE(Server, "a stream of a peer device counts too") {
+  TestDriver peer(kGiB, 1, 2);
+  driver.add_peer(peer);
+  peer.launch(kMain);
+  const Address block = freed_on(kSide);
+  synchronize();
+  CHECK(allocate(kSize, kThird) != block);
+  peer.run(kMain);
+  CHECK(allocate(kSize, kThird) == block);
+}
+
+TEST_CASE_FIXTURE(Server, "beside streams or captures of the program's, only its waits count") {
+  const StreamHandle unknown = stream_number(64);
+  const Address block = freed_on(kSide);
+  SUBCASE("a stream that PyTorch has wrapped") {
+    progress.note_use({&driver, unknown});
+  }
+  SUBCASE("one that has allocated") {
+    allocate(1, unknown);
+  }
+  SUBCASE("a foreign capture") {
+    driver.set_capturing(kFourth, true);
+    CHECK(allocate(kSize, kThird) != block);
+    driver.set_capturing(kFourth, false);
+  }
+  // From now on a question about any of them throws.
+  for (StreamHandle stream : {unknown, kSide, kFourth}) driver.destroy(stream);
+  CHECK(allocate(kSize, kThird) != block);
+  synchronize();
+  CHECK(allocate(kSize, kThird) == block);
+}
+
+TEST_CASE_FIXTURE(Server, "a wait for the device says nothing of a later free") {
+  progress.note_use({&driver, stream_number(64)});
+  const Address block = allocate(kSize, kSide);
+  const Epoch ended = progress.end_epoch();
+  Heap::free(block);
+  progress.note_synchronized(driver, ended);
+  CHECK(allocate(kSize, kThird) != block);
+}
+
+TEST_CASE_FIXTURE(Server, "an extent that has moved is not idle while its old address is read") {
+  const Address first = allocate(kSize, kSide);
+  allocate(kSize, kSide);
+  const Address second = allocate(2 * kSize, kSide);
+  allocate(kSize, kSide);
+  synchronize();
+  driver.launch(kFourth);
+  Heap::free(first);
+  Heap::free(second);
+  // Both move, and the block lies only in the larger one and the start of the other.
+  freed_on(kSide, 2 * kSize + 8 * kMiB);
+  REQUIRE(reserved() == 5 * kSize);
+  allocate(kSize, kThird);
+  CHECK(reserved() == 6 * kSize);
+}
+
+TEST_CASE_FIXTURE(Server, "the extents of several streams join into one block, and grow in place") {
+  const Address whole = allocate(kSize, kSide);
+  for (const Address more : {allocate(kSize, kSide), allocate(kSize, kSide), whole})
+    Heap::free(more);
+  for (const Address part : {allocate(kSize, kThird), allocate(kSize, kFourth)}) Heap::free(part);
+  CHECK(allocate(4 * kSize, kMain) == whole);
+  CHECK(reserved() == 4 * kSize);
+  CHECK(driver.maps == 4);
+  validate();
+}
+
+TEST_CASE_FIXTURE(Server, "scattered extents of other streams move together") {
+  for (const Address block : {allocate(kSize, kSide), allocate(kSize, kThird)}) Heap::free(block);
+  word_at(allocate(2 * kSize, kFourth) + 2 * kSize - 8) = 1;
+  CHECK(reserved() == 2 * kSize);
+  validate();
+}
+
+TEST_CASE_FIXTURE(Server, "emptying the cache gives the addresses back to their first pool") {
+  const Address block = freed_on(kSide);
+  freed_on(kThird);
+  heap.release_free_extents();
+  CHECK(driver.mapped_bytes() == 0);
+  CHECK(allocate(2 * kSize, kSide) == block);
+  validate();
+}
+
+TEST_CASE_FIXTURE(Server, "nothing passes where something else may count on it") {
+  const Address block = allocate(kSize, kSide);
+  const Region other{};
+  const Region* region = &kDefaultRegion;
+  SUBCASE("to another region") {
+    region = &other;
+  }
+  SUBCASE("after a trace tracker was attached") {
+    journal.note_tracker();
+  }
+  SUBCASE("what was freed during a capture") {
+    begin_capture({1, 0}, kFourth);
+    Heap::free(block);
+    end_capture({1, 0}, kFourth);
+  }
+  Heap::free(block);
+  synchronize();
+  CHECK(ipcrc::allocate(runtime, heap, kSize, kThird, Placement::kAnywhere, *region) != block);
+}
+
+TEST_CASE("streams that would spend their time on transfers get memory of their own") {
+  Server server({.time_per_transfer = 1'000'000'000});
+  for (int turn = 0; turn < 4; ++turn) server.freed_on(turn % 2 ? kSide : kThird);
+  CHECK(server.reserved() == 2 * kSize);
+}
+
+TEST_CASE_FIXTURE(Server, "graphs of one pool share its memory, whichever streams they are on") {
+  constexpr PoolId kGraphs{1, 0};
+  size_t size = kSize;
+  SUBCASE("large") {}
+  SUBCASE("small") {
+    size = 512;
+  }
+  begin_capture(kGraphs, kSide);
+  const Address block = freed_on(kSide, size);
+  end_capture(kGraphs, kSide);
+  begin_capture(kGraphs, kThird);
+  CHECK(freed_on(kThird, size) == block);
+  end_capture(kGraphs, kThird);
+
+  heap.private_pools().release(kGraphs);
+  heap.private_pools().release(kGraphs);
+  heap.release_free_extents();
+  CHECK(driver.mapped_bytes() + driver.reservations() == 0);
+}
+
+TEST_CASE_FIXTURE(Server, "two streams of one capture do not share a block") {
+  const auto capturing = [this](StreamHandle stream) { return is_capturing({&driver, stream}); };
+  heap.private_pools().begin_route({1, 0}, capturing, kSide);
+  driver.set_capturing(kSide, true);
+  driver.join_capture(kThird, kSide);
+  const Address block = freed_on(kSide);
+  CHECK(allocate(kSize, kThird) != block);
+}
+
+TEST_CASE("no kernel of a random program finds its freed block overwritten by another stream") {
+  const StreamHandle streams[] = {kMain, kSide, kThird, kFourth};
+  size_t transfers = 0;
+  for (uint64_t seed = 0; seed < 8; ++seed) {
+    CAPTURE(seed);
+    Server server;
+    std::mt19937_64 random(seed);
+    struct Use {
+      Range range;
+      StreamHandle stream;
+      // The stream that has yet to read it, once it is freed.
+      std::shared_ptr<std::optional<StreamHandle>> reader;
+    };
+    std::vector<Use> live, freed;
+    for (int step = 0; step < 600; ++step) {
+      const StreamHandle stream = streams[random() % 4];
+      const uint64_t dice = random() % 100;
+      if (dice < 35 && live.size() < 12) {
+        const size_t size = (2 + random() % 30) * kMiB;
+        const Address block = server.allocate(size, stream);
+        for (const Use& use : live) REQUIRE(overlap(use.range, {block, size}).size == 0);
+        // A stream's own cache is the program's to order, as on the stock allocator.
+        std::erase_if(freed, [&](const Use& use) {
+          if (overlap(use.range, {block, size}).size == 0) return false;
+          if (use.stream != stream) {
+            ++transfers;
+            REQUIRE(use.reader->value_or(stream) == stream);
+          }
+          return true;
+        });
+        live.push_back({{block, size}, stream, {}});
+      } else if (dice < 70 && !live.empty()) {
+        std::swap(live[random() % live.size()], live.back());
+        Use& use = freed.emplace_back(live.back());
+        live.pop_back();
+        use.reader = std::make_shared<std::optional<StreamHandle>>(stream);
+        server.driver.launch(stream, [reader = use.reader] { reader->reset(); });
+        Heap::free(use.range.start);
+      } else if (dice < 97) {
+        server.driver.run(stream);
+      } else if (dice < 99) {
+        server.synchronize();
+      } else {
+        server.heap.release_free_extents();
+      }
+      server.validate();
+      REQUIRE(server.reserved() == server.driver.created_bytes());
+    }
+    for (const Use& use : live) Heap::free(use.range.start);
+    server.heap.release_free_extents();
+    CHECK(server.driver.mapped_bytes() == 0);
+    server.heap.for_each_pool([](const Pool& pool) { CHECK(pool.empty()); });
+  }
+  CHECK(transfers > 100);
+}
+
+TEST_CASE_FIXTURE(Server, "threads take each other's extents while the cache is emptied") {
+  std::atomic<int> wrong = 0;
+  const auto serve = [&](StreamHandle stream) {
+    std::mt19937_64 random(address_of(stream));
+    for (uint64_t turn = 0; turn < 300; ++turn) {
+      const size_t size = (8 + random() % 24) * kMiB;
+      const Address block = allocate(size, stream);
+      word_at(block) = word_at(block + size - 8) = address_of(stream);
+      std::this_thread::yield();
+      wrong += word_at(block) != address_of(stream) || word_at(block + size - 8) != word_at(block);
+      Heap::free(block);
+      if (turn % 100 == 50) heap.release_free_extents();
+    }
+  };
+  {
+    const std::jthread threads[] = {std::jthread(serve, kSide), std::jthread(serve, kThird),
+                                    std::jthread(serve, kFourth)};
+  }
+  CHECK(wrong == 0);
+  validate();
+}

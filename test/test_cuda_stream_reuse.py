@@ -1,0 +1,161 @@
+"""Memory that passes between streams. Each test has a process of its own, with an empty heap."""
+
+import pytest
+from peers import run_python
+
+pytestmark = pytest.mark.cuda
+
+# A block of 64 MiB on the stream `first`, and two more streams. Every kernel has been loaded.
+SETUP = """
+import libcuda
+first, second, reader = (torch.cuda.Stream() for _ in range(3))
+with torch.cuda.stream(first):
+    block, copy = filled(7, "cuda", 64 * MIB), filled(0, "cuda", 64 * MIB)
+    copy.copy_(copy.clone())
+address = block.data_ptr()
+torch.cuda.empty_cache()
+
+def on(stream):
+    with torch.cuda.stream(stream):
+        return filled(-1, "cuda", 64 * MIB)
+"""
+
+
+@pytest.fixture
+def peer(spawn):
+    peer = spawn()
+    peer.run(SETUP)
+    return peer
+
+
+@pytest.mark.parametrize("wait", ["torch.cuda.synchronize()", "stream.synchronize()"])
+def test_new_streams_take_over_the_memory_of_old_ones(spawn, wait):
+    spawn().run(
+        f"""
+        for _ in range(8):
+            with torch.cuda.stream(stream := torch.cuda.Stream()):
+                filled(7, "cuda", 128 * MIB)
+            {wait}
+        assert torch.cuda.max_memory_reserved() == 128 * MIB
+        """
+    )
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "reader",
+        "torch.cuda.Stream(priority=-1)",
+        "torch.cuda.default_stream()",
+        "torch.cuda.ExternalStream(libcuda.output_of('cuStreamCreate', 1))",
+    ],
+)
+def test_a_freed_block_stays_while_any_stream_reads_it(peer, reader):
+    peer.run(
+        f"""
+        reader = {reader}
+        with held(reader):
+            with torch.cuda.stream(reader):
+                copy.copy_(block)
+            del block
+            junk = on(second)
+            second.synchronize()
+        torch.cuda.synchronize()
+        assert holds(copy, 7) and holds(junk, -1)
+        assert on(second).data_ptr() == address
+        """
+    )
+
+
+@pytest.mark.parametrize("stream", ["reader", "libcuda.output_of('cuStreamCreate', 1)"])
+def test_looking_for_idle_memory_breaks_no_foreign_capture(peer, stream):
+    peer.run(
+        f"""
+        captured, relaxed = {stream}, 2
+        del block
+        libcuda.call("cuStreamBeginCapture_v2", captured, relaxed)
+        junk = on(second)
+        libcuda.call("cuStreamEndCapture", captured, libcuda.byref(libcuda.c_void_p()))
+        """
+    )
+
+
+def test_without_polling_only_a_wait_for_the_device_counts():
+    source = """
+del block
+junk = on(second)
+assert junk.data_ptr() != address
+torch.cuda.synchronize()
+assert on(second).data_ptr() == address
+"""
+    run_python(f"import torch\nfrom peers import *\n{SETUP}{source}", TORCH_IPCRC_POLL_STREAMS=0)
+
+
+def test_memory_that_has_changed_streams_is_sent_and_sleeps(peer, spawn):
+    receiver = spawn()
+    receiver.run("ipcrc.receive(k)", k=peer.get("ipcrc.share(block)"))
+    peer.run(
+        """
+        del block
+        eventually(lambda: torch.cuda.ipc_collect() or torch.cuda.memory_allocated() == 64 * MIB)
+        moved = on(second)
+        second.synchronize()
+        assert moved.data_ptr() == address
+        ipcrc.sleep()
+        ipcrc.wake()
+        """
+    )
+    assert receiver.get("holds(ipcrc.receive(k), -1)", k=peer.get("ipcrc.share(moved)"))
+
+
+def test_graphs_that_share_a_pool_share_its_memory_on_any_stream(spawn):
+    spawn().run(
+        """
+        x, pool = filled(1, "cuda", 64 * MIB), torch.cuda.graph_pool_handle()
+        graphs, results, reserved = [torch.cuda.CUDAGraph() for _ in range(4)], [], []
+        for step, graph in enumerate(graphs):
+            with torch.cuda.graph(graph, pool=pool, stream=torch.cuda.Stream()):
+                results.append((x + step)[:128].clone())
+            reserved.append(torch.cuda.memory_reserved())
+        assert reserved[-1] - reserved[0] < 8 * MIB
+        for graph in graphs:
+            graph.replay()
+        assert all(holds(result, 1 + step) for step, result in enumerate(results))
+        del x, graphs, graph, results
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() == 0
+        """
+    )
+
+
+@pytest.mark.parametrize(("setting", "joins", "blocks"), [(1, 1, 1), (1, 0, 8), (0, 1, 8)])
+def test_a_capture_reuses_recorded_blocks_if_told_to_and_safe(spawn, setting, joins, blocks):
+    spawn().run(
+        """
+        torch._C._accelerator_setAllocatorSettings(f"graph_capture_record_stream_reuse:{setting}")
+        x, side, graph = filled(1, "cuda", 16 * MIB), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        copies, addresses = [torch.empty_like(x) for _ in range(8)], set()
+        with torch.cuda.graph(graph):
+            main = torch.cuda.current_stream()
+            for step, copy in enumerate(copies):
+                passed = x + step
+                addresses.add(passed.data_ptr())
+                side.wait_stream(main)
+                with torch.cuda.stream(side):
+                    copy.copy_(passed)
+                passed.record_stream(side)
+                del passed
+                if joins:
+                    main.wait_stream(side)
+            main.wait_stream(side)
+        assert len(addresses) == blocks
+        graph.replay()
+        assert all(holds(copy, 1 + step) for step, copy in enumerate(copies))
+        filled(0, "cuda")
+        stats = torch.cuda.memory_stats()
+        assert stats["active_bytes.all.current"] == stats["allocated_bytes.all.current"]
+        """,
+        setting=bool(setting),
+        joins=joins,
+        blocks=blocks,
+    )
