@@ -19,6 +19,7 @@ from benchmarks.report import FILE_VARIABLE, Figure
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = (
     "allocator",
+    "idle_memory",
     "sharing",
     "sleep",
     "publications",
@@ -29,7 +30,7 @@ PARTS = (
     "kv",
     "import",
 )
-NEED_A_GPU = "allocator", "sharing", "sleep", "publications", "cublas", "pinned"
+NEED_A_GPU = "allocator", "idle_memory", "sharing", "sleep", "publications", "cublas", "pinned"
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
 
 

@@ -14,6 +14,8 @@ constexpr size_t kRequests = 100'000;
 
 // Replaces random blocks of a live set with others of 512 B to 8 MiB.
 double time_one_thread(c10::cuda::CUDAStream stream, unsigned seed, std::latch& start) {
+  // A thread that launches kernels has a context. One without pays microseconds for each call.
+  C10_CUDA_CHECK(c10::cuda::SetDevice(stream.device_index(), /*force=*/true));
   c10::cuda::setCurrentCUDAStream(stream);
   std::mt19937 random(seed);
   std::vector<c10::DataPtr> live(kLiveBlocks);

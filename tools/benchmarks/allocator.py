@@ -25,6 +25,7 @@ from .workloads import WORKLOADS, module_of, runnable
 STOCK = {"native": "", "expandable": "expandable_segments:True"}
 RMM = "RMM pool"
 WASTE = "reserved / allocated"
+LIMITS = {f"training: {WASTE}": 1.02, f"generation: {WASTE}": 1.03}
 
 
 def compile_timer(folder: str) -> str:
@@ -98,8 +99,7 @@ def main() -> None:
             job = partial(time_workload, workload)
             for name, ours, stock in measure(without_rmm, job, options.rounds, summary):
                 targets = {f"{workload}: {WASTE}": 1, f"{workload}: seconds": 1.02}
-                limit = 1.02 if name == f"training: {WASTE}" else None
-                report(name, ours, stock, targets.get(name), limit=limit)
+                report(name, ours, stock, targets.get(name), limit=LIMITS.get(name))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from .report import report
 MODEL_FIRST, MODEL_LATER = (f"ms to hand over an 8B model, {when}" for when in ("first", "later"))
 FEW, MANY = (f"us to hand over 4 KiB, {count:,} held" for count in (500, 20_000))
 TICKET = "us for each of 1,000 in a ticket"
-TARGETS = {MODEL_FIRST: 1 / 2, MODEL_LATER: 1 / 8, FEW: 1 / 3, MANY: 1 / 5, TICKET: 1 / 20}
+TARGETS = {MODEL_FIRST: 1 / 5, MODEL_LATER: 1 / 20, FEW: 1 / 3, MANY: 1 / 5, TICKET: 1 / 20}
 PARTS = ("send", "open", "sender's drop", "receiver's drop")
 # The parameters of a decoder of 8 billion: 291 tensors, 15 GiB in bfloat16.
 LAYER = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (4096,)]
