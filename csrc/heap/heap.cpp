@@ -31,7 +31,8 @@ Heap::Heap(Driver& driver, MemorySource& source, ExtentPolicy policy, StreamFenc
   if (Streams* streams = driver.streams()) streams->prepare_to_synchronize();
 }
 
-Address Heap::allocate_cached(size_t bytes, StreamHandle stream, const Region& region) {
+[[gnu::flatten]] Address Heap::allocate_cached(size_t bytes, StreamHandle stream,
+                                               const Region& region) {
   if (bytes > FreeLists::kLargestSize) return 0;
   // Asking the stream about a foreign capture would add a tenth to the time of a small block. So
   // until one has been seen, such a block comes from the stream's cache, as on the stock allocator.
@@ -161,8 +162,8 @@ StreamPools& Heap::pools_of(StreamHandle stream, const Region& region) {
   return pools ? *pools : add_stream(stream, region, bucket);
 }
 
-StreamPools& Heap::add_stream(StreamHandle handle, const Region& region,
-                              std::atomic<StreamPools*>& bucket) {
+[[gnu::noinline]] StreamPools& Heap::add_stream(StreamHandle handle, const Region& region,
+                                                std::atomic<StreamPools*>& bucket) {
   std::lock_guard lock(streams_mutex_);
   StreamPools* first = bucket.load(std::memory_order_relaxed);
   if (StreamPools* pools = find_stream(first, handle, region)) return *pools;
@@ -191,7 +192,7 @@ Heap* Heap::of(Address address) {
   return pool ? &pool->parent().heap() : nullptr;
 }
 
-Freed Heap::free(Address address) {
+[[gnu::flatten]] Freed Heap::free(Address address) {
   Pool* pool = PoolArena::pool_at(address);
   if (pool == nullptr) return {};
   Heap& heap = pool->parent().heap();

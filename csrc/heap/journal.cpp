@@ -16,7 +16,7 @@ void Journal::record(TraceEvent event) {
   untraced_.fetch_add(1, std::memory_order_relaxed);
 }
 
-void Journal::hand_over() noexcept {
+[[gnu::noinline]] void Journal::hand_over() noexcept {
   std::lock_guard in_order(handing_over_);
   while (true) {
     std::unique_lock lock(mutex_);

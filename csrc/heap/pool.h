@@ -56,6 +56,8 @@ class Pool {
   size_t records() const { return records_.size(); }
   // The size of the free block that take_thoroughly() would carve from, or 0.
   size_t fit_for(size_t size) const;
+  // Whether take() would find one, in a pool that is not classic.
+  bool has_quick_fit(size_t size) const { return free_.find(size) != nullptr; }
   size_t largest_free() const { return free_.largest(); }
   const std::map<Address, std::shared_ptr<Extent>>& extents() const { return extents_; }
 

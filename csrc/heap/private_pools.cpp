@@ -118,7 +118,7 @@ PoolId PrivatePools::graph_of(StreamHandle stream) {
   return kForeignGraphs;
 }
 
-PoolSpec PrivatePools::match(StreamHandle stream) {
+[[gnu::noinline]] PoolSpec PrivatePools::match(StreamHandle stream) {
   if (stream == kNoStream) return {};
   const PoolId graph = graph_of(stream);
   const std::shared_ptr<const Routes> all = routes();

@@ -9,7 +9,7 @@ void Statistics::enroll(Tally& tally) {
   tallies_.push_back(&tally);
 }
 
-void Statistics::settle(Tally& tally) {
+[[gnu::noinline]] void Statistics::settle(Tally& tally) {
   std::lock_guard lock(mutex_);
   // Borrowing never finds out that every stream could have slack again, so add up now and then.
   const bool may_borrow = ++kept_.settlements % kBorrowsInARow != 0;
@@ -50,7 +50,8 @@ Reading Statistics::total(size_t cell) const {
   Reading sum;
   for (const Tally* tally : tallies_) {
     sum.current += Tally::get(tally->cells_[cell].current);
-    sum.raised += Tally::get(tally->cells_[cell].raised);
+    sum.raised +=
+        tally->raised(static_cast<Gauge>(cell % kGauges), static_cast<Scope>(cell / kGauges));
   }
   sum.lowered = sum.raised - sum.current;
   sum.peak = std::max(kept_.cells[cell].peak, sum.current);

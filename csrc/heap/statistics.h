@@ -79,8 +79,14 @@ class Tally {
  public:
   // Returns true if the tally must be settled.
   [[nodiscard]] bool raise(Gauge gauge, SizeClass size_class, size_t amount) {
-    const bool all = raise(cells_[cell_of(gauge, Scope::kAll)], amount);
-    return raise(cells_[cell_of(gauge, scope_of(size_class))], amount) || all;
+    return raise(gauge, scope_of(size_class), amount) < 0;
+  }
+  // The same for the five gauges that count a new block.
+  [[nodiscard]] bool raise_for_block(SizeClass size_class, size_t size, size_t requested) {
+    const Scope scope = scope_of(size_class);
+    return (raise(Gauge::kAllocatedBlocks, scope, 1) | raise(Gauge::kAllocatedBytes, scope, size) |
+            raise(Gauge::kActiveBlocks, scope, 1) | raise(Gauge::kActiveBytes, scope, size) |
+            raise(Gauge::kRequestedBytes, scope, requested)) < 0;
   }
 
   void lower(Gauge gauge, SizeClass size_class, size_t amount) {
@@ -89,9 +95,7 @@ class Tally {
   }
 
   // All that there have been. No reset changes it.
-  size_t allocations() const {
-    return get(cells_[cell_of(Gauge::kAllocatedBlocks, Scope::kAll)].raised);
-  }
+  size_t allocations() const { return raised(Gauge::kAllocatedBlocks, Scope::kAll); }
 
   size_t frees(SizeClass size_class) const {
     const Cell& blocks = cells_[cell_of(Gauge::kAllocatedBlocks, scope_of(size_class))];
@@ -118,6 +122,7 @@ class Tally {
     }
 
     Count current = 0;
+    // See Tally::raised().
     Count raised = 0;
     Count ceiling = 0;
   };
@@ -130,9 +135,24 @@ class Tally {
     return sum;
   }
 
-  static bool raise(Cell& cell, size_t amount) {
-    add(cell.raised, amount);
-    return add(cell.current, amount) > get(cell.ceiling);
+  // A block is allocated and active from the same moment, so those gauges rise together.
+  static constexpr Gauge rises_with(Gauge gauge) {
+    if (gauge == Gauge::kActiveBlocks) return Gauge::kAllocatedBlocks;
+    return gauge == Gauge::kActiveBytes ? Gauge::kAllocatedBytes : gauge;
+  }
+
+  // Only the cells that no others imply keep this count.
+  int64_t raised(Gauge gauge, Scope scope) const {
+    if (scope == Scope::kAll) return raised(gauge, Scope::kSmall) + raised(gauge, Scope::kLarge);
+    return get(cells_[cell_of(rises_with(gauge), scope)].raised);
+  }
+
+  // The result is negative if a count has passed its ceiling.
+  int64_t raise(Gauge gauge, Scope scope, size_t amount) {
+    Cell &all = cells_[cell_of(gauge, Scope::kAll)], &own = cells_[cell_of(gauge, scope)];
+    if (rises_with(gauge) == gauge) add(own.raised, amount);
+    return (get(all.ceiling) - add(all.current, amount)) |
+           (get(own.ceiling) - add(own.current, amount));
   }
 
   std::array<Cell, kCells> cells_;

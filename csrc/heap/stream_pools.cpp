@@ -12,9 +12,13 @@ constexpr size_t kWeightOfABlock = 1;
 constexpr size_t kWeightOfAnExtent = 1024;
 constexpr size_t kWeightOfARecord = 64;
 
-Block::Extras& extras_of(Block& block) {
+[[gnu::noinline]] Block::Extras& extras_of(Block& block) {
   if (!block.extras) block.extras = std::make_unique<Block::Extras>();
   return *block.extras;
+}
+
+[[gnu::noinline]] void put_back_spare(Pool& pool, Block& block) {
+  pool.put_back(block);
 }
 
 }  // namespace
@@ -40,7 +44,7 @@ Pool& StreamPools::pool_for(const PoolSpec& spec, SizeClass size_class) {
   return make_pool(spec, size_class);
 }
 
-Pool& StreamPools::make_pool(const PoolSpec& spec, SizeClass size_class) {
+[[gnu::noinline]] Pool& StreamPools::make_pool(const PoolSpec& spec, SizeClass size_class) {
   PoolSpec own = spec;
   own.traits.classic = region_.classic && stream_.driver->classic() != nullptr;
   own.traits.fixed |= own.traits.classic || parts_.supply.policy().fixed;
@@ -55,11 +59,15 @@ Address StreamPools::allocate(const Request& request) {
   const size_t size = round_up(request.bytes, kBlockAlignment);
   std::lock_guard lock(mutex_);
   if (waiting_.needs_polling()) finish_waiting_locked();
+  SizeClass size_class = size_class_of(size);
   if (is_medium(request.pool, size)) [[unlikely]] {
-    Block* block = pool_for({}, SizeClass::kMedium).take(size);
-    if (block != nullptr || medium_may_grow(size)) return hand_out(block, request);
+    if (pool_for({}, SizeClass::kMedium).has_quick_fit(size)) {
+      size_class = SizeClass::kMedium;
+    } else if (medium_may_grow(size)) {
+      return 0;
+    }
   }
-  return hand_out(pool_for(request.pool, size_class_of(size)).take(size), request);
+  return hand_out(pool_for(request.pool, size_class).take(size), request);
 }
 
 bool StreamPools::medium_may_grow(size_t size) const {
@@ -123,12 +131,9 @@ Address StreamPools::hand_out(Block* block, const Request& request) {
     note_foreign_capture(*block);
   }
   const SizeClass size_class = block->pool->size_class();
-  bool over = tally_.raise(Gauge::kAllocatedBlocks, size_class, 1);
-  over |= tally_.raise(Gauge::kAllocatedBytes, size_class, block->size);
-  over |= tally_.raise(Gauge::kActiveBlocks, size_class, 1);
-  over |= tally_.raise(Gauge::kActiveBytes, size_class, block->size);
-  over |= tally_.raise(Gauge::kRequestedBytes, size_class, request.bytes);
-  if (over) parts_.statistics.settle(tally_);
+  if (tally_.raise_for_block(size_class, block->size, request.bytes)) [[unlikely]] {
+    parts_.statistics.settle(tally_);
+  }
   if (parts_.journal.enabled()) {
     if (request.stack) extras_of(*block).stack = request.stack;
     record(TraceEvent::Action::kAllocate, *block);
@@ -150,7 +155,7 @@ void StreamPools::check(const Pool& pool, size_t weight) {
   }
 }
 
-void StreamPools::note_foreign_capture(const Block& block) {
+[[gnu::noinline]] void StreamPools::note_foreign_capture(const Block& block) {
   const Streams::CaptureId capture = stream_.driver->streams()->capture_of(stream_.handle);
   for_each_overlapping(block.pool->extents(), block.range(), [&](const auto& extent) {
     if (std::ranges::count(extent->foreign_captures, capture) > 0) return;
@@ -165,8 +170,8 @@ Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
   Block* block = pool.find(address);
   if (block == nullptr || block->state == Block::State::kDropped) return {};
   Freed freed{block->size, block->slot, block->withheld};
-  if (block->state == Block::State::kSpare) {
-    pool.put_back(*block);
+  if (block->state == Block::State::kSpare) [[unlikely]] {
+    put_back_spare(pool, *block);
     return freed;
   }
   block->state = Block::State::kDropped;
@@ -184,7 +189,7 @@ Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
   return freed;
 }
 
-void StreamPools::drop_slowly(Block& block, std::unique_lock<StreamMutex>& lock) {
+[[gnu::noinline]] void StreamPools::drop_slowly(Block& block, std::unique_lock<StreamMutex>& lock) {
   const StreamSet streams = std::exchange(block.extras->other_streams, {});
   // If recording a fence fails the block waits for ever, which is safe: the device is broken or
   // going away.
@@ -249,7 +254,7 @@ bool StreamPools::finish_waiting() {
   return waiting_.needs_polling();
 }
 
-void StreamPools::finish_waiting_locked() {
+[[gnu::noinline]] void StreamPools::finish_waiting_locked() {
   waiting_.take_passed([this](Block* block) { end_wait(*block); });
 }
 
@@ -269,8 +274,9 @@ void StreamPools::resume_after_capture() {
 }
 
 void StreamPools::count_unallocated(const Block& block) {
-  tally_.lower(Gauge::kAllocatedBlocks, block.pool->size_class(), 1);
-  tally_.lower(Gauge::kAllocatedBytes, block.pool->size_class(), block.size);
+  const SizeClass size_class = block.pool->size_class();
+  tally_.lower(Gauge::kAllocatedBytes, size_class, block.size);
+  tally_.lower(Gauge::kAllocatedBlocks, size_class, 1);
 }
 
 void StreamPools::count_inactive(Block& block) {
@@ -297,7 +303,7 @@ void StreamPools::note_last_use(const Block& block) {
       ->set_last_use(block.range(), may_be_captured ? kLastEpoch : parts_.progress->now());
 }
 
-void StreamPools::record(TraceEvent::Action action, const Block& block) {
+[[gnu::noinline]] void StreamPools::record(TraceEvent::Action action, const Block& block) {
   Stack stack;
   if (block.extras) stack = block.extras->freed_at ? block.extras->freed_at : block.extras->stack;
   parts_.journal.record(

@@ -61,7 +61,7 @@ Arena::~Arena() {
   reservation_ ? publish(nullptr) : publish_classic(nullptr);
 }
 
-Arena* Arena::classic_containing(Address address) {
+[[gnu::noinline]] Arena* Arena::classic_containing(Address address) {
   if (classic_pages[address / kAlignment].load(std::memory_order_relaxed) == nullptr)
     return nullptr;
   const ClassicPage& page = classic_page_of(address);

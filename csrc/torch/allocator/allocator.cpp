@@ -118,7 +118,7 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
         size > 0) {
       return take_workspace(device, size);
     }
-    return cuda_data(allocate_cuda(device, size, c10::cuda::getCurrentCUDAStream(device)), device);
+    return cuda_data(allocate_cuda(device, size, current_stream_handle(device)), device);
   }
 
   void* raw_alloc(size_t size) override {

@@ -30,7 +30,7 @@ bool anyone_watches() {
 }
 
 // `change` is the block's size, and negative for a free.
-void tell_watchers(Heap& heap, void* block, int64_t change) {
+[[gnu::noinline]] void tell_watchers(Heap& heap, void* block, int64_t change) {
   tell_sanitizer(address_of(block), /*allocated=*/change > 0);
   if (!c10::memoryProfilingEnabled()) return;
   Statistics& statistics = heap.statistics();
@@ -39,10 +39,16 @@ void tell_watchers(Heap& heap, void* block, int64_t change) {
                                    device_of(heap.driver()));
 }
 
-void* announced(Heap& heap, Address block) {
+[[gnu::noinline]] void announce(Heap& heap, Address block) {
   // The stock allocator tells of its own blocks.
-  if (const auto ours = anyone_watches() ? Heap::view(block) : std::nullopt) {
+  if (const auto ours = Heap::view(block)) {
     tell_watchers(heap, pointer_at(block), static_cast<int64_t>(ours->range.size));
+  }
+}
+
+void* announced(Heap& heap, Address block) {
+  if (anyone_watches()) [[unlikely]] {
+    announce(heap, block);
   }
   return pointer_at(block);
 }
