@@ -159,3 +159,63 @@ def test_a_capture_reuses_recorded_blocks_if_told_to_and_safe(spawn, setting, jo
         joins=joins,
         blocks=blocks,
     )
+
+
+READ_WHILE_FREED = """
+with held(reader):
+    with torch.cuda.device(reader.device):
+        libcuda.call("cuMemcpyAsync", copy.data_ptr(), address, block.nbytes, reader)
+    del block
+    if reader.device_index != 0:
+        torch.cuda.synchronize(0)
+    junk = on(second)
+    second.synchronize()
+reader.synchronize()
+assert holds(copy, 7)
+"""
+
+
+def test_a_freed_block_stays_while_a_stream_from_before_the_import_reads_it():
+    run_python(
+        "import torch\nearly = torch.cuda.Stream()\nearly.cuda_stream\n"
+        "import torch_ipcrc\nfrom peers import *\n"
+        f"{SETUP}assert torch.cuda.get_allocator_backend() == 'ipcrc'\n"
+        f"reader = early{READ_WHILE_FREED}"
+    )
+
+
+def test_a_freed_block_stays_while_an_extensions_stream_reads_it(peer):
+    # This is what getStreamFromExternal() gives a C++ extension.
+    peer.run(
+        "raw = libcuda.output_of('cuStreamCreate', 1)\n"
+        "reader = torch.cuda.Stream(stream_id=raw, device_index=0, device_type=1)\n"
+        f"copy.record_stream(reader){READ_WHILE_FREED}"
+    )
+
+
+@pytest.mark.standin
+def test_a_freed_block_stays_while_a_peer_gpu_reads_it():
+    source = """
+filled(0, "cuda:1").to("cuda:0"), filled(0, "cuda:0").to("cuda:1")
+torch.cuda.synchronize(1)
+reader = torch.cuda.Stream(1)
+"""
+    run_python(f"import torch\nfrom peers import *\n{SETUP}{source}{READ_WHILE_FREED}")
+
+
+def test_a_temporary_stays_for_the_launch_that_follows_its_free(peer):
+    # As in an extension that launches a kernel on x.contiguous().data_ptr().
+    peer.run(
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        other_thread = ThreadPoolExecutor(1)
+        del block
+        other_thread.submit(torch.cuda.synchronize).result()
+        with held(first):
+            libcuda.call("cuMemcpyAsync", copy.data_ptr(), address, copy.nbytes, first)
+            junk = other_thread.submit(on, second).result()
+            second.synchronize()
+        first.synchronize()
+        assert holds(copy, 7)
+        """
+    )

@@ -40,6 +40,11 @@ const CudaApi* load_cuda_api() {
 
 }  // namespace
 
+void* loaded_cuda_symbol(const char* name) {
+  void* library = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  return library ? ::dlsym(library, name) : nullptr;
+}
+
 const CudaApi* CudaApi::get() {
   static const CudaApi* const api = load_cuda_api();
   return api;

@@ -79,4 +79,8 @@ struct CudaApi {
   void check(CUresult result, const char* action) const;
 };
 
+// Null unless the process has loaded libcuda already. Unlike CudaApi::get(), it initialises
+// nothing.
+void* loaded_cuda_symbol(const char* name);
+
 }  // namespace ipcrc

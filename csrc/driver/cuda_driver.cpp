@@ -481,6 +481,18 @@ void in_cuda_context(int index, const std::function<void()>& action) {
   static_cast<CudaDriver&>(cuda_driver(index)).in_context(action);
 }
 
+bool has_cuda_context() {
+  const auto state_of = reinterpret_cast<decltype(&cuDevicePrimaryCtxGetState)>(
+      loaded_cuda_symbol("cuDevicePrimaryCtxGetState"));
+  unsigned flags = 0;
+  int active = 0;
+  // It fails before cuInit, and after the last GPU.
+  for (int index = 0; state_of && state_of(index, &flags, &active) == CUDA_SUCCESS; ++index) {
+    if (active) return true;
+  }
+  return false;
+}
+
 bool thread_has_cuda_context() {
   CUcontext context = nullptr;
   if (const CudaApi* api = CudaApi::get()) api->cuCtxGetCurrent(&context);

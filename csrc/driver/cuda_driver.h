@@ -14,6 +14,8 @@ Driver& cuda_driver(int index);
 // Null if this process sees no such GPU.
 Driver* find_cuda_driver(const Uuid& uuid);
 
+// Whether the process has the primary context of any GPU. It does not initialise CUDA.
+bool has_cuda_context();
 bool thread_has_cuda_context();
 // False too until this library has used that context.
 bool thread_has_primary_context(int index);

@@ -15,6 +15,7 @@ std::vector<Driver*> with_peers(Driver& driver) {
 
 void StreamProgress::follow(Stream stream) {
   std::lock_guard lock(mutex_);
+  follows_ = true;
   devices_[stream.driver].streams[stream.handle].passed = end_epoch();
 }
 
@@ -31,7 +32,7 @@ void StreamProgress::note_synchronized(Driver& driver, Epoch epoch) {
 }
 
 bool StreamProgress::may_poll(Driver& driver) {
-  return !devices_[&driver].has_others && !captures_.of(driver).has_seen_foreign();
+  return follows_ && !devices_[&driver].has_others && !captures_.of(driver).has_seen_foreign();
 }
 
 Epoch StreamProgress::passed_for(Stream user) {

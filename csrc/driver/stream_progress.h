@@ -34,6 +34,7 @@ class StreamProgress {
   Epoch end_epoch() { return now_.fetch_add(1); }
 
   // `stream` has just been made, and is never destroyed. The default stream needs no such call.
+  // Nothing is polled before the first, since the caller may not be hearing of streams at all.
   void follow(Stream stream);
   // The program uses `stream`. Unless that is followed, polling ends for good on its device.
   void note_use(Stream stream);
@@ -69,6 +70,7 @@ class StreamProgress {
   CaptureRecord& captures_;
   std::atomic<Epoch> now_ = 1;
   Mutex<LockRank::kStreamProgress> mutex_;
+  bool follows_ = false;
   std::map<Driver*, Device> devices_;
 };
 

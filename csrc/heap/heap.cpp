@@ -115,6 +115,11 @@ void Heap::transfer_from_graphs(const Request& request, std::span<StreamPools* c
   if (!transfer.take_stretch(traits.before_capture)) transfer.extend(traits.before_capture);
 }
 
+void Heap::settle_frees() {
+  if (progress_ == nullptr) return;
+  for (StreamPools* pools : all_streams()) pools->settle_frees();
+}
+
 Address Heap::grow(const Request& request) {
   using Effort = StreamPools::Effort;
   private_pools_.end_failed_captures();

@@ -52,7 +52,13 @@ class PoolArena : public Arena, public std::enable_shared_from_this<PoolArena> {
     has_guests_.store(true, std::memory_order_release);
   }
   void set_last_use(Range range, Epoch epoch) {
-    for (Page& one : pages(range)) one.last_use = epoch;
+    const std::span<Page> all = pages(range);
+    // A page that it shares with a neighbour keeps that one's use, if it is later.
+    const Epoch first = range.start % kPage ? all.front().last_use : 0;
+    const Epoch last = range.end() % kPage ? all.back().last_use : 0;
+    for (Page& one : all) one.last_use = epoch;
+    all.front().last_use = std::max(epoch, first);
+    all.back().last_use = std::max(all.back().last_use, last);
   }
   // For free memory: work that was queued after this epoch does not touch it.
   Epoch last_use(Range range) const {

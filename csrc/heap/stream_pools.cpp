@@ -35,6 +35,7 @@ StreamPools::StreamPools(Heap& heap, HeapParts parts, Stream stream, const Regio
                           : parts.supply.policy().largest_medium),
       waiting_(parts.fences),
       captured_frees_(stream, parts.captures),
+      recent_frees_(parts.progress),
       growth_(parts, stream, tally_, default_pools_) {
   parts.statistics.enroll(tally_);
 }
@@ -60,6 +61,7 @@ Address StreamPools::allocate(const Request& request) {
   std::lock_guard lock(mutex_);
   if (waiting_.needs_polling()) finish_waiting_locked();
   SizeClass size_class = size_class_of(size);
+  if (size_class == SizeClass::kLarge) recent_frees_.settle_all();
   if (is_medium(request.pool, size)) [[unlikely]] {
     if (pool_for({}, SizeClass::kMedium).has_quick_fit(size)) {
       size_class = SizeClass::kMedium;
@@ -98,6 +100,7 @@ Address StreamPools::allocate_slowly(const Request& request, Effort effort) {
     finish_waiting_locked();
     for (Block* reusable : captured_frees_.take_reusable()) end_wait(*reusable);
   }
+  if (size_class_of(size) == SizeClass::kLarge) recent_frees_.settle_all();
   Pool& pool = pool_for(request.pool, size_class_locked(request, size));
   const auto take = [&] {
     return registrable ? pool.take_registrable(size) : pool.take_thoroughly(size);
@@ -184,7 +187,7 @@ Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
     drop_slowly(*block, lock);
     freed.awaits_streams = waiting_.needs_polling();
   } else if (block->is_done()) {
-    recycle(*block);
+    recycle(*block, /*just_freed=*/true);
   }
   return freed;
 }
@@ -288,17 +291,18 @@ void StreamPools::count_inactive(Block& block) {
   block.extras.reset();
 }
 
-void StreamPools::recycle(Block& block) {
+void StreamPools::recycle(Block& block, bool just_freed) {
   count_inactive(block);
-  if (block.pool->traits().transfers) note_last_use(block);
+  if (block.pool->traits().transfers) note_last_use(block, just_freed);
   block.pool->put_back(block);
 }
 
 // A graph that is being captured may use an ordinary block that is freed meanwhile. On the stock
 // allocator that works until its own stream reuses it.
-void StreamPools::note_last_use(const Block& block) {
-  const bool may_be_captured =
-      parts_.fences.captures().any_under_way() && block.pool->id() == kDefaultPool;
+[[gnu::noinline]] void StreamPools::note_last_use(const Block& block, bool just_freed) {
+  const bool ordinary = block.pool->id() == kDefaultPool;
+  const bool may_be_captured = ordinary && parts_.fences.captures().any_under_way();
+  if (ordinary && just_freed && !may_be_captured) return recent_frees_.add(block.range());
   PoolArena::containing(block.address)
       ->set_last_use(block.range(), may_be_captured ? kLastEpoch : parts_.progress->now());
 }
@@ -312,6 +316,7 @@ void StreamPools::note_last_use(const Block& block) {
 
 bool StreamPools::record_stream(Pool& pool, Address address, Stream stream) {
   if (stream == stream_) return true;
+  if (!stream.lasts && parts_.progress) parts_.progress->note_use(stream);
   std::lock_guard lock(mutex_);
   Block* block = pool.find_around(address);
   if (block == nullptr || block->state != Block::State::kLive) return false;
@@ -367,6 +372,7 @@ void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted, bo
                                    const Stack& stack, std::vector<Pool::Departure>& departures) {
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
+  recent_frees_.settle_all();
   if (wanted(kDefaultPool)) growth_.take_vacated(departures);
   std::vector<Pool::FreeExtent> free;
   const bool can_be_captured = stream_.handle != nullptr && stream_.handle != kNoStream;
@@ -425,6 +431,15 @@ void StreamPools::erase_empty_pools(const std::function<bool(PoolId)>& wanted) {
   });
 }
 
+void StreamPools::settle_frees() {
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) recent_frees_.settle_finished();
+}
+
+Epoch StreamPools::last_use(Range range) const {
+  return recent_frees_.overlaps(range) ? kLastEpoch
+                                       : PoolArena::containing(range.start)->last_use(range);
+}
+
 void StreamPools::try_pool(PoolId id, SizeClass size_class,
                            const std::function<void(Pool&)>& visit) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
@@ -432,6 +447,7 @@ void StreamPools::try_pool(PoolId id, SizeClass size_class,
   const auto entry = pools_.find({id, size_class});
   if (entry == pools_.end()) return;
   finish_waiting_locked();
+  recent_frees_.settle_finished();
   visit(entry->second);
   check(entry->second, kWeightOfAnExtent);
 }

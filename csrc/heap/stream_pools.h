@@ -9,6 +9,7 @@
 #include "driver/waitlist.h"
 #include "heap/captured_frees.h"
 #include "heap/growth.h"
+#include "heap/recent_frees.h"
 
 namespace ipcrc {
 
@@ -104,6 +105,8 @@ class alignas(64) StreamPools {
   // Gives up the addresses of empty private pools.
   void erase_empty_pools(const std::function<bool(PoolId)>& wanted);
 
+  // See RecentFrees::settle_finished(). It does not wait for a stream that is growing.
+  void settle_frees();
   // What passes from one stream's pool to another's: an extent, or else a hole.
   struct Parcel {
     Range range;
@@ -112,7 +115,8 @@ class alignas(64) StreamPools {
   // Calls `visit` under the lock, if there is such a pool. It does not wait for a stream that is
   // growing.
   void try_pool(PoolId id, SizeClass size_class, const std::function<void(Pool&)>& visit);
-  // For `visit` to call.
+  // For `visit` to call. Work that was queued after that epoch does not touch the free `range`.
+  Epoch last_use(Range range) const;
   Parcel give_up(const Pool::FreeExtent& free, const Stack& stack);
   void take_over(const PoolSpec& spec, SizeClass size_class, std::span<const Parcel> parcels,
                  const Stack& stack);
@@ -142,8 +146,8 @@ class alignas(64) StreamPools {
   void end_wait(Block& block);
   void count_unallocated(const Block& block);
   void count_inactive(Block& block);
-  void recycle(Block& block);
-  void note_last_use(const Block& block);
+  void recycle(Block& block, bool just_freed = false);
+  void note_last_use(const Block& block, bool just_freed);
   void record(TraceEvent::Action action, const Block& block);
   void check(const Pool& pool, size_t weight);
 
@@ -159,6 +163,7 @@ class alignas(64) StreamPools {
   const size_t largest_medium_;
   Waitlist<Block*> waiting_;
   CapturedFrees captured_frees_;
+  RecentFrees recent_frees_;
   Tally tally_;
   Growth growth_;
   // For check(): how much has changed since a pool was last validated.

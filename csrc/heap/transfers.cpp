@@ -7,10 +7,6 @@
 namespace ipcrc {
 namespace {
 
-Epoch last_use_of(Range range) {
-  return PoolArena::containing(range.start)->last_use(range);
-}
-
 bool continues(Range first, Range second) {
   return first.end() == second.start &&
          Arena::containing(first.start) == Arena::containing(second.start);
@@ -42,7 +38,7 @@ Transfer::Transfer(const Request& request, StreamPools& taker,
       free.clear();
       pool.list_free_extents(free);
       for (const auto& [block, extent] : free) {
-        pieces_.push_back({extent->range(), owner, false, last_use_of(extent->range())});
+        pieces_.push_back({extent->range(), owner, false, owner->last_use(extent->range())});
       }
     });
   }
@@ -138,7 +134,7 @@ void Transfer::take(const std::vector<Piece>& pieces, Epoch idle) {
       pool.list_free_extents(free);
       for (const Pool::FreeExtent& one : free) {
         const Range range = one.extent->range();
-        if (wanted.contains(range) && last_use_of(range) <= idle) {
+        if (wanted.contains(range) && owner->last_use(range) <= idle) {
           parcels.push_back(owner->give_up(one, request_.stack));
         }
       }

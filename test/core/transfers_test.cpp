@@ -23,6 +23,7 @@ struct Server : HeapFixture {
   }
   // As torch.cuda.synchronize() does.
   void synchronize() {
+    heap.settle_frees();
     const Epoch ended = progress.end_epoch();
     driver.streams()->synchronize();
     progress.note_synchronized(driver, ended);
@@ -100,6 +101,9 @@ TEST_CASE_FIXTURE(Server, "beside streams or captures of the program's, only its
   SUBCASE("one that has allocated") {
     allocate(1, unknown);
   }
+  SUBCASE("one that a block was recorded on") {
+    Heap::record_stream(allocate(1, kSide), {&driver, unknown, /*lasts=*/false});
+  }
   SUBCASE("a foreign capture") {
     driver.set_capturing(kFourth, true);
     CHECK(allocate(kSize, kThird) != block);
@@ -119,6 +123,43 @@ TEST_CASE_FIXTURE(Server, "a wait for the device says nothing of a later free") 
   Heap::free(block);
   progress.note_synchronized(driver, ended);
   CHECK(allocate(kSize, kThird) != block);
+}
+
+TEST_CASE_FIXTURE(HeapFixture, "nothing is polled unless streams are followed") {
+  TestDriver peer(kGiB, 1, 2);
+  driver.add_peer(peer);
+  progress.poll({&peer, kMain});
+  progress.note_synchronized(driver, progress.end_epoch());
+  CHECK(progress.passed_for({&driver, kSide}) == 0);
+}
+
+TEST_CASE_FIXTURE(Server, "a temporary stays for the launch that follows its free") {
+  const Address block = allocate(kSize, kSide);
+  const auto on_another_thread = [this] {
+    Address found = 0;
+    std::jthread([&] {
+      synchronize();
+      found = allocate(kSize, kThird);
+    }).join();
+    return found;
+  };
+  Heap::free(block);
+  allocate(1, kSide);
+  CHECK(on_another_thread() != block);
+  driver.launch(kSide);
+  CHECK(allocate(kSize, kThird) != block);
+  CHECK(on_another_thread() == block);
+}
+
+TEST_CASE_FIXTURE(Server, "a block freed in a capture stays when its neighbour is freed") {
+  const size_t size = 5 * kMiB / 4;
+  const Address block = allocate(size, kSide), neighbour = allocate(size, kSide);
+  begin_capture({1, 0}, kFourth);
+  Heap::free(block);
+  end_capture({1, 0}, kFourth);
+  Heap::free(neighbour);
+  synchronize();
+  CHECK(allocate(size, kThird) != block);
 }
 
 TEST_CASE_FIXTURE(Server, "an extent that has moved is not idle while its old address is read") {
@@ -286,6 +327,7 @@ TEST_CASE_FIXTURE(Server, "threads take each other's extents while the cache is 
       std::this_thread::yield();
       wrong += word_at(block) != address_of(stream) || word_at(block + size - 8) != word_at(block);
       Heap::free(block);
+      if (turn % 3 == 0) heap.settle_frees();
       if (turn % 100 == 50) heap.release_free_extents();
     }
   };

@@ -131,11 +131,12 @@ void* allocate_cuda_at(c10::DeviceIndex device, void* address, size_t size, cuda
   Heap& heap = cuda_heap(device);
   // Nothing would order it after another stream's use, or keep it from a graph's replay.
   const Pool* pool = PoolArena::pool_at(address_of(address));
-  TORCH_CHECK(Heap::of(address_of(address)) == &heap && pool->parent().stream().handle == stream &&
-                  pool->id() == heap.private_pools().route(stream).id,
-              address,
-              " is not in the pool that this stream allocates from now. Use the stream and "
-              "the pool that it was allocated in.");
+  TORCH_CHECK(
+      Heap::of(address_of(address)) == &heap && pool->parent().stream().handle == stream &&
+          pool->id() == heap.private_pools().route(stream).id,
+      address,
+      " is not in the pool that this stream allocates from now. Use the stream and "
+      "the pool that it was allocated in, and a MemPool if other streams allocate meanwhile.");
   return announced(heap,
                    heap.allocate_at({address_of(address), round_up(size, kBlockAlignment)}, size));
 }

@@ -30,6 +30,7 @@ c10::cuda::CUDAStream wrap_stream(cudaStream_t stream, c10::DeviceIndex device) 
 
 cudaError_t synchronize_device() {
   Runtime* made = find_runtime();
+  if (made) std::ranges::for_each(made->all_heaps(), &Heap::settle_frees);
   const Epoch ended = made ? made->progress().end_epoch() : 0;
   const cudaError_t result = cudaDeviceSynchronize();
   // It waits only for the thread's context, and the program may have one of its own.
@@ -74,7 +75,8 @@ void watch_stream_calls(bool poll) {
         "the system refuses to let the dynamic linker's slots be written");
   }
   *slots().synchronize = reinterpret_cast<void*>(&synchronize_device);
-  if (!poll) return;
+  // With a context, PyTorch may have made streams already.
+  if (!poll || has_cuda_context()) return;
   *slots().wrap_in_python = *slots().wrap_in_aten = reinterpret_cast<void*>(&wrap_stream);
   *slots().create = reinterpret_cast<void*>(&create_pool_stream);
 }

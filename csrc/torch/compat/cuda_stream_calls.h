@@ -8,8 +8,8 @@ namespace ipcrc {
 
 extern Check stream_calls_check;
 
-// Tells the runtime's StreamProgress of them from now on. Unless it is to `poll`, that follows no
-// side stream, and so goes by the waits alone.
+// Tells the runtime's StreamProgress of them from now on. Unless it is to `poll` and can hear of
+// every stream, that follows none, and so goes by the waits alone.
 void watch_stream_calls(bool poll);
 
 }  // namespace ipcrc
