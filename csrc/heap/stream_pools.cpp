@@ -316,7 +316,6 @@ void StreamPools::recycle(Block& block, bool just_freed) {
 
 bool StreamPools::record_stream(Pool& pool, Address address, Stream stream) {
   if (stream == stream_) return true;
-  if (!stream.lasts && parts_.progress) parts_.progress->note_use(stream);
   std::lock_guard lock(mutex_);
   Block* block = pool.find_around(address);
   if (block == nullptr || block->state != Block::State::kLive) return false;

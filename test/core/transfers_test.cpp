@@ -101,9 +101,6 @@ TEST_CASE_FIXTURE(Server, "beside streams or captures of the program's, only its
   SUBCASE("one that has allocated") {
     allocate(1, unknown);
   }
-  SUBCASE("one that a block was recorded on") {
-    Heap::record_stream(allocate(1, kSide), {&driver, unknown, /*lasts=*/false});
-  }
   SUBCASE("a foreign capture") {
     driver.set_capturing(kFourth, true);
     CHECK(allocate(kSize, kThird) != block);

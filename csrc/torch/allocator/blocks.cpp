@@ -195,6 +195,8 @@ cudaError_t copy_mapped(void* to, int to_device, const void* from, int from_devi
 bool record_stream_if_ours(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
   const Address address = address_of(data.get());
   const Stream used{&driver_at(stream.device_index()), stream.stream()};
+  // An extension may have wrapped it unheard.
+  if (!is_pytorchs_own(stream)) runtime().progress().note_use(used);
   if (data.get_deleter() == &free_cuda && Heap::of(address) != nullptr) {
     Heap::record_stream(address, used);
     return true;
