@@ -33,7 +33,17 @@ class Environment:
         borrowed = [*site.getsitepackages(), *(p for p in sys.path if p.endswith("-packages"))]
         (self.packages / "borrowed.pth").write_text("\n".join(borrowed))
         options = "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"
-        self.run("-m", "pip", "install", *options, requirement)
+        self.run("-m", "pip", "install", "--no-compile", *options, requirement)
+
+    def files(self):
+        """What was installed, less bytecode and pip's own records."""
+        return {
+            path.relative_to(self.packages): path.read_bytes()
+            for path in self.packages.rglob("*.*")
+            if path.is_file()
+            and path.suffix != ".pyc"
+            and (path.parent.suffix != ".dist-info" or path.name == "entry_points.txt")
+        }
 
     def run(self, *arguments, **environment):
         return run_command([self.python, *arguments], cwd=self.folder, PYTHONPATH="", **environment)
@@ -71,21 +81,17 @@ def installed(dist, tmp_path_factory):
     return Environment(tmp_path_factory.mktemp("wheel"), *dist.glob("*.whl"))
 
 
-def check_demo(environment):
-    done = environment.run("-m", "torch_ipcrc", "demo")
-    # A library is keyed by every source file, so one that is missing would mean another compile.
-    assert "All the memory came back." in done.stdout and "compiling" not in done.stderr
-    where = environment.run_source(
-        "import importlib.util as u; print(u.find_spec('torch_ipcrc').origin)"
-    )
-    assert Path(where.stdout.strip()).is_relative_to(environment.packages)
-
-
 def test_the_wheel_has_every_module_and_the_types_and_runs_the_demo(dist, installed):
     names = set(zipfile.ZipFile(*dist.glob("*-py3-none-any.whl")).namelist())
     modules = {str(path.relative_to(ROOT)) for path in ROOT.glob("torch_ipcrc/**/*.py")}
     assert modules | {NEW_PACKAGE, "torch_ipcrc/py.typed", "torch_ipcrc/_native.pyi"} <= names
-    check_demo(installed)
+    done = installed.run("-m", "torch_ipcrc", "demo")
+    # A library is keyed by every source file, so one that is missing would mean another compile.
+    assert "All the memory came back." in done.stdout and "compiling" not in done.stderr
+    where = installed.run_source(
+        "import importlib.util as u; print(u.find_spec('torch_ipcrc').origin)"
+    )
+    assert Path(where.stdout.strip()).is_relative_to(installed.packages)
 
 
 def test_the_wheel_and_the_source_package_have_the_cpp_at_every_depth(dist):
@@ -96,19 +102,20 @@ def test_the_wheel_and_the_source_package_have_the_cpp_at_every_depth(dist):
             assert files <= {name.partition("/")[2] for name in names}
 
 
-def test_the_source_package_runs_the_demo(dist, tmp_path):
-    check_demo(Environment(tmp_path, *dist.glob("*.tar.gz")))
+def test_the_source_package_installs_what_the_wheel_does(dist, installed, tmp_path):
+    assert Environment(tmp_path, *dist.glob("*.tar.gz")).files() == installed.files()
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-def test_a_git_url_runs_the_demo(clone, tmp_path):
+def test_a_git_url_installs_what_the_wheel_does(clone, installed, tmp_path):
     repository = shutil.copytree(
         clone, tmp_path / "repository", ignore=shutil.ignore_patterns("*.egg-info")
     )
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in ["init"], ["add", "."], ["commit", "-m", "All"]:
         subprocess.run([*git, *command], check=True, capture_output=True)
-    check_demo(Environment(tmp_path / "environment", f"git+file://{repository}"))
+    environment = Environment(tmp_path / "environment", f"git+file://{repository}")
+    assert environment.files() == installed.files()
 
 
 STATE = """
