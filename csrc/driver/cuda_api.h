@@ -10,6 +10,7 @@ namespace ipcrc {
 // cuda.h defines some of these names as macros for a versioned one; the table follows it.
 #define IPCRC_CUDA_FUNCTIONS(X)        \
   X(cuCtxGetCurrent)                   \
+  X(cuCtxGetDevice)                    \
   X(cuCtxSetCurrent)                   \
   X(cuCtxSynchronize)                  \
   X(cuDeviceCanAccessPeer)             \

@@ -219,6 +219,15 @@ class CudaDriver final : public Driver, private Streams {
 
   Current current() override { return current_stream_of.load(std::memory_order_relaxed)(index()); }
 
+  bool in_other_context() override {
+    CUcontext current = nullptr;
+    api_.cuCtxGetCurrent(&current);
+    if (current == nullptr || current == context_) return false;
+    CUdevice device = 0;
+    return api_.cuCtxGetDevice(&device) == CUDA_SUCCESS && device == device_ &&
+           current != context();
+  }
+
   State state(StreamHandle stream) override {
     const Scope scope(*this);
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;

@@ -14,6 +14,7 @@ std::vector<Driver*> with_peers(Driver& driver) {
 }  // namespace
 
 void StreamProgress::follow(Stream stream) {
+  note_thread(*stream.driver);
   std::lock_guard lock(mutex_);
   follows_ = true;
   devices_[stream.driver].streams[stream.handle].passed = end_epoch();
@@ -23,6 +24,12 @@ void StreamProgress::note_use(Stream stream) {
   std::lock_guard lock(mutex_);
   Device& device = devices_[stream.driver];
   device.has_others |= !device.streams.contains(stream.handle);
+}
+
+void StreamProgress::note_thread(Driver& driver) {
+  if (!driver.streams()->in_other_context()) return;
+  std::lock_guard lock(mutex_);
+  devices_[&driver].has_others = true;
 }
 
 void StreamProgress::note_synchronized(Driver& driver, Epoch epoch) {

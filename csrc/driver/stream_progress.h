@@ -6,8 +6,8 @@
 //
 // - The program has waited for the device. That covers every stream, whoever made it.
 // - Each followed stream has been seen idle, or has passed an event. That counts only until the
-//   program is seen to have streams or captures of its own: such a stream may be destroyed at any
-//   time, and a query breaks a capture that begins at that moment.
+//   program is seen to have streams, contexts or captures of its own: such a stream may be
+//   destroyed at any time, and a query breaks a capture that begins at that moment.
 //
 // One event on the whole context would cover every stream too, but it breaks every capture.
 #pragma once
@@ -33,11 +33,14 @@ class StreamProgress {
   // Returns the one that has ended.
   Epoch end_epoch() { return now_.fetch_add(1); }
 
-  // `stream` has just been made, and is never destroyed. The default stream needs no such call.
-  // Nothing is polled before the first, since the caller may not be hearing of streams at all.
+  // `stream` has just been made by this thread, and is never destroyed. The default stream needs no
+  // such call. Nothing is polled before the first, since the caller may not be hearing of streams
+  // at all.
   void follow(Stream stream);
   // The program uses `stream`. Unless that is followed, polling ends for good on its device.
   void note_use(Stream stream);
+  // The calling thread uses the device. In a context of the program's, polling ends there too.
+  void note_thread(Driver& device);
   // The program has waited for the device, beginning after the end of `epoch`.
   void note_synchronized(Driver& device, Epoch epoch);
 

@@ -33,6 +33,9 @@ class Streams {
 
   // The calling thread's, as the program has set it.
   virtual Current current() = 0;
+  // Whether the calling thread works on this device in a context of the program's, such as a green
+  // one. Its default stream, and any that it makes, are then not those that these calls reach.
+  virtual bool in_other_context() = 0;
   // This breaks a capture that another thread begins on the stream at the same moment.
   virtual State state(StreamHandle stream) = 0;
   // Cheap, and safe at any moment.

@@ -91,6 +91,7 @@ void Heap::transfer_from_cache(const Request& request, std::span<StreamPools* co
   }
   Transfer transfer(request, pools_of(request.stream, *request.region), streams);
   if (!transfer.has_offers()) return;
+  progress_->note_thread(driver());
   // The work that this stream is about to queue would otherwise hide that it has passed.
   progress_->poll(stream);
   Epoch idle = progress_->passed_for(stream);

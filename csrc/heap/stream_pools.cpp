@@ -169,6 +169,7 @@ void StreamPools::check(const Pool& pool, size_t weight) {
 }
 
 Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
+  if (pool.traits().transfers) parts_.progress->note_thread(*stream_.driver);
   std::unique_lock lock(mutex_);
   Block* block = pool.find(address);
   if (block == nullptr || block->state == Block::State::kDropped) return {};

@@ -89,6 +89,7 @@ class TestDriver final : public HostDriver, private Streams, private ClassicCall
   // That of every thread.
   StreamHandle current_stream = kMain;
   bool current_stream_lasts = true;
+  bool has_other_context = false;
 
   Streams* streams() override { return this; }
   ClassicCalls* classic() override { return this; }
@@ -116,6 +117,7 @@ class TestDriver final : public HostDriver, private Streams, private ClassicCall
   void open_for_self(Range range) override;
   bool can_reach(const Driver&) override { return has_peer_access; }
   Current current() override { return {current_stream, current_stream_lasts}; }
+  bool in_other_context() override { return has_other_context; }
   void prepare_to_synchronize() override {}
   State state(StreamHandle stream) override;
   bool is_capturing(StreamHandle stream) override;

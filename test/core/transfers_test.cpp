@@ -113,6 +113,30 @@ TEST_CASE_FIXTURE(Server, "beside streams or captures of the program's, only its
   CHECK(allocate(kSize, kThird) == block);
 }
 
+TEST_CASE_FIXTURE(Server, "once the program works in a context of its own, only its waits count") {
+  const Address block = allocate(kSize, kSide);
+  const auto in_other_context = [this](auto action) {
+    driver.has_other_context = true;
+    action();
+    driver.has_other_context = false;
+  };
+  SUBCASE("it frees there, and that context's default stream may still read") {
+    in_other_context([&] { Heap::free(block); });
+  }
+  SUBCASE("it allocates there") {
+    Heap::free(block);
+    in_other_context([&] { CHECK(allocate(kSize, kMain) != block); });
+  }
+  SUBCASE("a stream of PyTorch's is made there, and ends with that context") {
+    in_other_context([&] { progress.follow({&driver, stream_number(64)}); });
+    driver.destroy(stream_number(64));
+    Heap::free(block);
+  }
+  CHECK(allocate(kSize, kThird) != block);
+  synchronize();
+  CHECK(allocate(kSize, kThird) == block);
+}
+
 TEST_CASE_FIXTURE(Server, "a wait for the device says nothing of a later free") {
   progress.note_use({&driver, stream_number(64)});
   const Address block = allocate(kSize, kSide);
