@@ -43,6 +43,8 @@ struct Block {
   struct Extras {
     // Streams other than the pool's that have used it.
     StreamSet other_streams;
+    // Whether it began to wait for those while a graph may have captured a use of it.
+    bool may_be_captured = false;
     Stack stack;
     Stack freed_at;
   };

@@ -198,6 +198,7 @@ Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
   // If recording a fence fails the block waits for ever, which is safe: the device is broken or
   // going away.
   block.awaits_streams = true;
+  block.extras->may_be_captured = block.pool->traits().transfers && may_be_captured();
   const PoolId pool = block.pool->id();
   lock.unlock();
   if (auto entry = captured_frees_.locate(block, pool, streams)) {
@@ -293,19 +294,26 @@ void StreamPools::count_inactive(Block& block) {
 }
 
 void StreamPools::recycle(Block& block, bool just_freed) {
-  count_inactive(block);
   if (block.pool->traits().transfers) note_last_use(block, just_freed);
+  count_inactive(block);
   block.pool->put_back(block);
+}
+
+// The end of a foreign capture is not announced, so it counts for as long as its graph lives.
+bool StreamPools::may_be_captured() const {
+  return parts_.fences.captures().any_under_way() ||
+         (parts_.captures.has_seen_foreign() && parts_.captures.foreign_graphs() > 0);
 }
 
 // A graph that is being captured may use an ordinary block that is freed meanwhile. On the stock
 // allocator that works until its own stream reuses it.
 [[gnu::noinline]] void StreamPools::note_last_use(const Block& block, bool just_freed) {
   const bool ordinary = block.pool->id() == kDefaultPool;
-  const bool may_be_captured = ordinary && parts_.fences.captures().any_under_way();
-  if (ordinary && just_freed && !may_be_captured) return recent_frees_.add(block.range());
+  const bool stays =
+      ordinary && ((block.extras && block.extras->may_be_captured) || may_be_captured());
+  if (ordinary && just_freed && !stays) return recent_frees_.add(block.range());
   PoolArena::containing(block.address)
-      ->set_last_use(block.range(), may_be_captured ? kLastEpoch : parts_.progress->now());
+      ->set_last_use(block.range(), stays ? kLastEpoch : parts_.progress->now());
 }
 
 [[gnu::noinline]] void StreamPools::record(TraceEvent::Action action, const Block& block) {

@@ -241,6 +241,19 @@ TEST_CASE_FIXTURE(Server, "nothing passes where something else may count on it")
     Heap::free(block);
     end_capture({1, 0}, kFourth);
   }
+  SUBCASE("the same, after another stream has used it") {
+    Heap::record_stream(block, {&driver, kFourth});
+    begin_capture({1, 0}, kFourth);
+    Heap::free(block);
+    end_capture({1, 0}, kFourth);
+    heap.wait_for_streams();
+  }
+  SUBCASE("what was freed during a foreign capture") {
+    driver.set_capturing(kFourth, true);
+    allocate(kSize, kFourth);
+    Heap::free(block);
+    driver.set_capturing(kFourth, false);
+  }
   Heap::free(block);
   synchronize();
   CHECK(ipcrc::allocate(runtime, heap, kSize, kThird, Placement::kAnywhere, *region) != block);
