@@ -380,8 +380,10 @@ void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted, bo
                                    const Stack& stack, std::vector<Pool::Departure>& departures) {
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
-  recent_frees_.settle_all();
-  if (wanted(kDefaultPool)) growth_.take_vacated(departures);
+  if (wanted(kDefaultPool)) {
+    recent_frees_.settle_all();
+    growth_.take_vacated(departures);
+  }
   std::vector<Pool::FreeExtent> free;
   const bool can_be_captured = stream_.handle != nullptr && stream_.handle != kNoStream;
   for (auto& [key, pool] : pools_) {

@@ -159,6 +159,8 @@ TEST_CASE_FIXTURE(Server, "a temporary stays for the launch that follows its fre
   const auto on_another_thread = [this] {
     Address found = 0;
     std::jthread([&] {
+      // As the end of a MemPool does.
+      heap.release_free_extents({1, 0});
       synchronize();
       found = allocate(kSize, kThird);
     }).join();
