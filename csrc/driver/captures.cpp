@@ -17,6 +17,7 @@ void Captures::forget_if(Ended ended) {
     if (ended(*capture)) {
       capture = announced_.erase(capture);
       count_.fetch_sub(1, std::memory_order_relaxed);
+      changes_.fetch_add(1, std::memory_order_relaxed);
     } else {
       ++capture;
     }
@@ -34,6 +35,7 @@ void Captures::announce(PoolId pool, StreamHandle origin, bool origin_lasts) {
   forget_if([origin](const Capture& capture) { return capture.origin == origin; });
   announced_.push_back({pool, origin, origin_lasts});
   count_.fetch_add(1, std::memory_order_relaxed);
+  changes_.fetch_add(1, std::memory_order_relaxed);
 }
 
 void Captures::catch_up() {

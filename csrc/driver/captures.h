@@ -58,6 +58,9 @@ class Captures {
   bool under_way() const;
   bool under_way(PoolId pool) const;
 
+  // How often one has been announced or has ended. Relaxed, like CaptureRecord::any_under_way().
+  uint32_t changes() const { return changes_.load(std::memory_order_relaxed); }
+
   // The pool of the announced capture that has this id.
   std::optional<PoolId> pool_of(Streams::CaptureId id);
 
@@ -104,6 +107,7 @@ class Captures {
 
   Driver& driver_;
   std::atomic<size_t>& count_;
+  std::atomic<uint32_t> changes_ = 0;
   std::atomic<bool> seen_foreign_ = false;
   std::atomic<bool> reuses_recorded_ = false;
 

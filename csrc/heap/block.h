@@ -43,8 +43,6 @@ struct Block {
   struct Extras {
     // Streams other than the pool's that have used it.
     StreamSet other_streams;
-    // Whether it began to wait for those while a graph may have captured a use of it.
-    bool may_be_captured = false;
     Stack stack;
     Stack freed_at;
   };
@@ -85,6 +83,8 @@ struct Block {
 
   std::unique_ptr<Extras> extras;
   Slot slot = kNoSlot;
+  // Captures::changes() when it was handed out.
+  uint32_t capture_changes = 0;
   State state = State::kHole;
   // A block is asleep as a whole, if any extent under it is.
   Sleep sleep = Sleep::kAwake;

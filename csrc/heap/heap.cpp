@@ -24,8 +24,7 @@ Heap::Heap(Driver& driver, MemorySource& source, ExtentPolicy policy, StreamFenc
       fences_(fences),
       journal_(journal),
       sharing_(sharing),
-      progress_(driver.streams() && source.granularity() % PoolArena::kPage == 0 ? progress
-                                                                                 : nullptr),
+      progress_(driver.streams() && source.granularity() == PoolArena::kPage ? progress : nullptr),
       supply_(driver, source, policy),
       private_pools_(driver, captures_, progress_) {
   if (Streams* streams = driver.streams()) streams->prepare_to_synchronize();

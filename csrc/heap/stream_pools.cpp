@@ -130,6 +130,7 @@ Address StreamPools::allocate_at(Pool& pool, Range range, const Request& request
 Address StreamPools::hand_out(Block* block, const Request& request) {
   if (block == nullptr) return 0;
   block->requested = request.bytes;
+  block->capture_changes = parts_.captures.changes();
   if (request.pool.id == kForeignGraphs) [[unlikely]] {
     note_foreign_capture(*block);
   }
@@ -198,7 +199,6 @@ Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
   // If recording a fence fails the block waits for ever, which is safe: the device is broken or
   // going away.
   block.awaits_streams = true;
-  block.extras->may_be_captured = block.pool->traits().transfers && may_be_captured();
   const PoolId pool = block.pool->id();
   lock.unlock();
   if (auto entry = captured_frees_.locate(block, pool, streams)) {
@@ -299,18 +299,19 @@ void StreamPools::recycle(Block& block, bool just_freed) {
   block.pool->put_back(block);
 }
 
-// The end of a foreign capture is not announced, so it counts for as long as its graph lives.
-bool StreamPools::may_be_captured() const {
-  return parts_.fences.captures().any_under_way() ||
+// Whether a capture ran while the block was live. A foreign one is not announced, so it counts for
+// as long as its graph lives.
+bool StreamPools::may_be_captured(const Block& block) const {
+  return block.capture_changes != parts_.captures.changes() ||
+         parts_.fences.captures().any_under_way() ||
          (parts_.captures.has_seen_foreign() && parts_.captures.foreign_graphs() > 0);
 }
 
-// A graph that is being captured may use an ordinary block that is freed meanwhile. On the stock
-// allocator that works until its own stream reuses it.
+// A graph may go on using an ordinary block after its free, such as a buffer from the warm-up that
+// was later replaced. On the stock allocator that works until the block's own stream reuses it.
 [[gnu::noinline]] void StreamPools::note_last_use(const Block& block, bool just_freed) {
   const bool ordinary = block.pool->id() == kDefaultPool;
-  const bool stays =
-      ordinary && ((block.extras && block.extras->may_be_captured) || may_be_captured());
+  const bool stays = ordinary && may_be_captured(block);
   if (ordinary && just_freed && !stays) return recent_frees_.add(block.range());
   PoolArena::containing(block.address)
       ->set_last_use(block.range(), stays ? kLastEpoch : parts_.progress->now());

@@ -147,7 +147,7 @@ class alignas(64) StreamPools {
   void count_unallocated(const Block& block);
   void count_inactive(Block& block);
   void recycle(Block& block, bool just_freed = false);
-  bool may_be_captured() const;
+  bool may_be_captured(const Block& block) const;
   void note_last_use(const Block& block, bool just_freed);
   void record(TraceEvent::Action action, const Block& block);
   void check(const Pool& pool, size_t weight);

@@ -174,12 +174,13 @@ TEST_CASE_FIXTURE(Server, "a temporary stays for the launch that follows its fre
   CHECK(on_another_thread() == block);
 }
 
-TEST_CASE_FIXTURE(Server, "a block freed in a capture stays when its neighbour is freed") {
+TEST_CASE_FIXTURE(Server, "a block that a graph may use stays when its neighbour is freed") {
   const size_t size = 5 * kMiB / 4;
-  const Address block = allocate(size, kSide), neighbour = allocate(size, kSide);
+  const Address block = allocate(size, kSide);
   begin_capture({1, 0}, kFourth);
-  Heap::free(block);
   end_capture({1, 0}, kFourth);
+  const Address neighbour = allocate(size, kSide);
+  Heap::free(block);
   Heap::free(neighbour);
   synchronize();
   CHECK(allocate(size, kThird) != block);
@@ -243,7 +244,11 @@ TEST_CASE_FIXTURE(Server, "nothing passes where something else may count on it")
     Heap::free(block);
     end_capture({1, 0}, kFourth);
   }
-  SUBCASE("the same, after another stream has used it") {
+  SUBCASE("what was live during a capture") {
+    begin_capture({1, 0}, kFourth);
+    end_capture({1, 0}, kFourth);
+  }
+  SUBCASE("what was freed in one, after another stream has used it") {
     Heap::record_stream(block, {&driver, kFourth});
     begin_capture({1, 0}, kFourth);
     Heap::free(block);
@@ -259,6 +264,16 @@ TEST_CASE_FIXTURE(Server, "nothing passes where something else may count on it")
   Heap::free(block);
   synchronize();
   CHECK(ipcrc::allocate(runtime, heap, kSize, kThird, Placement::kAnywhere, *region) != block);
+}
+
+TEST_CASE_FIXTURE(Server,
+                  "memory that a graph may have used passes once its stream has reused it") {
+  const Address block = allocate(kSize, kSide);
+  begin_capture({1, 0}, kFourth);
+  end_capture({1, 0}, kFourth);
+  Heap::free(block);
+  REQUIRE(freed_on(kSide) == block);
+  CHECK(allocate(kSize, kThird) == block);
 }
 
 TEST_CASE("streams that would spend their time on transfers get memory of their own") {
