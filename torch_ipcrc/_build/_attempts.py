@@ -19,6 +19,7 @@ from _torch_ipcrc_entry import say
 from .._compat import _versions
 from . import _compile, _toolchain
 from ._cache import failure_record, is_whole
+from ._targets import Target
 
 # Seconds for which TORCH_IPCRC_ENABLE=1 does not repeat a compile that has failed. Without this,
 # every rank and loader worker of a job would wait for the same failure in turn.
@@ -30,21 +31,21 @@ _VARIABLES = "PATH", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_LIBRARY_
 _CHANGED_BY_INSTALLS = "/etc/ld.so.cache", "/usr/include"
 
 
-def compile_once(sources: Path, library: Path) -> None:
+def compile_once(target: Target, sources: Path, library: Path) -> None:
     """Returns once ``library`` is there, or raises an ImportError."""
     began = time.time()
     with _only_builder(library.parent) as scratch:
         if is_whole(library):
             return
-        recipe = _compile.Recipe.for_this_machine()
-        record, conditions = failure_record(sources), _conditions(recipe)
+        recipe = _compile.Recipe.for_this_machine(target)
+        record, conditions = failure_record(sources, target), _conditions(recipe)
         if (output := _recall(record, conditions, began)) is not None:
             raise ImportError(
                 f"{_report(output, record)} This is the result of an earlier compile. "
                 "`python -m torch_ipcrc build` tries again."
             )
         try:
-            _compile.run(recipe, sources, scratch, library)
+            _compile.run(recipe, target, sources, scratch, library)
         except _compile.CompileError as error:
             with contextlib.suppress(OSError):
                 record.write_text(f"{conditions}\n{time.time()}\n{error}", errors="replace")
@@ -97,6 +98,8 @@ def _only_builder(folder: Path) -> Iterator[Path]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             lock = stack.enter_context((folder / "flock").open("a"))
+            # Closing would not do it, if a forked child had a copy of the descriptor.
+            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

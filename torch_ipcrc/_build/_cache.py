@@ -12,10 +12,10 @@ import torch
 
 from .._settings import settings
 from . import _toolchain
+from ._targets import MAIN, Target
 
-MODULE_NAME = "torch_ipcrc_native"
 # The modules of this folder that choose the compile's files and flags.
-_RECIPE = "_compile.py", "_toolchain.py"
+_RECIPE = "_compile.py", "_targets.py", "_toolchain.py"
 
 
 def cache_folder() -> Path:
@@ -26,42 +26,47 @@ def cache_folder() -> Path:
     return Path(root, "torch_ipcrc").absolute()
 
 
-def source_names(sources: Path) -> list[str]:
+def source_names(sources: Path, target: Target) -> list[str]:
     """The C++ files and headers at any depth, by their paths from ``sources``, in order."""
     start = len(os.path.join(sources, ""))
-    return sorted(
+    found = (
         os.path.join(folder, name)[start:]
         for folder, _, names in os.walk(sources)
         for name in names
         if name.endswith((".cpp", ".h"))
     )
+    return sorted(
+        name
+        for name in found
+        if name.startswith(target.folders) and not name.startswith(target.without)
+    )
 
 
-def library_for(sources: Path) -> Path:
+def library_for(sources: Path, target: Target = MAIN) -> Path:
     """Where a compile with the current compiler puts its library."""
     compiler = hashlib.sha256(os.fsencode(_toolchain.compiler_identity() or "")).hexdigest()
-    return cache_folder() / _key(sources) / f"{compiler[:12]}.so"
+    return cache_folder() / _key(sources, target) / f"{compiler[:12]}.so"
 
 
-def failure_record(sources: Path) -> Path:
+def failure_record(sources: Path, target: Target = MAIN) -> Path:
     """Where a compile that has failed leaves its output."""
-    return library_for(sources).with_suffix(".failed")
+    return library_for(sources, target).with_suffix(".failed")
 
 
-def _key(sources: Path) -> str:
+def _key(sources: Path, target: Target) -> str:
     abi = importlib.machinery.EXTENSION_SUFFIXES[0]
     builds = (torch.__version__, torch.version.git_version, torch.version.cuda, abi)
-    digest = hashlib.sha256(repr((MODULE_NAME, builds, settings().cxxflags)).encode())
-    for folder, names in (Path(__file__).parent, _RECIPE), (sources, source_names(sources)):
+    digest = hashlib.sha256(repr((target.module, builds, settings().cxxflags)).encode())
+    for folder, names in (Path(__file__).parent, _RECIPE), (sources, source_names(sources, target)):
         for name in names:
             with open(os.path.join(folder, name), "rb", buffering=0) as file:
                 digest.update(f"\0{name}\0".encode() + file.read())
     return f"torch-{torch.__version__}-{digest.hexdigest()[:16]}"
 
 
-def find(sources: Path) -> Path | None:
+def find(sources: Path, target: Target = MAIN) -> Path | None:
     """The library that an import would load with no compile."""
-    library = library_for(sources)
+    library = library_for(sources, target)
     if is_whole(library):
         return library
     # An image may have been built with a compiler, and shipped without it or with another.
@@ -86,8 +91,8 @@ def is_whole(library: Path) -> bool:
     return magic == b"\x7fELF" and len(last_entry) == entry_size and any(last_entry)
 
 
-def import_library(library: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(MODULE_NAME, library)
+def import_library(library: Path, target: Target = MAIN) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(target.module, library)
     assert spec is not None and spec.loader is not None
     try:
         module = importlib.util.module_from_spec(spec)

@@ -18,18 +18,9 @@ from _torch_ipcrc_entry import say
 
 from .._settings import settings
 from . import _toolchain
-from ._cache import MODULE_NAME, source_names
+from ._cache import source_names
+from ._targets import Target
 
-# Parsing headers is most of a compile, so the files under each group of folders, and under no
-# earlier one, are compiled as one. The slowest come first: the bindings need pybind11 and ATen.
-UNITS = {
-    "bindings": ("torch/python/",),
-    "ipc": ("ipc/",),
-    "torch": ("torch/",),
-    "heap": ("heap/", "memory/"),
-    "driver": ("driver/", "os/"),
-    "runtime": ("",),
-}
 CUDA_ONLY = ("cuda_*", "torch/allocator/*")
 
 
@@ -43,31 +34,32 @@ class Recipe(NamedTuple):
     ninja_folder: str
 
     @classmethod
-    def for_this_machine(cls) -> "Recipe":
+    def for_this_machine(cls, target: Target) -> "Recipe":
         """Raises an ImportError if a tool or a header is missing."""
         _toolchain.check_python_headers()
         compile_flags = ["-std=c++20", "-O3", "-fno-plt", "-fvisibility=hidden", "-Wall", "-Wextra"]
         # PyTorch renames an extension at its second compile in a process, and later imports could
         # then not load it.
-        compile_flags += ["-UTORCH_EXTENSION_NAME", f"-DTORCH_EXTENSION_NAME={MODULE_NAME}"]
+        compile_flags += ["-UTORCH_EXTENSION_NAME", f"-DTORCH_EXTENSION_NAME={target.module}"]
         link_flags = ["-pthread", "-ldl"]
-        if torch.version.cuda:
+        if torch.version.cuda and target.uses_torch:
             compile_flags.append("-DIPCRC_WITH_CUDA")
             compile_flags += [f"-isystem{folder}" for folder in _toolchain.cuda_include_folders()]
             link_flags += ["-lc10_cuda", "-ltorch_cuda", _toolchain.cuda_runtime_library()]
         return cls([*compile_flags, *settings().cxxflags], link_flags, _toolchain.ninja_folder())
 
 
-def run(recipe: Recipe, sources: Path, scratch: Path, library: Path) -> None:
+def run(recipe: Recipe, target: Target, sources: Path, scratch: Path, library: Path) -> None:
     """Compiles in ``scratch``, and moves the result to ``library`` once it is known to load."""
-    units = _write_units(sources, scratch)
-    say(f"compiling for torch {torch.__version__}. This happens once, and takes about a minute.")
+    units = _write_units(target, sources, scratch)
+    what = f"for torch {torch.__version__}" if target.uses_torch else target.subject
+    say(f"compiling {what}. This happens once, and takes {target.duration}.")
     began = time.monotonic()
     with _progress(scratch, len(units)), _also_on_path(recipe.ninja_folder):
         try:
             # with_cuda=True would ask for a toolkit and a GPU, and we need neither.
             _cpp_extension().load(
-                MODULE_NAME,
+                target.module,
                 [str(unit) for unit in units],
                 extra_cflags=list(map(shlex.quote, recipe.compile_flags)),
                 extra_ldflags=list(map(shlex.quote, recipe.link_flags)),
@@ -87,13 +79,13 @@ def run(recipe: Recipe, sources: Path, scratch: Path, library: Path) -> None:
     say(f"compiled in {time.monotonic() - began:.0f} s, and kept in {library.parent}")
 
 
-def _write_units(sources: Path, scratch: Path) -> list[Path]:
+def _write_units(target: Target, sources: Path, scratch: Path) -> list[Path]:
     skipped = () if torch.version.cuda else CUDA_ONLY
-    files = (name for name in source_names(sources) if name.endswith(".cpp"))
+    files = (name for name in source_names(sources, target) if name.endswith(".cpp"))
     left = {name for name in files if not any(map(Path(name).match, skipped))}
     units = []
-    for unit, folders in UNITS.items():
-        if names := sorted(name for name in left if name.startswith(folders)):
+    for unit, prefixes in target.units.items():
+        if names := sorted(name for name in left if name.startswith(prefixes)):
             left.difference_update(names)
             units.append(scratch / f"{unit}.cpp")
             units[-1].write_text("".join(f'#include "{name}"\n' for name in names))
