@@ -17,7 +17,8 @@ endif()
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/csrc/torch/")
+# The table needs LMDB from the Python package, so pytest covers it.
+list(FILTER core_sources EXCLUDE REGEX "/csrc/(torch|kv)/")
 # These need cuda.h, and the package's own compile covers them.
 list(FILTER core_sources EXCLUDE REGEX "/cuda_[^/]*$")
 add_library(ipcrc_core STATIC ${core_sources})

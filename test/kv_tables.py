@@ -1,5 +1,12 @@
 """Rows and tables for the tests of KVTensor."""
 
+import contextlib
+import ctypes
+import fcntl
+import os
+import struct
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -43,3 +50,46 @@ def disk_bytes(folder):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def open_files(folder):
+    links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    return [link for link in links if link.startswith(str(folder))]
+
+
+def enter_own_mounts():
+    """Lets a process of one thread mount file systems, which only it sees. False if it may not."""
+    user, group, new_user_and_mounts = os.geteuid(), os.getegid(), 0x10020000
+    if ctypes.CDLL(None).unshare(new_user_and_mounts) != 0:
+        return False
+    maps = {"setgroups": "deny", "uid_map": f"0 {user} 1", "gid_map": f"0 {group} 1"}
+    try:
+        for name, text in maps.items():
+            Path("/proc/self", name).write_text(text)
+    except PermissionError:
+        return False
+    return True
+
+
+def mount(kind, path, options):
+    return ctypes.CDLL(None).mount(b"none", os.fsencode(path), kind, 0, options.encode()) == 0
+
+
+# Not every build of Python names these.
+F_OFD_GETLK, F_OFD_SETLK = 36, 37
+FLOCK = struct.Struct("hhqqi4x")
+
+
+@contextlib.contextmanager
+def holding_bytes(table, kind, start, length):
+    """Locks bytes of the lock file, as another process's call would."""
+    with open(f"{table.path}/table.lock", "r+") as file:
+        fcntl.fcntl(file, F_OFD_SETLK, FLOCK.pack(kind, 0, start, length, 0))
+        yield
+
+
+def is_locked(table, start, length):
+    """A length of 0 means all the rest."""
+    with open(f"{table.path}/table.lock") as file:
+        answer = fcntl.fcntl(file, F_OFD_GETLK, FLOCK.pack(fcntl.F_WRLCK, 0, start, length, 0))
+    return FLOCK.unpack(answer)[0] != fcntl.F_UNLCK

@@ -217,6 +217,19 @@ def test_the_key_covers_sources_at_any_depth_and_the_modules_that_choose_flags(
     assert len(libraries) == 4
 
 
+def test_the_table_is_compiled_apart_and_only_when_one_is_opened(project, spawn):
+    main = _cache.library_for(project.sources)
+    (project.sources / "kv").mkdir()
+    (project.sources / "kv/module.cpp").write_text("#error not for the main library")
+    assert _cache.library_for(project.sources) == main
+    assert _cache.source_names(project.sources, _build.TABLE) == ["kv/module.cpp"]
+    peer = spawn()
+    peer.run(f"os.environ.update(TORCH_EXTENSIONS_DIR={str(project.cache)!r}, CXX='no-such-one')")
+    with pytest.raises(ImportError, match=r"compiles KVTensor at its first use.*apt install"):
+        peer.run("ipcrc.KVTensor(path, (1, 1))", path=project.sources / "table")
+    assert not (project.sources / "table").exists()
+
+
 @pytest.mark.parametrize(
     ("fault", "cure"),
     [

@@ -29,6 +29,7 @@ def test_a_sound_machine_has_nothing_to_fix():
     assert [(line[:5].strip(), line[18:]) for line in checked] == [("ok", one) for one in subjects]
     built = run_command([sys.executable, "-m", "torch_ipcrc", "build"]).stdout.strip()
     assert found["library"] == ("ok", built) and Path(built).is_file()
+    assert _doctor._check_lmdb()[1].endswith("KVTensor is compiled")
 
 
 def test_it_runs_where_the_import_fails_and_names_each_cure():

@@ -289,6 +289,7 @@ def test_a_call_that_needs_a_changed_name_says_so_and_the_rest_works(tmp_path, f
         check_sharing()
         """
     assert "torch_ipcrc: " not in future(change, source, FOLDER=tmp_path / "table")
+    assert not (tmp_path / "table").exists()
 
 
 def test_a_released_versions_message_names_a_function_that_is_still_there():

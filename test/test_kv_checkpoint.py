@@ -1,16 +1,18 @@
 """torch.distributed.checkpoint saves and loads a KVTensor."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
+import random
+import shutil
+import warnings
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from kv_tables import disk_bytes, noise, same_bits, small_blocks  # noqa: F401
+from kv_tables import contents, disk_bytes, noise, same_bits, small_blocks  # noqa: F401
 from peers import MIB
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from torch_ipcrc.kv import KVTensor, _checkpoint, _layout
+from torch_ipcrc.kv import KVTensor, _chunks, _layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 SHAPE = (1000, 8)
@@ -18,8 +20,8 @@ SHAPE = (1000, 8)
 
 @pytest.fixture
 def small_chunks(monkeypatch, small_blocks):  # noqa: F811
-    monkeypatch.setattr(_checkpoint, "CHUNK_BYTES", 128 * 32)
-    monkeypatch.setattr(_checkpoint, "GAP_BYTES", 40 * 32)
+    monkeypatch.setattr(_chunks, "CHUNK_BYTES", 128 * 32)
+    monkeypatch.setattr(_chunks, "GAP_BYTES", 40 * 32)
 
 
 @pytest.fixture
@@ -77,13 +79,8 @@ def test_a_tensors_checkpoint_loads_into_a_table_of_another_dtype(new, saved, de
 
 @pytest.mark.no_standin("kernels")
 def test_a_table_in_a_module_is_saved_and_loaded_with_it(new, saved, device):
-    def model(table):
-        module = torch.nn.Linear(2, 2, device=device)
-        module.register_buffer("table", table)
-        return module
-
     values = torch.rand(SHAPE)
-    source, target = model(new(values)), model(new())
+    source, target = module_with(new(values), device), module_with(new(), device)
     dcp.save({"model": source}, checkpoint_id=saved)
     dcp.load({"model": target}, checkpoint_id=saved)
     assert torch.equal(whole(target.table), values) and torch.equal(target.weight, source.weight)
@@ -122,6 +119,94 @@ def test_a_table_of_2_to_the_40_rows_stays_small(new, saved, tmp_path):
     assert torch.equal(target.get_weights_by_ids(ids), values)
     assert not target.get_weights_by_ids([7, 2**20 + 1, 2**30, 2**39, 2**40 - 1]).any()
     assert disk_bytes(saved) < MIB and disk_bytes(tmp_path / "table1") < MIB / 4
+
+
+def test_scattered_rows_of_a_large_table_take_little_more_than_their_size(new, saved):
+    shape, values = (2**30, 32), torch.rand(2000, 32)
+    ids = random.Random(0).sample(range(2**30), 2000)
+    source, target = new(shape=shape), new(shape=shape)
+    source[ids], target[[5, ids[0] + 1]] = values, 1
+    dcp.save({"table": source}, checkpoint_id=saved)
+    dcp.load({"table": target}, checkpoint_id=saved)
+    assert len(chunks(saved)) == 1 and disk_bytes(saved) < 1.2 * values.nbytes
+    assert torch.equal(target[ids], values) and not target[[5, ids[0] + 1]].any()
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e5m2, torch.uint16], ids=str)
+def test_packed_rows_load_into_a_table_a_part_of_one_or_a_tensor(new, saved, tmp_path, dtype):
+    source, ids, reports = new(dtype=dtype), random.Random(0).sample(range(1000), 200), []
+    source[ids] = noise(200, 8, dtype)
+    source.set_range(0, 400, 300, noise(300, 8, dtype))
+    part = source.for_checkpoint(packed=True, progress=lambda *report: reports.append(report))
+    dcp.save({"table": part}, checkpoint_id=saved)
+    assert len(chunks(saved)) > 1 and reports[-1] == (1000, 1000)
+
+    old = noise(*SHAPE, dtype, seed=1)
+    table, some, tensor = new(old), new(old), old.clone()
+    for target in table, some.for_checkpoint(33, 900), tensor:
+        dcp.load({"table": target}, checkpoint_id=saved)
+    dcp_to_torch_save(saved, tmp_path / "plain.pt")
+    for found in whole(table), tensor, torch.load(tmp_path / "plain.pt")["table"]:
+        assert same_bits(found, whole(source))
+    old[33:933] = source.narrow(0, 33, 900)
+    assert same_bits(whole(some), old)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_load_of_packed_rows_that_fails_leaves_each_row_old_or_new(new, saved, tmp_path):
+    source, path = new(), new(torch.ones(SHAPE)).path
+    source[range(0, 1000, 3)] = 2
+    dcp.save({"table": source.for_checkpoint(packed=True)}, checkpoint_id=saved)
+    target, shard = KVTensor(path), tmp_path / "table1/shard-0002.mdb"
+    shard.rename(tmp_path / "aside")
+    with pytest.raises(dcp.CheckpointException, match="is missing"):
+        dcp.load({"table": target}, checkpoint_id=saved)
+    (tmp_path / "aside").rename(shard)
+    is_old, is_new = whole(target) == 1, whole(target) == whole(source)
+    assert is_old.any() and is_new.any() and (is_old | is_new).all()
+
+
+def test_unless_it_is_packed_a_checkpoint_is_small_and_does_not_name_this_package(new, saved):
+    small, large = new(shape=(2**16, 32)), new(shape=(2**30, 32))
+    small[range(0, 2**16, 3000)], large[range(0, 2**30, 2**25)] = 1, 1
+    dcp.save({"table": small, "large": large.for_checkpoint(packed=False)}, checkpoint_id=saved)
+    assert disk_bytes(saved) < 4096 * (22 + 32)
+    assert not any(b"torch_ipcrc" in data for data in contents(saved).values())
+    tensor = torch.rand(small.shape)
+    dcp.load({"table": tensor}, checkpoint_id=saved)
+    assert torch.equal(tensor, whole(small))
+
+
+def module_with(table, device="cpu"):
+    module = torch.nn.Linear(2, 2, device=device)
+    module.register_buffer("table", table)
+    return module
+
+
+def test_a_state_dict_from_torch_save_loads_into_the_same_table_or_another(new, tmp_path):
+    shape, ids, values = (2**40, 8), [3, 4, 2**39], torch.rand(3, 8)
+    source, other = new(shape=shape), new(shape=shape)
+    source[ids], other[[5, 2**30]] = values, 1
+    torch.save(module_with(source).state_dict(), tmp_path / "model.pt")
+    for table in source, other:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            module_with(table).load_state_dict(torch.load(tmp_path / "model.pt"))
+        assert torch.equal(table[ids], values) and not table[[5, 2**30]].any()
+
+
+def test_a_state_dict_from_torch_save_says_that_it_has_no_rows(new, tmp_path):
+    table = new()
+    torch.save(module_with(table).state_dict(), tmp_path / "model.pt")
+    table[7] = 1
+    with pytest.warns(UserWarning, match="written since .* torch.save stores only a table's path"):
+        module_with(table).load_state_dict(torch.load(tmp_path / "model.pt"))
+    with pytest.raises(ValueError, match="shape and dtype must agree"):
+        new(dtype=torch.int8).copy_(table)
+    shutil.rmtree(table.path)
+    with pytest.raises(FileNotFoundError, match="store only a table's path"):
+        torch.load(tmp_path / "model.pt")
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (1, 1), (5, 1)])
@@ -177,12 +262,6 @@ def test_async_save_is_refused_with_the_cure(new, saved):
 
 
 RANK = """
-    import torch.distributed as dist, torch.distributed.checkpoint as dcp
-    from torch.distributed.tensor import DTensor, Shard
-    from torch_ipcrc.kv import KVTensor, _checkpoint
-
-    _checkpoint.CHUNK_BYTES = 128 * 32
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{root}/store", rank=rank, world_size=3)
     pair, values = dist.new_group([0, 1]), torch.arange(8000.0).view(1000, 8)
 
@@ -209,13 +288,30 @@ RANK = """
     dcp.save({"table": columns}, checkpoint_id=root / "by columns")
     dist.destroy_process_group()
 """
+# The ranks are forks of one peer, since these imports take seconds.
+RANKS = """
+    os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+    import torch.distributed as dist, torch.distributed.checkpoint as dcp
+    from torch.distributed.tensor import DTensor, Shard
+    from torch_ipcrc.kv import KVTensor, _chunks
+
+    _chunks.CHUNK_BYTES = 128 * 32
+    for rank in range(3):
+        if os.fork() == 0:
+            signal.alarm(PATIENCE_S)
+            try:
+                exec(textwrap.dedent(each_rank))
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            os._exit(0)
+    assert [os.wait()[1] for _ in range(3)] == [0, 0, 0]
+"""
 
 
 def test_ranks_save_their_rows_and_another_number_of_ranks_loads_them(new, tmp_path, spawn):
-    peers, values = [spawn() for _ in range(3)], torch.arange(8000.0).view(SHAPE)
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda rank: peers[rank].run(RANK, rank=rank, root=tmp_path), range(3)))
-
+    spawn().run(RANKS, each_rank=RANK, root=tmp_path)
+    values = torch.arange(8000.0).view(SHAPE)
     assert torch.equal(whole(KVTensor(tmp_path / "shared")), values)
     for rank, owned in enumerate([slice(0, 500), slice(0), slice(500, 1000)]):
         expected = torch.zeros(SHAPE)

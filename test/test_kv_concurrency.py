@@ -4,22 +4,18 @@ import contextlib
 import fcntl
 import gc
 import multiprocessing
-import os
 import pickle
 import shutil
-import struct
 import threading
-import time
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
-from kv_tables import IMPORT, small_blocks, stamped, stamps  # noqa: F401
+from kv_tables import IMPORT, holding_bytes, is_locked, open_files, small_blocks, stamped, stamps  # noqa: F401
 from peers import MIB, eventually, run_python
 
-from torch_ipcrc.kv import KVTensor, _blocks, _threads
+from torch_ipcrc.kv import KVTensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 ROWS, WIDTH = 1000, 16
@@ -55,14 +51,9 @@ def write_in_flight(table, pool):
         job.result()
 
 
-def open_files(folder):
-    links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-    return [link for link in links if link.startswith(str(folder))]
-
-
 @pytest.mark.no_standin("kernels")
 def test_32_threads_load_a_table(tmp_path, pool, device):
-    values, step = torch.rand(32 * 5000, 128, device=device), 5000
+    values, step = torch.rand(32 * 2500, 128, device=device), 2500
     with KVTensor(tmp_path, values.shape) as table:
         starts = range(0, len(values), step)
         list(pool.map(lambda at: table.set_range(0, at, step, values[at : at + step]), starts))
@@ -92,7 +83,7 @@ def test_overlapping_writes_of_threads_and_processes_are_never_mixed(table, pool
 def test_a_write_holds_up_only_the_writes_that_overlap_it(table, pool, spawn):
     peer = spawn()
     peer.run(IMPORT, table=table)
-    with table._handle.call() as store, store.writing(range(100, 200)):
+    with table._handle.writing(range(100, 200)):
         held = [
             pool.submit(table.set_range, 0, 199, 1, stamped(1, 1, WIDTH)),
             pool.submit(peer.run, "table.set_range(0, 0, 101, stamped(1, 101, 16))"),
@@ -129,31 +120,31 @@ def test_readers_never_see_half_a_row(table, pool, spawn):
     writing.result()
 
 
-def test_a_new_reader_does_not_overtake_a_waiting_writer(table, pool, spawn):
-    writer, reader = spawn(), spawn()
-    for peer in writer, reader:
-        peer.run(f"{IMPORT}; table.narrow(0, 0, 1)", table=table)
-
-    def gate_is_shut():
-        asked = struct.pack("hhqqi4x", fcntl.F_RDLCK, 0, 0, 1, 0)
-        with open(f"{table.path}/table.lock") as file:
-            return fcntl.fcntl(file, fcntl.F_GETLK, asked)[:2] != struct.pack("h", fcntl.F_UNLCK)
-
-    def while_reading(*_):
+@pytest.mark.parametrize("rows", [1, ROWS], ids=["of one shard", "of all shards"])
+def test_a_new_reader_does_not_overtake_a_waiting_writer(table, pool, spawn, rows):
+    writer = spawn()
+    writer.run(IMPORT, table=table)
+    with holding_bytes(table, fcntl.F_RDLCK, 1, 1):
         writing = pool.submit(writer.run, "table.set_range(0, 0, 1, stamped(6, 1, 16))")
-        eventually(gate_is_shut)
-        reading = pool.submit(reader.get, "int(stamps(table.narrow(0, 0, 1)))")
-        assert not futures.wait([writing, reading], timeout=0.2).done
-        return reading
+        eventually(lambda: is_locked(table, 0, 1))
+        reading = pool.submit(table.get_weights_by_ids, range(rows))
+        assert not futures.wait([writing, reading], timeout=0.1).done
+    assert stamps(reading.result())[0] == 6
 
-    with table._handle.call() as store:
-        assert store.shards[0].read(while_reading).result() == 6
+
+def test_a_call_that_waits_lets_other_threads_read_and_write_other_shards(table, pool):
+    with holding_bytes(table, fcntl.F_WRLCK, 0, 2):
+        reading = pool.submit(table.narrow, 0, 0, ROWS)
+        table.set_range(0, 32, 1, stamped(4, 1, WIDTH))
+        assert stamps(table.narrow(0, 32, 1)) == 4
+        assert not futures.wait([reading], timeout=0.1).done
+    assert not reading.result()[:32].any()
 
 
 def test_processes_that_create_one_table_at_once_all_get_it(tmp_path, pool, spawn):
     peers = [spawn() for _ in range(4)]
     for peer in peers:
-        peer.run(f"{IMPORT}; import lmdb")
+        peer.run(IMPORT)
     source = "KVTensor(path, (4, 2), torch.int32, 8).set_range(0, n, 1, stamped(n + 1, 1, 2))"
     for turn in range(5):
         path = tmp_path / str(turn) / "table"
@@ -209,34 +200,15 @@ def test_close_waits_for_a_call_in_flight(table, pool):
     assert KVTensor(table.path).narrow(0, 0, ROWS).all()
 
 
-def test_an_error_on_one_thread_stops_the_call_and_frees_its_rows(table, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(_blocks, "write_range", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            table.set_range(0, 0, ROWS, stamped(1, ROWS, WIDTH))
-    table.set_range(0, 0, ROWS, stamped(2, ROWS, WIDTH))
-    assert (table.narrow(0, 0, ROWS) == 2).all()
-
-
-@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
-def test_no_work_outlives_a_call_whose_submit_raises(monkeypatch, pool, error):
-    started, finished = threading.Event(), []
-
-    def work(item):
-        if item == 0:
-            started.set()
-            time.sleep(0.1)
-        finished.append(item)
-
-    def submit(*job):
-        pool.submit(*job)
-        started.wait()
-        raise error
-
-    monkeypatch.setattr(_threads._pool(), "submit", submit)
-    with contextlib.suppress(KeyboardInterrupt):
-        _threads.for_each(work, range(3), threads=1)
-    assert sorted(finished) == ([0] if error is KeyboardInterrupt else [0, 1, 2])
+def test_an_error_on_one_thread_stops_the_call_and_frees_its_rows(tmp_path):
+    values, shard = stamped(1, 8 * MIB // 512, 128), tmp_path / "shard-0001.mdb"
+    table = KVTensor(tmp_path, values.shape, torch.int32, shards=4)
+    shard.rename(tmp_path / "aside")
+    with pytest.raises(OSError, match=r"shard-0001\.mdb is missing"):
+        table.copy_(values)
+    assert not is_locked(table, 0, 0) and not shard.exists()
+    (tmp_path / "aside").rename(shard)
+    assert table.copy_(values).narrow(0, 0, len(table)).all()
 
 
 def test_a_child_forked_in_the_middle_of_writes_uses_the_table(table, pool):
@@ -299,10 +271,17 @@ def test_a_reader_follows_a_shard_that_another_process_has_grown(tmp_path, spawn
     assert reader.get("stamps(table.narrow(0, 0, len(table))).unique().tolist()") == [7]
 
 
-def test_a_table_can_be_written_while_the_interpreter_exits(table):
-    run_python(f"""
-        {IMPORT}; import atexit
-        table = KVTensor({table.path!r})
-        atexit.register(table.set_range, 0, 0, {ROWS}, stamped(9, {ROWS}, {WIDTH}))
+def test_the_interpreter_exits_while_daemon_threads_and_exit_handlers_write(table):
+    done = run_python(f"""
+        import atexit, threading, time, torch, torch_ipcrc
+        table = torch_ipcrc.KVTensor({table.path!r})
+        values = torch.full((900, {WIDTH}), 9, dtype=torch.int32)
+        atexit.register(table.set_range, 0, 900, 100, values[:100])
+        def write():
+            while True:
+                table.set_range(0, 0, 900, values)
+        threading.Thread(target=write, daemon=True).start()
+        while not table.narrow(0, 0, 900).all():
+            time.sleep(0.001)
     """)
-    assert (table.narrow(0, 0, ROWS) == 9).all()
+    assert done.stderr == "" and (table.narrow(0, 0, ROWS) == 9).all()

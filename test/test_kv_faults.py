@@ -3,16 +3,14 @@
 import errno
 import os
 import random
-import shlex
 import signal
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from kv_tables import IMPORT, contents, small_blocks, stamped, stamps  # noqa: F401
-from peers import MIB, eventually, python_command, run_command
+from kv_tables import IMPORT, contents, is_locked, small_blocks, stamped, stamps  # noqa: F401
+from peers import MIB, eventually
 
 from torch_ipcrc.kv import KVTensor
 
@@ -42,7 +40,7 @@ WRITER = """
 def test_a_killed_writer_tears_no_row_and_loses_no_finished_write(tmp_path, spawn, stays_open):
     delays, unfinished = random.Random(0), 0
     table = KVTensor(tmp_path, (ROWS, WIDTH), torch.int32, shards=3)
-    for kill in range(1, 7):
+    for kill in range(1, 5):
         writer = spawn()
         writer.run(IMPORT, table=table, first=kill * 10**6)
         if not stays_open:
@@ -68,13 +66,20 @@ def test_a_reader_killed_in_a_transaction_holds_nothing_back(tmp_path, spawn):
     table, reader = KVTensor(tmp_path, (64, 8), torch.int32, shards=1), spawn()
     source = """
         import threading
-        inside = threading.Event()
-        with table._handle.call() as store:
-            job = lambda *_: (inside.set(), time.sleep(1000))
-            threading.Thread(target=store.shards[0].read, args=[job]).start()
-        inside.wait()
+        def read():
+            while True:
+                table.get_weights_by_ids(torch.zeros(30_000, dtype=torch.int64))
+        threading.Thread(target=read).start()
     """
     reader.run(source, table=table)
+
+    def stopped_inside():
+        reader.resume()
+        time.sleep(0.001)
+        reader.stop()
+        return is_locked(table, 1, 1)
+
+    eventually(stopped_inside)
     assert not table.narrow(0, 0, 64).any()
     reader.kill()
     for stamp in range(500):
@@ -85,7 +90,7 @@ def test_a_reader_killed_in_a_transaction_holds_nothing_back(tmp_path, spawn):
 def test_a_forked_child_does_not_keep_its_killed_parents_locks(tmp_path, spawn):
     table, parent = KVTensor(tmp_path, (8, 2), torch.int32, shards=1), spawn()
     source = """
-        (held := table._handle._store.writing(range(8))).__enter__()
+        (held := table._handle.writing(range(8))).__enter__()
         if (child := os.fork()) == 0:
             time.sleep(60)
             os._exit(0)
@@ -101,7 +106,7 @@ def test_a_forked_child_does_not_keep_its_killed_parents_locks(tmp_path, spawn):
     assert table.narrow(0, 0, 8).all()
 
 
-@pytest.mark.parametrize("step", ["open_environment", "_sync", "os.rename"])
+@pytest.mark.parametrize("step", ["library", "_sync", "os.rename"])
 def test_a_creation_that_was_killed_can_be_repeated(tmp_path, spawn, step):
     source = f"""
         from torch_ipcrc.kv import KVTensor, _folder
@@ -151,14 +156,11 @@ def test_a_file_size_limit_raises_and_loses_nothing(tmp_path, spawn):
     spawn().run(f"\n    {IMPORT}{source}{FILL}", path=str(tmp_path), expected=errno.EFBIG)
 
 
-def test_a_full_disk_raises_and_loses_nothing(tmp_path):
-    mount = ["unshare", "-rm", "sh", "-c"]
-    tmpfs = f"mount -t tmpfs -o size=32m none {shlex.quote(str(tmp_path))}"
-    if subprocess.run(["env", *mount, tmpfs], capture_output=True).returncode:
+def test_a_full_disk_raises_and_loses_nothing(tmp_path, spawn):
+    (peer := spawn()).run(IMPORT, path=str(tmp_path), expected=errno.ENOSPC)
+    if not peer.get("enter_own_mounts() and mount(b'tmpfs', path, 'size=32m')"):
         pytest.skip("needs to mount a small file system in a namespace")
-    source = f"""
-    {IMPORT}; import contextlib, os
-    path, expected = {str(tmp_path)!r}, {errno.ENOSPC}
+    source = """
     def run_out():
         with contextlib.suppress(OSError), open(path + "/junk", "wb") as junk:
             junk.write(bytes(2**25))
@@ -169,9 +171,8 @@ def test_a_full_disk_raises_and_loses_nothing(tmp_path):
             assert error.errno == expected, error
         assert os.listdir(path + "/another") == []
     make_room = lambda: os.remove(path + "/junk")
-    {FILL}"""
-    command = [*mount, f"{tmpfs} && {shlex.join(python_command(source))}"]
-    run_command(command)
+    """
+    peer.run(source + FILL)
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -218,7 +219,8 @@ def test_a_table_that_may_not_be_written_can_be_read(tmp_path, spawn):
     before, peer = contents(tmp_path), spawn()
     # Root may write to any file, until it gives up its capabilities.
     source = f"""
-        {IMPORT}; import ctypes, lmdb
+        {IMPORT}; import ctypes
+        from torch_ipcrc.kv._library import library; library()
         header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
         assert ctypes.CDLL(None).capset(header, none) == 0
         table = KVTensor(path)

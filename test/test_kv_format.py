@@ -1,6 +1,7 @@
 """What this version stores must open in every later one. Never make test/data's table anew."""
 
 import json
+import pickle
 import struct
 import zipfile
 
@@ -8,7 +9,7 @@ import lmdb
 import pytest
 import torch
 from kv_tables import small_blocks  # noqa: F401
-from peers import ROOT, run_python
+from peers import ROOT
 
 from torch_ipcrc.kv import KVTensor
 
@@ -55,6 +56,18 @@ def test_a_table_of_version_1_is_read_and_written(folder, monkeypatch):
         assert table.narrow(0, 0, 500).tolist() == [expected.get(n, [0] * 16) for n in range(500)]
 
 
+def test_what_a_pickle_or_a_checkpoint_names_is_still_there(folder):
+    arguments = f"(V{folder}\n(I{SHAPE[0]}\nI16\ntctorch\nint16\nI3\ntR."
+    table = pickle.loads(f"ctorch_ipcrc.kv._tensor\n_reopen\n{arguments}".encode())
+    assert table[17].tolist() == EXPECTED[17]
+    packed = pickle.loads(b"ctorch_ipcrc.kv\npacked_rows\n.")(
+        3, torch.tensor([2]), torch.ones(1, 2)
+    )
+    assert torch.rand(3, 2).copy_(packed).tolist() == [[0, 0], [0, 0], [1, 1]]
+    assert torch.rand(3, 1).copy_(packed.narrow(1, 1, 1)).tolist() == [[0], [0], [1]]
+    assert pickle.dumps(packed, 0).startswith(b"ctorch_ipcrc.kv\npacked_rows\n")
+
+
 def test_the_files_are_as_the_docs_say(folder):
     assert json.loads((folder / "table.json").read_text()) == {
         "format": "torch_ipcrc.KVTensor",
@@ -83,8 +96,17 @@ def test_the_files_are_as_the_docs_say(folder):
     assert {(1, b"d"), (1, b"s")} <= kinds
 
 
-def test_the_files_are_of_lmdb_0_9_whatever_its_default(tmp_path):
-    source = f"from torch_ipcrc.kv import KVTensor; KVTensor({str(tmp_path)!r}, (1, 1), shards=1)"
-    run_python(source, LMDB_DEFAULT_LIB_VERSION=1)
+def test_the_files_are_of_lmdb_0_9_whatever_else_its_package_has(tmp_path):
+    KVTensor(tmp_path, (1, 1), shards=1)
     magic_and_version = struct.unpack_from("<II", (tmp_path / "shard-0000.mdb").read_bytes(), 16)
     assert magic_and_version == (0xBEEFC0DE, 1)
+
+
+@pytest.mark.parametrize("has_package", [False, True])
+def test_an_lmdb_that_cannot_be_used_is_named_with_the_cure(tmp_path, spawn, has_package):
+    (tmp_path / "lmdb").mkdir()
+    (tmp_path / "lmdb/__init__.py").touch()
+    hide = f"sys.path.insert(0, {str(tmp_path)!r})" if has_package else "sys.modules['lmdb'] = None"
+    with pytest.raises(ImportError, match=r"KVTensor needs LMDB.*pip install"):
+        spawn().run(f"{hide}; ipcrc.KVTensor(path, (1, 1))", path=tmp_path / "table")
+    assert not (tmp_path / "table").exists()

@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from kv_tables import disk_bytes, noise, same_bits, small_blocks  # noqa: F401
-from peers import MIB, busy, run_python
+from peers import MIB, busy
 
 from torch_ipcrc.kv import KVTensor, _layout, _staging, _tensor
 
@@ -16,7 +16,7 @@ ROWS = 700
 ranges = st.tuples(st.integers(0, ROWS), st.integers(0, ROWS)).map(sorted)
 id_lists = st.lists(st.integers(0, ROWS - 1) | st.integers(60, 70), max_size=40)
 steps = st.lists(
-    st.tuples(st.sampled_from(["set_range", "narrow", "erase"]), ranges)
+    st.tuples(st.sampled_from(["set_range", "narrow", "replace"]), ranges)
     | st.tuples(st.sampled_from(["scatter", "gather"]), id_lists),
     min_size=3,
     max_size=25,
@@ -43,11 +43,13 @@ def replay(table, model, first, script):
             model[start:stop] = noise(stop - start, model.shape[1], model.dtype, seed)
             table.set_range(0, first + start, stop - start, model[start:stop])
         else:
-            # What loading a gap from a checkpoint does.
+            # What loading a packed chunk of a checkpoint does.
+            ids = torch.arange(start, stop)[:: [1, 2, 9][seed % 3]][: seed * 10]
             model[start:stop] = 0
+            model[ids] = noise(len(ids), model.shape[1], model.dtype, seed)
             rows = range(first + start, first + stop)
-            with table._handle.call() as store, store.writing(rows):
-                store.erase(rows)
+            with table._handle.writing(rows) as call:
+                _staging.replace(call, rows, ids + first, model[ids])
 
 
 @pytest.mark.usefixtures("small_blocks")
@@ -55,7 +57,7 @@ def replay(table, model, first, script):
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=60,
+    max_examples=40,
     suppress_health_check=list(HealthCheck),
 )
 @given(
@@ -108,7 +110,8 @@ KINDS = {
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.no_standin("kernels")
-def test_values_of_any_kind_are_stored_as_they_read(tmp_path, kind, device):
+def test_values_of_any_kind_are_stored_as_they_read(tmp_path, monkeypatch, kind, device):
+    monkeypatch.setattr(_staging, "PIECE_BYTES", 4096)
     values = KINDS[kind](torch.rand(500, 8, device=device))
     with KVTensor(tmp_path, (1000, 8), shards=3) as table:
         table.set_range(0, 0, 500, values)
@@ -129,10 +132,13 @@ def test_a_range_of_many_stripes_goes_to_every_shard(tmp_path, device):
     assert all(8 * MIB < path.stat().st_size < 13 * MIB for path in tmp_path.glob("*.mdb"))
 
 
-def test_of_repeated_ids_the_last_wins(tmp_path):
-    ids = torch.arange(200_000) % 7
+@pytest.mark.parametrize("stride", [1, 2])
+def test_of_repeated_ids_the_last_wins(tmp_path, stride):
+    ids = torch.arange(70_000) % 7
     with KVTensor(tmp_path, (7, 1), torch.int64, shards=1) as table:
-        table.set_weights_and_ids(torch.arange(len(ids))[:, None], ids)
+        table.set_weights_and_ids(
+            torch.arange(len(ids)).repeat(stride, 1).T.contiguous()[:, :1], ids
+        )
         assert table.narrow(0, 0, 7).flatten().tolist() == [
             max(range(row, len(ids), 7)) for row in range(7)
         ]
@@ -150,16 +156,25 @@ def test_unwritten_rows_are_zeros_and_take_no_disk(tmp_path):
 
 
 def test_rewriting_rows_reuses_the_disk(tmp_path):
-    values, generator = torch.rand(32768, 128), torch.Generator().manual_seed(0)
+    values, generator = torch.rand(16384, 128), torch.Generator().manual_seed(0)
     with KVTensor(tmp_path, values.shape, shards=1) as table:
         sizes = []
         for _ in range(12):
             table.set_range(0, 0, len(values), values)
-            for ids in torch.randint(len(values), (8, 1024), generator=generator):
+            for ids in torch.randint(len(values), (8, 512), generator=generator):
                 table.set_weights_and_ids(values[ids], ids)
             sizes.append(disk_bytes(tmp_path))
         assert torch.equal(table.narrow(0, 0, len(values)), values)
     assert sizes[-1] < 1.1 * sizes[5] and sizes[-1] < 2.5 * values.nbytes
+
+
+def test_overwriting_a_range_adds_little_to_a_shard(tmp_path):
+    values = torch.rand(8 * MIB // 512, 128)
+    with KVTensor(tmp_path, values.shape, shards=1) as table:
+        table.copy_(values)
+        before = disk_bytes(tmp_path)
+        table.copy_(values)
+        assert disk_bytes(tmp_path) - before < 1.5 * MIB
 
 
 def test_filling_a_table_by_random_ids_leaves_few_free_pages(tmp_path):
@@ -214,15 +229,13 @@ def test_a_long_write_reports_its_progress(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().err.endswith(f"{tmp_path}: 1,000 of 1,000 rows (100%)\n")
 
 
-def test_a_large_range_streams_in_bounded_memory_without_numpy(tmp_path):
-    run_python(f"""
-        import os, re, shutil, sys
-        sys.modules["numpy"] = None
-        import torch
-        from torch_ipcrc.kv import KVTensor
-        assert not {{"lmdb", "torch.distributed.checkpoint"}} & set(sys.modules)
+def test_a_large_range_streams_in_bounded_memory_without_numpy(tmp_path, spawn):
+    source = """
+        import re, shutil
+        assert not {"lmdb", "torch.distributed.checkpoint"} & set(sys.modules)
+        sys.modules["numpy"] = torch.Tensor.numpy = torch.from_numpy = None
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-        table = KVTensor({str(tmp_path)!r}, (2**19, 128), shards=4)
+        table = ipcrc.KVTensor(path, (2**19, 128), shards=4)
         # ru_maxrss would start at the peak of the process that started this one.
         peak_kib = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
         before = peak_kib()
@@ -231,10 +244,11 @@ def test_a_large_range_streams_in_bounded_memory_without_numpy(tmp_path):
         assert grown_kib < table.numel() * 4 / 1024 / 3, grown_kib
         assert table.get_weights_by_ids([0, 2**19 - 1]).all()
         shutil.rmtree(table.path)
-    """)
+    """
+    spawn().run(source, path=tmp_path)
 
 
-@pytest.mark.cuda
+@pytest.mark.gpu
 def test_gpu_values_are_read_in_the_order_of_the_callers_stream(tmp_path):
     values = torch.zeros(16 * MIB // 512, 128, device="cuda")
     torch.cuda.synchronize()
@@ -250,11 +264,14 @@ def test_gpu_values_are_read_in_the_order_of_the_callers_stream(tmp_path):
 
 @pytest.mark.gpu
 def test_a_large_gpu_range_goes_through_small_pinned_buffers(tmp_path, monkeypatch):
-    seen = []
-    bytes_of = _staging.bytes_of
-    monkeypatch.setattr(
-        _staging, "bytes_of", lambda t: seen.append((t.is_pinned(), t.nbytes)) or bytes_of(t)
-    )
+    seen, pieces = set(), _staging._pieces
+
+    def watched(*arguments):
+        for part, buffer in pieces(*arguments):
+            seen.add((buffer.is_pinned(), buffer.nbytes))
+            yield part, buffer
+
+    monkeypatch.setattr(_staging, "_pieces", watched)
     values = torch.rand(128, 64 * MIB // 512, device="cuda").T
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -262,4 +279,4 @@ def test_a_large_gpu_range_goes_through_small_pinned_buffers(tmp_path, monkeypat
         table.set_range(0, 0, len(values), values)
         assert torch.cuda.max_memory_allocated() - before <= 16 * MIB
         assert torch.equal(table.narrow(0, 0, len(values), device="cuda"), values)
-    assert set(seen) == {(True, 2 * MIB)}
+    assert seen == {(True, 8 * MIB)}

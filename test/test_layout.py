@@ -11,7 +11,7 @@ from peers import ROOT
 # Each may use itself and the lines before it.
 LAYERS = [
     {"os"},
-    {"driver"},
+    {"driver", "kv"},
     {"memory"},
     {"heap"},
     {"ipc"},
@@ -54,9 +54,15 @@ def test_no_includes_run_in_a_circle(unit):
     assert len(list(graphlib.TopologicalSorter(uses).static_order())) > len(LAYERS)
 
 
-def test_only_the_torch_layer_has_torch_or_python_headers():
-    with_torch = files_matching(r"#include <(ATen|c10|torch|pybind11|Python)\b")
+def test_only_the_torch_layer_and_the_tables_module_have_torch_or_python_headers():
+    with_torch = files_matching(r"#include <(ATen|c10|torch|pybind11)\b")
     assert {name.split("/")[0] for name in with_torch} == {"torch"}
+    with_python = files_matching(r"#include <Python\b")
+    assert {name for name in with_python if not name.startswith("torch/")} == {"kv/module.cpp"}
+
+
+def test_no_other_layer_uses_the_table_which_is_a_library_of_its_own():
+    assert {path.parts[0] for path, included in INCLUDES if included.parts[0] == "kv"} == {"kv"}
 
 
 def test_one_file_registers_fork_handlers():

@@ -40,6 +40,13 @@ bool ByteLocks::try_lock(Range bytes, Mode mode) const {
   return false;
 }
 
+bool ByteLocks::lock_unless_interrupted(Range bytes, Mode mode) const {
+  struct flock lock = lock_on(bytes, mode == Mode::kShared ? F_RDLCK : F_WRLCK);
+  if (bytes.size == 0 || ::fcntl(file_.get(), F_OFD_SETLKW, &lock) == 0) return true;
+  if (errno != EINTR) throw_errno("lock a file");
+  return false;
+}
+
 void ByteLocks::unlock(Range bytes) const noexcept {
   step();
   struct flock lock = lock_on(bytes, F_UNLCK);

@@ -1,5 +1,5 @@
 // Locks on ranges of a file's bytes. They say something about a process to all that have the file,
-// and the kernel takes them away when that process ends. No call here waits.
+// and the kernel takes them away when that process ends.
 //
 // The bytes are only numbers: they need not be in the file.
 #pragma once
@@ -33,6 +33,8 @@ class ByteLocks {
 
   // Replaces any of our own on these bytes. False if another's is in the way.
   bool try_lock(Range bytes, Mode mode = Mode::kShared) const;
+  // The only call here that waits. False if a signal arrives first.
+  bool lock_unless_interrupted(Range bytes, Mode mode) const;
   void unlock(Range bytes) const noexcept;
   // Any one of the others' locks that touches `bytes`.
   std::optional<Lock> find_other(Range bytes) const;

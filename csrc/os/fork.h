@@ -11,6 +11,10 @@ enum class ForkStage {
   kHeirs,
   // The child forgets its parent's heaps, peers and descriptors.
   kRuntime,
+  // The child closes the tables' files. KVTensor's library has a registry of its own for these two.
+  kTables,
+  // The child forgets the threads that were working on tables.
+  kTableThreads,
   kCount,
 };
 

@@ -49,6 +49,8 @@ enum class LockRank {
   kTimeline,
   kPrivatePools,
   kCaptures,
+  // Held while a shard of a table is opened.
+  kTableShard,
   // No other lock is taken under one of these.
   kLeaf,
 };

@@ -189,9 +189,17 @@ def _check_limits() -> Finding:
 
 def _check_lmdb() -> Finding:
     try:
-        return OK, importlib.metadata.version("lmdb")
+        version = importlib.metadata.version("lmdb")
     except importlib.metadata.PackageNotFoundError:
         return NOTE, "not installed, so there is no KVTensor. Run `pip install lmdb`."
+    if _build.find(_build.source_folder(), _build.TABLE):
+        return OK, f"{version}, and KVTensor is compiled"
+    if _toolchain.compiler_identity() is None:
+        return NOTE, (
+            f"{version}, but KVTensor is not compiled, and there is no compiler. Run "
+            "`python -m torch_ipcrc build` where there is one."
+        )
+    return OK, f"{version}. KVTensor compiles at its first use"
 
 
 _CHECKS: dict[str, Callable[[], Finding]] = {

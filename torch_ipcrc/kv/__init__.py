@@ -1,9 +1,10 @@
 """KVTensor: an embedding table on disk. docs/kv_tensor.md gives its promises and stored format.
 
-Locks are taken in this order: the registry of stores, a range of rows, a shard. A thread that has a
-shard never waits for another.
+This package checks arguments, keeps the folder and serves checkpoints. Rows are read, written and
+locked by ``csrc/kv/``.
 """
 
+from ._packed import packed_rows as packed_rows
 from ._tensor import KVTensor
 
 __all__ = ["KVTensor"]

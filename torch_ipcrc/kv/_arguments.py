@@ -1,5 +1,8 @@
 """Checks of what callers pass. They all run before anything is changed."""
 
+import contextlib
+import copy
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._layout import DEFAULT_SHARDS, DTYPES, MAX_ROWS, MAX_SHARDS, Layout
+from ._layout import DEFAULT_SHARDS, DTYPES, MAX_BLOCK_BYTES, MAX_ROWS, MAX_SHARDS, Layout
+from ._staging import is_plain
 
-# LMDB's values end at 4 GiB.
-_MAX_ROW_BYTES = 2**30
+_UNADDABLE = torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint32, torch.uint64
+
+Ids = Tensor | Sequence[Any] | int
 
 
 def requested_layout(
@@ -28,7 +33,7 @@ def requested_layout(
         raise ValueError(f"shape must be (rows, width), and is {shape!r}.")
     rows, width = _integer("rows", shape[0]), _integer("width", shape[1])
     dtype = dtype or torch.float32
-    if not (0 <= rows <= MAX_ROWS and 0 < width * dtype.itemsize <= _MAX_ROW_BYTES):
+    if not (0 <= rows <= MAX_ROWS and 0 < width * dtype.itemsize <= MAX_BLOCK_BYTES):
         raise ValueError(
             f"shape must have from 0 to 2**62 rows of 1 byte to 1 GiB, and is {(rows, width)}."
         )
@@ -56,9 +61,13 @@ def check_agreement(
             )
 
 
-def checked_range(layout: Layout, dim: int, start: int, length: int) -> range:
+def check_dim(dim: int) -> None:
     if _integer("dim", dim) != 0:
         raise ValueError(f"dim must be 0, since a table is read and written by rows, and is {dim}.")
+
+
+def checked_range(layout: Layout, dim: int, start: int, length: int) -> range:
+    check_dim(dim)
     start, length = _integer("start", start), _integer("length", length)
     if not 0 <= start <= start + length <= layout.rows:
         raise IndexError(
@@ -68,19 +77,33 @@ def checked_range(layout: Layout, dim: int, start: int, length: int) -> range:
     return range(start, start + length)
 
 
-def checked_ids(layout: Layout, ids: Tensor | Sequence[int]) -> tuple[Tensor, range]:
-    """The ids as a copy on the CPU, which no other thread can change, and the rows they span."""
+def checked_ids(ids: Ids) -> Tensor:
+    """The ids as contiguous int64 on the CPU. Their bounds are checked where they are used."""
     if not isinstance(ids, Tensor):
         try:
-            ids = torch.as_tensor(ids, dtype=None if len(ids) else torch.int64, device="cpu")
+            # torch takes no NumPy array that runs backwards or can't be written.
+            ids = torch.as_tensor(copy.copy(ids) if hasattr(ids, "strides") else ids, device="cpu")
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"ids must be a tensor or a list of 64-bit ints: {error}.") from None
-    _check_has_data("ids", ids)
+        if ids.numel() == 0:
+            ids = ids.long()
+    _with_data("ids", ids)
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise TypeError(f"ids must be integers, and are {ids.dtype}.")
-    if ids.dim() != 1:
-        raise ValueError(f"ids must have one dimension, and have {ids.dim()}. Flatten them.")
-    ids = ids.to("cpu", torch.int64, copy=True)
+    if ids.dtype == torch.int64 and is_plain(ids):
+        return ids
+    return torch.empty(ids.shape, dtype=torch.int64, device="cpu").copy_(ids)
+
+
+def checked_flat_ids(ids: Ids) -> Tensor:
+    if (checked := checked_ids(ids)).dim() != 1:
+        raise ValueError(f"ids must have one dimension, and have {checked.dim()}. Flatten them.")
+    return checked
+
+
+def ids_to_write(layout: Layout, ids: Tensor) -> tuple[Tensor, range]:
+    """A flat copy of checked ids, which no other thread can change, and the rows that they span."""
+    ids = ids.flatten().clone()
     if len(ids) == 0:
         return ids, range(0)
     low, high = map(int, ids.aminmax())
@@ -92,11 +115,11 @@ def checked_ids(layout: Layout, ids: Tensor | Sequence[int]) -> tuple[Tensor, ra
     return ids, range(low, high + 1)
 
 
-def check_values(layout: Layout, values: Tensor, rows: int) -> None:
-    _check_has_data("values", values)
-    if values.shape != (rows, layout.width):
+def check_values(layout: Layout, values: Tensor, *rows: int) -> None:
+    _with_data("values", values)
+    if values.shape != (*rows, layout.width):
         raise ValueError(
-            f"values must have shape {(rows, layout.width)}, a row of the table's width for each "
+            f"values must have shape {(*rows, layout.width)}, a row of the table's width for each "
             f"row written, and have {tuple(values.shape)}."
         )
     if values.dtype != layout.dtype:
@@ -106,7 +129,29 @@ def check_values(layout: Layout, values: Tensor, rows: int) -> None:
         )
 
 
-def _check_has_data(name: str, tensor: Tensor) -> None:
+def assigned_values(layout: Layout, values: Tensor | float, *rows: int) -> Tensor:
+    """A number, or a tensor that broadcasts, stands for all the rows."""
+    if isinstance(values, numbers.Real):
+        values = torch.tensor(values, dtype=layout.dtype, device="cpu")
+    values = _with_data("values", values)
+    with contextlib.suppress(RuntimeError):
+        values = values.expand(*rows, layout.width)
+    check_values(layout, values, *rows)
+    return values
+
+
+def check_addition(layout: Layout, alpha: float) -> None:
+    if not isinstance(alpha, numbers.Real):
+        raise TypeError(f"alpha must be a number, and is {alpha!r}.")
+    if layout.dtype in _UNADDABLE:
+        raise TypeError(
+            f"torch can't add {layout.dtype}. Read the rows, convert them, and write them back."
+        )
+    if not layout.dtype.is_floating_point and alpha % 1:
+        raise TypeError(f"alpha must be whole for a table of {layout.dtype}, and is {alpha}.")
+
+
+def _with_data(name: str, tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -115,6 +160,12 @@ def _check_has_data(name: str, tensor: Tensor) -> None:
             f"{name} must be a dense tensor with memory of its own: not a sparse, nested or meta "
             "tensor, nor a wrapper such as a DTensor. Convert it first."
         )
+    if tensor.untyped_storage().nbytes() == 0 < tensor.numel():
+        raise ValueError(
+            f"the storage of {name} has been freed, as FSDP does between uses of a parameter. "
+            "Pass a tensor that has its data."
+        )
+    return tensor
 
 
 def _integer(name: str, value: Any) -> int:

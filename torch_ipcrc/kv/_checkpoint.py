@@ -6,26 +6,22 @@ and copy into it. Such a chunk must be a view, or a load would fill a copy and l
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
 from torch import Tensor
 
+from . import _chunks, _staging
 from ._handle import Handle
 from ._layout import Layout, cut
+from ._library import Call
+from ._packed import PackedRows, packed_rows
 from ._progress import Progress, Report
 from ._stand_in import StandIn
-from ._store import Store
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
     from torch.distributed.checkpoint.planner import WriteItem
-
-# A chunk is in memory whole while it is saved or loaded.
-CHUNK_BYTES = 2**24
-# Unwritten rows get a chunk of their own from here on. Fewer cost less as zeros in another.
-GAP_BYTES = 2**20
 
 
 class Checkpointed(StandIn):
@@ -34,14 +30,19 @@ class Checkpointed(StandIn):
     _handle: Handle
     _owned: range
     _report: Report | bool | None
-    # Of the save or load that was planned last: by key, or None for a load, and by first row.
-    _chunks: dict[str | None, dict[int, range]]
+    _pack: bool | None
+    # Of the save or load that was planned last, by key, or None for a load: the chunks by their
+    # first rows, and whether they are packed.
+    _plans: dict[str | None, tuple[dict[int, range], bool]]
     _progress: Progress
 
     @classmethod
-    def _over(cls, handle: Handle, owned: range, report: Report | bool | None) -> Any:
+    def _over(
+        cls, handle: Handle, owned: range, report: Report | bool | None, pack: bool | None = None
+    ) -> Any:
         self = cls._of((handle.layout.rows, handle.layout.width), handle.layout.dtype)
-        self._handle, self._owned, self._report, self._chunks = handle, owned, report, {}
+        self._handle, self._owned, self._report = handle, owned, report
+        self._pack, self._plans = pack, {}
         self._restart_progress()
         return self
 
@@ -54,13 +55,13 @@ class Checkpointed(StandIn):
     def __create_write_items__(self, fqn: str, _: object) -> list[WriteItem]:
         from torch.distributed.checkpoint import metadata, planner
 
-        with self._handle.call() as store:
-            chunks = list(_plan(store.layout, self._owned, store.stored_ranges(self._owned)))
+        with self._handle.call() as call:
+            chunks, is_packed = _chunks.plan(call, self._handle.layout, self._owned, self._pack)
         # An empty chunk could displace another rank's, which starts at the same row. But a table
         # without any chunk would be missing from the checkpoint.
         if len(self) == 0:
             chunks = [range(0)]
-        self._chunks[fqn] = {rows.start: rows for rows in chunks}
+        self._plans[fqn] = {rows.start: rows for rows in chunks}, is_packed
         self._restart_progress()
         properties = metadata.TensorProperties(dtype=self.dtype)
         return [
@@ -74,15 +75,17 @@ class Checkpointed(StandIn):
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
         # One chunk, since a saved chunk is read again for each of ours that it overlaps.
-        self._chunks = {None: {self._owned.start: self._owned}}
+        self._plans = {None: ({self._owned.start: self._owned}, False)}
         self._restart_progress()
         return [self._describe(self._owned)] if self._owned else []
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
         assert index.offset is not None
-        chunks = self._chunks[index.fqn if index.fqn in self._chunks else None]
+        chunks, is_packed = self._plans[index.fqn if index.fqn in self._plans else None]
         rows, columns = chunks[index.offset[0]], range(self.shape[1])
-        return Chunk._over(self._handle, rows, columns, self._progress)
+        return (PackedChunk if is_packed else Chunk)._over(
+            self._handle, rows, columns, self._progress
+        )
 
     def _restart_progress(self) -> None:
         self._progress = Progress(self._report, self._handle.path, len(self._owned), self.shape[1])
@@ -134,29 +137,36 @@ class Chunk(StandIn):
         return rows.__reduce_ex__(protocol)
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Chunk:
-        source, start, width = other.detach(), self._rows.start, self._handle.layout.width
-        with self._handle.call() as store, store.writing(self._rows):
-            if len(self._columns) == width and _is_gap(source):
-                store.erase(self._rows)
+        layout = self._handle.layout
+        source, start, width = other.detach(), self._rows.start, layout.width
+        with self._handle.writing(self._rows) as call:
+            if isinstance(source, PackedRows):
+                # Only a table's chunks are packed, and they have all its columns.
+                ids, values = source.ids.cpu() + start, source.rows.to("cpu", self.dtype)
+                _staging.replace(call, self._rows, ids, values)
                 self._progress.advance(source.numel())
                 return self
-            for part in cut(range(len(self._rows)), store.layout.rows_in(CHUNK_BYTES)):
+            if len(self._columns) == width and _is_gap(source):
+                _staging.erase(call, self._rows)
+                self._progress.advance(source.numel())
+                return self
+            for part in cut(range(len(self._rows)), layout.rows_in(_chunks.CHUNK_BYTES)):
                 values = source[part.start : part.stop].to("cpu", self.dtype)
                 if len(self._columns) < width:
-                    rows = _read(store, start + part.start, len(part))
+                    rows = _read(call, layout, start + part.start, len(part))
                     rows[:, self._columns.start : self._columns.stop] = values
                     values = rows
-                _restore(store, start + part.start, values)
+                _restore(call, layout, start + part.start, values)
                 self._progress.advance(len(part) * len(self._columns))
         return self
 
     def _fits_in_memory(self) -> bool:
-        return len(self._rows) <= self._handle.layout.rows_in(CHUNK_BYTES)
+        return len(self._rows) <= self._handle.layout.rows_in(_chunks.CHUNK_BYTES)
 
     def _read(self) -> Tensor | None:
         """None for a gap: rows that were never written."""
-        with self._handle.call() as store:
-            if not store.stored_ranges(self._rows):
+        with self._handle.call() as call:
+            if not call.stored_runs(self._rows.start, len(self._rows), len(self._rows)):
                 return None
             if not self._fits_in_memory():
                 raise RuntimeError(
@@ -164,39 +174,43 @@ class Chunk(StandIn):
                     f"{self._handle.path} got their first values while it was being saved. Save "
                     "again, once every rank and thread has finished writing."
                 )
-            rows = _read(store, self._rows.start, len(self._rows))
+            rows = _read(call, self._handle.layout, self._rows.start, len(self._rows))
         self._progress.advance(self.numel())
         return rows[:, self._columns.start : self._columns.stop]
 
 
-def _plan(layout: Layout, owned: range, stored: list[range]) -> Iterator[range]:
-    """Chunks that tile the owned rows. Each is small, or has no stored row."""
-    gap_rows, chunk_rows = layout.rows_in(GAP_BYTES), layout.rows_in(CHUNK_BYTES)
-    start = stop = owned.start
-    for rows in [*stored, range(owned.stop, owned.stop)]:
-        if rows.start - stop >= gap_rows:
-            yield from cut(range(start, stop), chunk_rows)
-            yield range(stop, rows.start)
-            start = rows.start
-        stop = max(stop, rows.stop)
-    yield from cut(range(start, stop), chunk_rows)
+class PackedChunk(Chunk):
+    """A view that is saved as the ids and the values of its stored rows, unless all are stored."""
+
+    def clone(self, **kwargs: Any) -> Tensor:
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        layout, rows = self._handle.layout, self._rows
+        with self._handle.call() as call:
+            ids, values = _chunks.read_stored(call, layout, rows)
+        self._progress.advance(self.numel())
+        saved = (
+            values if len(ids) == len(rows) else packed_rows(len(rows), ids - rows.start, values)
+        )
+        return saved.__reduce_ex__(protocol)
 
 
-def _read(store: Store, start: int, length: int) -> Tensor:
-    rows = torch.empty((length, store.layout.width), dtype=store.layout.dtype, device="cpu")
-    store.read_range(start, rows)
+def _read(call: Call, layout: Layout, start: int, length: int) -> Tensor:
+    rows = torch.empty((length, layout.width), dtype=layout.dtype, device="cpu")
+    _staging.read_range(call, start, rows)
     return rows
 
 
-def _restore(store: Store, start: int, values: Tensor) -> None:
+def _restore(call: Call, layout: Layout, start: int, values: Tensor) -> None:
     """Rows that were never written were saved as zeros, and should take no disk here either."""
     sample = _is_nonzero(values[:: len(values) // 64 | 1])
     if 2 * int(sample.sum()) > len(sample):
-        store.write_range(start, values)
+        _staging.write_range(call, start, values)
     else:
-        needed = _is_nonzero(values) | _is_nonzero(_read(store, start, len(values)))
+        needed = _is_nonzero(values) | _is_nonzero(_read(call, layout, start, len(values)))
         places = needed.nonzero().flatten()
-        store.write_rows(places + start, _bytes(values)[places].view(values.dtype))
+        _staging.write_rows(call, places + start, _bytes(values)[places].view(values.dtype))
 
 
 def _is_gap(source: Tensor) -> bool:

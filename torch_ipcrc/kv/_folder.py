@@ -10,8 +10,9 @@ import re
 import struct
 from collections.abc import Iterator
 
-from ._environment import damaged, explain, open_environment
-from ._layout import DTYPES, MAX_BLOCK_ROWS, MAX_ROWS, MAX_SHARDS, Layout
+from ._errors import damaged, explain
+from ._layout import DTYPES, MAX_BLOCK_BYTES, MAX_BLOCK_ROWS, MAX_ROWS, MAX_SHARDS, Layout
+from ._library import library
 
 FORMAT, VERSION = "torch_ipcrc.KVTensor", 1
 
@@ -19,8 +20,7 @@ _MANIFEST = "table.json"
 # Created first and renamed last: while it exists, the other files hold no rows.
 _DRAFT = "table.json.new"
 _LOCK = "table.lock"
-# Each shard's length at the last flush. Reading a map past its file's end is SIGBUS, and LMDB's own
-# count of pages can't show that a file was cut short: it may include free pages never written.
+# Each shard's length at the last flush, so that an open can tell that one was cut short since.
 _LENGTHS = "table.lengths"
 _LENGTH = struct.Struct("<Q")
 _OUR_FILES = re.compile(r"table\.(json\.new|lock|lengths)|shard-\d{4}\.mdb")
@@ -42,18 +42,11 @@ class Folder:
     def shard_file(self, shard: int) -> str:
         return self._file(_shard_name(shard))
 
-    def shard_length(self, shard: int) -> int:
-        """Files are opened at need, by name, so this also checks that the name is still ours."""
-        self._check_in_place()
-        return self._stat(_shard_name(shard)).st_size
-
-    def open_lock_file(self) -> int:
-        self._check_in_place()
-        return os.open(self._file(_LOCK), os.O_RDWR if self.writable else os.O_RDONLY)
-
     def sync(self) -> None:
         shards = range(self.layout.shards)
-        lengths = b"".join(_LENGTH.pack(self.shard_length(shard)) for shard in shards)
+        if not self.is_in_place():
+            raise explain(errno.ENOENT, self.path)
+        lengths = b"".join(_LENGTH.pack(self._stat(_shard_name(n)).st_size) for n in shards)
         try:
             # The disk works on all files while this waits for each.
             for step in _start_writeback, _sync:
@@ -62,7 +55,7 @@ class Folder:
             with _opened(self._file(_LENGTHS), os.O_WRONLY) as descriptor:
                 os.pwrite(descriptor, lengths, 0)
         except OSError as error:
-            raise explain(error, self.path) from error
+            raise explain(error.errno or errno.EIO, self.path) from error
 
     def is_in_place(self) -> bool:
         try:
@@ -79,11 +72,6 @@ class Folder:
                 return False
             raise
 
-    def _check_in_place(self) -> None:
-        if not self.is_in_place():
-            message = "the table was moved or deleted while it was open. Open it anew"
-            raise FileNotFoundError(errno.ENOENT, message, self.path)
-
     def _check_lengths(self) -> None:
         if self._stat(_LENGTHS).st_size != self.layout.shards * _LENGTH.size:
             raise damaged(self._file(_LENGTHS), "has the wrong length")
@@ -94,43 +82,48 @@ class Folder:
                 raise damaged(self.shard_file(shard), f"has {length} of its {flushed} bytes")
 
     def _create_if_absent(self, layout: Layout | None) -> None:
-        absent = FileNotFoundError(
-            errno.ENOENT, "there is no table here. Give a shape to create one", self.path
-        )
         if not os.path.exists(self.path):
             if layout is None:
-                raise absent
+                raise self._absent()
             os.makedirs(self.path, exist_ok=True)
         if not os.path.isdir(self.path):
             raise NotADirectoryError(errno.ENOTDIR, "a table is a folder, not a file", self.path)
-        with _locked(self.path):
-            names = set(os.listdir(self.path)) - {"lost+found"}
-            if _MANIFEST in names:
-                return
-            if names and not (_DRAFT in names and all(map(_OUR_FILES.fullmatch, names))):
-                raise ValueError(
-                    f"{self.path} is not a table: it has files, and no {_MANIFEST}. Give the "
-                    "folder of a table, or a new or empty one."
-                )
-            if layout is None:
-                raise absent
+        with _opened(self.path, os.O_RDONLY) as descriptor:
+            # Not in a generator, which Ctrl-C could leave suspended with the lock.
             try:
-                self._remove_unfinished()
-                self._create(layout)
-            except BaseException:
-                self._remove_unfinished()
-                raise
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                self._create_if_empty(layout)
+            finally:
+                # Closing would not do it, if a forked child had a copy of the descriptor.
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+    def _absent(self) -> FileNotFoundError:
+        message = "there is no table here. Give a shape to create one"
+        return FileNotFoundError(errno.ENOENT, message, self.path)
+
+    def _create_if_empty(self, layout: Layout | None) -> None:
+        names = set(os.listdir(self.path)) - {"lost+found"}
+        if _MANIFEST in names:
+            return
+        if names and not (_DRAFT in names and all(map(_OUR_FILES.fullmatch, names))):
+            raise ValueError(
+                f"{self.path} is not a table: it has files, and no {_MANIFEST}. Give the "
+                "folder of a table, or a new or empty one."
+            )
+        if layout is None:
+            raise self._absent()
+        try:
+            self._remove_unfinished()
+            self._create(layout)
+        except BaseException:
+            self._remove_unfinished()
+            raise
 
     def _create(self, layout: Layout) -> None:
-        import lmdb
-
         self._write(_DRAFT, _manifest(layout))
         shards = [self.shard_file(shard) for shard in range(layout.shards)]
         for path in shards:
-            try:
-                open_environment(path, 2**20, writable=True).close()
-            except lmdb.Error as error:
-                raise explain(error, path) from error
+            library().create_shard(os.fsencode(path))
         self._write(_LOCK, b"")
         self._write(_LENGTHS, b"".join(_LENGTH.pack(os.path.getsize(path)) for path in shards))
         for path in *shards, *map(self._file, [_DRAFT, _LOCK, _LENGTHS]), self.path:
@@ -203,7 +196,8 @@ def _read_manifest(path: str) -> Layout:
             and 0 <= rows <= MAX_ROWS
             and 1 <= shards <= MAX_SHARDS
             and 1 <= block_rows <= MAX_BLOCK_ROWS
-            and min(width, stripe_blocks) >= 1
+            and 1 <= block_rows * width * DTYPES[dtype].itemsize <= MAX_BLOCK_BYTES
+            and 1 <= stripe_blocks <= 2**16
         ):
             return Layout(rows, width, DTYPES[dtype], shards, block_rows, stripe_blocks)
     raise damaged(path, "lacks a field, or has one that is out of range")
@@ -227,17 +221,6 @@ def _start_writeback(path: str) -> None:
 def _sync(path: str) -> None:
     with _opened(path, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)
-
-
-@contextlib.contextmanager
-def _locked(folder: str) -> Iterator[None]:
-    with _opened(folder, os.O_RDONLY) as descriptor:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            # Closing would not do it, if a forked child had a copy of the descriptor.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 @contextlib.contextmanager

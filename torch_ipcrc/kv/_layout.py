@@ -1,11 +1,9 @@
-"""Where each row is stored: rows make blocks, and stripes of blocks go round the shards."""
+"""A table's shape, and the sizes by which ``csrc/kv/layout.h`` places its rows."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
-
-Rows = TypeVar("Rows", int, torch.Tensor)
 
 DTYPES = {
     name: getattr(torch, name)
@@ -17,12 +15,14 @@ DTYPES = {
 DEFAULT_SHARDS = 32
 MAX_SHARDS = 4096
 MAX_ROWS = 2**62
+# LMDB's values end at 4 GiB.
+MAX_BLOCK_BYTES = 2**30
 # A row's slot in its block is stored in 16 bits.
 MAX_BLOCK_ROWS = 2**16
 
 # A range pays for each block that it spans, and a lone row for each page of its block.
 BLOCK_BYTES = 2**17
-# A stripe is one transaction, which LMDB holds in memory until it commits.
+# A stripe lies in one shard, and is one thread's share of a range.
 STRIPE_BYTES = 2**21
 
 
@@ -48,22 +48,9 @@ class Layout(NamedTuple):
     def row_bytes(self) -> int:
         return self.width * self.dtype.itemsize
 
-    @property
-    def block_bytes(self) -> int:
-        return self.block_rows * self.row_bytes
-
-    @property
-    def stripe_rows(self) -> int:
-        return self.block_rows * self.stripe_blocks
-
-    def shard_of(self, row: Rows) -> Rows:
-        # Each round of the shards starts one further on. Or threads that take equal parts of a
-        # table would often all start at one shard.
-        stripe = row // self.stripe_rows
-        return (stripe + stripe // self.shards) % self.shards
-
-    def blocks_of(self, rows: range) -> range:
-        return range(rows.start // self.block_rows, -(-rows.stop // self.block_rows))
+    def sizes(self) -> tuple[int, ...]:
+        """The fields of the C++ layout."""
+        return self.rows, self.row_bytes, self.shards, self.block_rows, self.stripe_blocks
 
     def rows_in(self, nbytes: int) -> int:
         return max(nbytes // self.row_bytes, 1)

@@ -1,88 +1,88 @@
-"""Rows of a tensor as bytes on the host, a piece at a time, from any thread."""
+"""Moves rows between a tensor and a table. The arguments have been checked.
 
-import contextlib
-import ctypes
-import mmap
-import sys
+A contiguous CPU tensor is used in place. Any other goes through a buffer, a piece at a time. For a
+GPU the buffer is pinned, and the copies are ordered on the caller's stream.
+"""
+
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from ._layout import cut
+from ._library import Call
+
+# Four stripes, which are written at once.
+PIECE_BYTES = 2**23
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# malloc maps new pages for any block of this size.
-_FRESH_BYTES = 2**25
-_MADV_POPULATE_WRITE = 23
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-class _Memory(ctypes.c_char * sys.maxsize):  # type: ignore[misc]
-    """One type for every length, since ctypes is slow to make types."""
-
-    owner: Tensor
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, which it keeps alive."""
-    memory = _Memory.from_address(tensor.data_ptr())
-    memory.owner = tensor
-    return memoryview(memory).cast("B")[: tensor.nbytes]
+def read_range(call: Call, start: int, out: Tensor) -> None:
+    if is_plain(out):
+        return call.read_range(start, out.shape[0], out.data_ptr())
+    for part, buffer in _pieces(out, start, len(out)):
+        call.read_range(start + part.start, len(buffer), buffer.data_ptr())
+        out[part].copy_(buffer)
 
 
-class Staged:
-    """Made on the caller's thread, since copies are ordered on the caller's stream.
-
-    A contiguous CPU tensor is used in place. Any other goes through a buffer for each piece, which
-    is pinned for a GPU. The copies block, and overlap with other threads' work on other pieces.
-    """
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor.detach()
-        self._row_bytes = tensor.shape[1] * tensor.itemsize
-        self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
-        plain = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
-        self._bytes = bytes_of(self._tensor) if plain and tensor.data_ptr() else None
-
-    def read(self, start: int, count: int) -> memoryview:
-        if self._bytes is not None:
-            return self._bytes[start * self._row_bytes : (start + count) * self._row_bytes]
-        with self._on_stream():
-            return bytes_of(self._buffer(count).copy_(self._tensor[start : start + count]))
-
-    def select(self, places: list[int]) -> memoryview:
-        if self._bytes is not None:
-            data, size = self._bytes, self._row_bytes
-            return memoryview(b"".join([data[p * size : (p + 1) * size] for p in places]))
-        with self._on_stream():
-            # Not every dtype can be indexed, but every size of element can.
-            bits = self._tensor.resolve_neg().view(_INTEGERS[self._tensor.itemsize])
-            rows = bits[torch.tensor(places, device=bits.device)].view(self._tensor.dtype)
-            return bytes_of(self._buffer(len(places)).copy_(rows))
-
-    @contextlib.contextmanager
-    def filling(self, start: int, count: int) -> Iterator[memoryview]:
-        if self._bytes is not None:
-            if self._tensor.nbytes >= _FRESH_BYTES:
-                _populate(
-                    self._tensor.data_ptr() + start * self._row_bytes, count * self._row_bytes
-                )
-            yield self.read(start, count)
-            return
-        with self._on_stream(), torch.inference_mode(self._tensor.is_inference()):
-            buffer = self._buffer(count)
-            yield bytes_of(buffer)
-            self._tensor[start : start + count].copy_(buffer)
-
-    def _buffer(self, count: int) -> Tensor:
-        shape, dtype = (count, self._tensor.shape[1]), self._tensor.dtype
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._stream is not None)
-
-    def _on_stream(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+def write_range(call: Call, start: int, values: Tensor) -> None:
+    if is_plain(values):
+        return call.write_range(start, values.shape[0], values.data_ptr())
+    for part, buffer in _pieces(values, start, len(values)):
+        buffer.copy_(values.detach()[part])
+        call.write_range(start + part.start, len(buffer), buffer.data_ptr())
 
 
-def _populate(address: int, nbytes: int) -> None:
-    """Spares a fault for each page, taken with the GIL held. Before Linux 5.14 it does nothing."""
-    skew = address % mmap.PAGESIZE
-    _madvise(address - skew, nbytes + skew, _MADV_POPULATE_WRITE)
+def read_rows(call: Call, ids: Tensor, out: Tensor) -> None:
+    """``out`` is contiguous, and has the shape of ``ids`` and then the width."""
+    if is_plain(out):
+        return call.read_rows(ids.data_ptr(), ids.numel(), out.data_ptr())
+    ids, out = ids.view(-1), out.view(-1, out.shape[-1])
+    for part, buffer in _pieces(out, 0, len(ids)):
+        call.read_rows(ids[part].data_ptr(), len(buffer), buffer.data_ptr())
+        out[part].copy_(buffer)
+
+
+def write_rows(call: Call, ids: Tensor, values: Tensor) -> None:
+    if is_plain(values):
+        return call.write_rows(ids.data_ptr(), ids.numel(), values.data_ptr())
+    # Only the last of repeated ids may be written, whichever pieces they are in.
+    ids, places = ids.sort(stable=True)
+    is_last = ids != ids.roll(-1)
+    is_last[-1:] = True
+    ids, places, bits = ids[is_last], places[is_last], as_integers(values.detach().resolve_neg())
+    for part, buffer in _pieces(bits, 0, len(ids)):
+        buffer.copy_(bits[places[part]])
+        call.write_rows(ids[part].data_ptr(), len(buffer), buffer.data_ptr())
+
+
+def replace(call: Call, rows: range, ids: Tensor, values: Tensor) -> None:
+    """Writes these ids, and erases the rest of ``rows``. The values are few, and on the CPU."""
+    values = values.resolve_neg().contiguous()
+    call.replace(rows.start, len(rows), ids.data_ptr(), len(ids), values.data_ptr())
+
+
+def erase(call: Call, rows: range) -> None:
+    call.replace(rows.start, len(rows), 0, 0, 0)
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    """Not every dtype can be indexed, but every size of element can."""
+    return tensor.view(_INTEGERS[tensor.itemsize])
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its elements are the bytes at its address. A tensor of zeros may have no address."""
+    return (
+        tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg() and tensor.data_ptr() > 0
+    )
+
+
+def _pieces(like: Tensor, start: int, count: int) -> Iterator[tuple[slice, Tensor]]:
+    """Cuts ``count`` rows where a table's blocks would end, if the first went to row ``start``."""
+    width = like.shape[1]
+    step = 1 << (max(PIECE_BYTES // (width * like.itemsize), 1).bit_length() - 1)
+    shape = min(step, count), width
+    buffer = torch.empty(shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+    for rows in cut(range(start, start + count), step):
+        yield slice(rows.start - start, rows.stop - start), buffer[: len(rows)]

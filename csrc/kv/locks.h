@@ -1,0 +1,52 @@
+// One call's locks on shards and on rows. docs/kv_tensor.md says which bytes stand for what.
+//
+// Each call has an open of the lock file to itself, so the kernel keeps threads apart as it does
+// processes, and releases the locks of one that dies. Rows are locked before shards, and a thread
+// that has a shard never waits for another. The program's signal handlers may run during a wait,
+// and never while this call has a shard.
+#pragma once
+
+#include <memory>
+
+#include "kv/store.h"
+
+namespace ipcrc::kv {
+
+class Locks {
+ public:
+  // Releases some shards when it is destroyed. False if it has none.
+  class Held {
+   public:
+    Held() = default;
+    Held(const ByteLocks& file, Range bytes) : file_(&file), bytes_(bytes) {}
+    Held(const Held&) = delete;
+    ~Held() {
+      if (file_ != nullptr) file_->unlock(bytes_);
+    }
+    explicit operator bool() const { return file_ != nullptr; }
+
+   private:
+    const ByteLocks* file_ = nullptr;
+    Range bytes_;
+  };
+
+  explicit Locks(Store& store) : store_(store), file_(store.take_lock_file()) {}
+  ~Locks();
+
+  // Keeps other writers off these rows until this is destroyed. It is done at most once.
+  bool try_lock_rows(Range rows);
+  void lock_rows(Range rows);
+
+  // The call's helpers may use this at the same time, each for another shard.
+  Held try_lock_shard(size_t shard, Access access) const;
+  Held lock_shard(size_t shard, Access access) const;
+  // Locks all shards for reading at the price of one, unless another call is writing to the table.
+  Held try_lock_all_shards() const;
+
+ private:
+  Store& store_;
+  std::unique_ptr<ByteLocks> file_;
+  Range row_bytes_;
+};
+
+}  // namespace ipcrc::kv
