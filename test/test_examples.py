@@ -42,3 +42,10 @@ def test_a_killed_ray_actor_gives_its_weights_back():
     out = output_of("ray_actors.py").stdout
     assert "The workers see [1.0, 1.0]" in out and "released: True" in out
     assert re.findall(r"(\d+) MiB shared", out) == ["64", "32"]
+
+
+def test_a_table_that_is_larger_than_memory_learns(tmp_path):
+    out = output_of("large_table.py", "--mib=192", "--steps=30", f"--folder={tmp_path}").stdout
+    assert "A tensor of 192 MiB does not fit in 48 MiB." in out
+    first, last = map(float, re.search(r"from (\S+) to (\S+)\.", out).groups())
+    assert last < 0.8 * first
