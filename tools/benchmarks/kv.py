@@ -2,25 +2,30 @@
 
 Rows have 512 bytes. The two sides of a ratio take turns for several rounds, so that a slow spell of
 the machine hits both alike, and each time is the median of its rounds. Files are read from the page
-cache. Choose the cores with taskset.
+cache, but for the cold figures, which need a folder on a disk. Choose the cores with taskset.
 """
 
 import argparse
 import contextlib
+import ctypes
+import functools
 import os
+import re
 import shutil
 import statistics
+import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 
 from torch_ipcrc.kv import KVTensor
-from torch_ipcrc.kv._staging import bytes_of
 
 from .process_memory import anonymous
 from .report import report
@@ -29,11 +34,19 @@ WIDTH, ROW_BYTES = 128, 512
 ROWS_PER_MIB = 2**20 // ROW_BYTES
 
 
+# One type for every length, since ctypes is slow to make types.
+Memory = ctypes.c_char * sys.maxsize
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    return memoryview(Memory.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
+
+
 class FlatFile:
     """The baseline. It has no lock and no transaction, so a kill can tear its rows."""
 
     def __init__(self, path: str, shape: tuple[int, int]) -> None:
-        os.makedirs(path)
+        os.makedirs(path, exist_ok=True)
         self.descriptor = os.open(f"{path}/rows", os.O_RDWR | os.O_CREAT)
         os.ftruncate(self.descriptor, shape[0] * ROW_BYTES)
 
@@ -163,7 +176,7 @@ def against_flat_file(options: argparse.Namespace, rows: int, values: torch.Tens
         [measure(kind, options.folder, rows, values) for kind in (KVTensor, FlatFile)]
         for _ in range(options.rounds)
     ]
-    targets = {"range write": 1, "range overwrite": 1, "range read": 1.5, "gather": 2}
+    targets = {"range write": 1, "range overwrite": 1.5, "range read": 1.2, "gather": 0.5}
     for name in rounds[0][0]:
         ours, flat = (statistics.median(times[side][name] for times in rounds) for side in (0, 1))
         target = next((bound for words, bound in targets.items() if name.startswith(words)), None)
@@ -176,8 +189,90 @@ def with_threads(options: argparse.Namespace, rows: int, values: torch.Tensor) -
         for _ in range(options.rounds)
     ]
     many, one = map(statistics.median, zip(*rounds, strict=True))
-    target = 0.5 if len(os.sched_getaffinity(0)) >= 16 else 1.1
-    report("s for 32 threads to load it", many, {"one thread": one}, target)
+    has_16_cores = len(os.sched_getaffinity(0)) >= 16
+    report("s for 32 threads to load it", many, {"one thread": one}, 0.5 if has_16_cores else 1.05)
+
+    with new_table(KVTensor, options.folder, rows) as table:
+        load(table, rows, values)
+        read(table, rows, len(values))
+        rounds = [
+            [gathers_per_second(table, rows, threads) for threads in (8, 1)]
+            for _ in range(options.rounds)
+        ]
+    many, one = map(statistics.median, zip(*rounds, strict=True))
+    name, target = "gathers of 1,024 ids a second, 8 threads", 5 if has_16_cores else None
+    report(name, many, {"one thread": one}, target, higher_is_better=True)
+
+
+def gathers_per_second(table: Table, rows: int, threads: int) -> float:
+    def gather(batches: tuple[torch.Tensor, ...]) -> None:
+        for ids in batches:
+            table.get_weights_by_ids(ids)
+
+    work = [torch.randint(rows, (512, 1024)).unbind() for _ in range(threads)]
+    with ThreadPoolExecutor(threads) as pool:
+        return 512 * threads / seconds(lambda: list(pool.map(gather, work)))
+
+
+def bytes_read() -> int:
+    return int(re.findall(r"read_bytes: (\d+)", Path("/proc/self/io").read_text())[0])
+
+
+@contextlib.contextmanager
+def opened_cold(kind: type[Table], path: str, rows: int) -> Iterator[Table]:
+    for name in os.listdir(path):
+        with open(f"{path}/{name}") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    with contextlib.closing(kind(path, (rows, WIDTH))) as table:
+        yield table
+
+
+def when_cold(options: argparse.Namespace, rows: int, values: torch.Tensor) -> None:
+    def once(kind: type[Table], path: str) -> tuple[float, float, float]:
+        ids = torch.randint(rows, (2000,))
+        with opened_cold(kind, path, rows) as table:
+            before = bytes_read()
+            gather = seconds(table.get_weights_by_ids, ids)
+            kib = (bytes_read() - before) / len(ids) / 1024
+        with opened_cold(kind, path, rows) as table:
+            return kib, gather, seconds(read, table, rows, len(values))
+
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        sides = [(KVTensor, f"{folder}/ours"), (FlatFile, f"{folder}/flat")]
+        for kind, path in sides:
+            with contextlib.closing(kind(path, (rows, WIDTH))) as table:
+                load(table, rows, values)
+        rounds = [[once(*side) for side in sides] for _ in range(options.rounds)]
+    ours, flat = (
+        [statistics.median(one[side][n] for one in rounds) for n in range(3)] for side in (0, 1)
+    )
+    if not flat[0]:
+        print(f"No cold figures, since {options.folder} is not on a disk. Give another --folder.")
+        return
+    report("KiB read for each row of a cold gather", ours[0], {"flat file": flat[0]}, limit=16)
+    report("s for a cold gather of 2,000 ids", ours[1], {"flat file": flat[1]}, 0.5)
+    report("s for a cold range read", ours[2], {"flat file": flat[2]})
+
+
+def checkpoint_scattered_rows(options: argparse.Namespace, *_: object) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    values, times = torch.rand(2000, 32), []
+    with (
+        tempfile.TemporaryDirectory(dir=options.folder) as folder,
+        KVTensor(f"{folder}/table", (10**9, 32)) as table,
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        table[torch.randint(len(table), (len(values),))] = values
+        for n in range(options.rounds):
+            save = functools.partial(dcp.save, checkpoint_id=f"{folder}/{n}")
+            times.append(seconds(save, {"table": table}))
+        size = sum(path.stat().st_size for path in Path(folder, "0").iterdir())
+    name = "a checkpoint of 2,000 scattered rows"
+    report(f"MiB for {name}", size / 2**20, {"the rows": values.nbytes / 2**20})
+    report(f"s for {name}", statistics.median(times), {})
 
 
 def with_size(options: argparse.Namespace, rows: int, values: torch.Tensor) -> None:
@@ -193,7 +288,13 @@ def with_size(options: argparse.Namespace, rows: int, values: torch.Tensor) -> N
 
 
 def main() -> None:
-    parts = {"flat": against_flat_file, "threads": with_threads, "size": with_size}
+    parts = {
+        "flat": against_flat_file,
+        "threads": with_threads,
+        "cold": when_cold,
+        "checkpoint": checkpoint_scattered_rows,
+        "size": with_size,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", default=tempfile.gettempdir(), help="where the files go")
     parser.add_argument("--mib", type=int, default=1024, help="the size of the table")
