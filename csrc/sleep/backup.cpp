@@ -20,7 +20,7 @@ std::vector<Range> join_neighbours(std::span<const Range> ranges, size_t largest
   return joined;
 }
 
-Transfer part_of(const Transfer& whole, Range part) {
+BackupSpan part_of(const BackupSpan& whole, Range part) {
   const Address start = std::max(part.start, whole.on_device.start);
   const Address end = std::min(part.end(), whole.on_device.end());
   return {{start, end - start}, whole.on_host + (start - whole.on_device.start), whole.chunk};
@@ -43,7 +43,7 @@ size_t Backup::bytes() const {
 
 Backup::RunMap Backup::runs_within(std::span<const Range> blocks) const {
   RunMap within;
-  for (const Transfer& place : transfers_of(blocks)) {
+  for (const BackupSpan& place : spans_of(blocks)) {
     const Run& whole = run_from(runs_, place.on_device.start)->second;
     within[place.on_device.start] = whole.place.on_device == place.on_device ? whole : Run{place};
   }
@@ -67,7 +67,7 @@ Backup::Runs Backup::place(std::span<const Range> blocks, std::span<const Range>
 // The largest run first, each in the smallest gap that has room, so that whole chunks come free.
 void Backup::place_in_gaps(Runs& runs) {
   std::map<Address, size_t> taken;
-  std::vector<Transfer*> unplaced;
+  std::vector<BackupSpan*> unplaced;
   for (const auto& [start, run] : runs_) taken[run.place.on_host] = run.place.on_device.size;
   for (Run& run : runs) {
     if (run.place.chunk != nullptr) taken[run.place.on_host] = run.place.on_device.size;
@@ -88,8 +88,8 @@ void Backup::place_in_gaps(Runs& runs) {
   }
 
   std::ranges::sort(unplaced, std::greater(),
-                    [](const Transfer* one) { return one->on_device.size; });
-  for (Transfer* place : unplaced) {
+                    [](const BackupSpan* one) { return one->on_device.size; });
+  for (BackupSpan* place : unplaced) {
     const size_t size = place->on_device.size;
     const auto found = gaps.lower_bound(size);
     if (found == gaps.end()) continue;
@@ -103,13 +103,13 @@ void Backup::place_in_gaps(Runs& runs) {
 
 // In the order of addresses, which is that of the copies, so they can follow the pinning.
 void Backup::place_in_new_chunks(Runs& runs) {
-  std::vector<Transfer*> waiting;
+  std::vector<BackupSpan*> waiting;
   size_t size = 0;
   const auto make_chunk = [&] {
     if (waiting.empty()) return;
     Chunk& chunk = chunks_.emplace_back(source_, std::exchange(size, 0));
     Address next = chunk.range().start;
-    for (Transfer* place : std::exchange(waiting, {})) {
+    for (BackupSpan* place : std::exchange(waiting, {})) {
       *place = {place->on_device, std::exchange(next, next + place->on_device.size), &chunk};
     }
   };
@@ -138,7 +138,7 @@ std::vector<Chunk*> Backup::unpinned_chunks() {
   return unpinned;
 }
 
-std::vector<Transfer> Backup::find_changes(Runs& runs, Hasher* hasher) {
+std::vector<BackupSpan> Backup::find_changes(Runs& runs, Hasher* hasher) {
   std::vector<Range> parts;
   for (const Run& run : runs) {
     const Range whole = run.place.on_device;
@@ -148,7 +148,7 @@ std::vector<Transfer> Backup::find_changes(Runs& runs, Hasher* hasher) {
   }
   const std::vector<Digest> digests = hasher ? hasher->digests_of(parts) : std::vector<Digest>();
 
-  std::vector<Transfer> changes;
+  std::vector<BackupSpan> changes;
   size_t first = 0;
   for (Run& run : runs) {
     const size_t count =
@@ -173,16 +173,16 @@ void Backup::commit(Runs runs) {
   for (Run& run : runs) runs_.emplace(run.place.on_device.start, std::move(run));
 }
 
-std::vector<Transfer> Backup::transfers_of(std::span<const Range> blocks) const {
-  std::vector<Transfer> transfers;
+std::vector<BackupSpan> Backup::spans_of(std::span<const Range> blocks) const {
+  std::vector<BackupSpan> spans;
   for (const Range range : join_neighbours(blocks, SIZE_MAX)) {
     for (auto run = run_from(runs_, range.start); run != runs_.end() && run->first < range.end();
          ++run) {
-      const Transfer& whole = run->second.place;
-      if (whole.on_device.end() > range.start) transfers.push_back(part_of(whole, range));
+      const BackupSpan& whole = run->second.place;
+      if (whole.on_device.end() > range.start) spans.push_back(part_of(whole, range));
     }
   }
-  return transfers;
+  return spans;
 }
 
 std::optional<Backup::View> Backup::view(Range bytes) {

@@ -13,7 +13,7 @@
 namespace ipcrc {
 
 // The same bytes on the device and in a backup.
-struct Transfer {
+struct BackupSpan {
   Range on_device;
   Address on_host;
   Chunk* chunk;
@@ -25,7 +25,7 @@ class Backup {
   static constexpr size_t kUsualSize = 128 * kMiB;
 
   struct Run {
-    Transfer place;
+    BackupSpan place;
     // One for each part. Empty if it is not known what the chunk has.
     std::vector<Digest> digests = {};
   };
@@ -47,12 +47,12 @@ class Backup {
   // addresses. New chunks are left for the caller to pin.
   Runs place(std::span<const Range> blocks, std::span<const Range> asleep);
   // What must be copied, going by `hasher`, which may be null. Gives the runs their new digests.
-  static std::vector<Transfer> find_changes(Runs& runs, Hasher* hasher);
+  static std::vector<BackupSpan> find_changes(Runs& runs, Hasher* hasher);
   void commit(Runs runs);
 
   std::vector<Chunk*> unpinned_chunks();
   // For `blocks` of the last sleeps, in the order of addresses.
-  std::vector<Transfer> transfers_of(std::span<const Range> blocks) const;
+  std::vector<BackupSpan> spans_of(std::span<const Range> blocks) const;
   // Nothing unless `bytes` lie in one run. The run is copied whole at the next sleep.
   std::optional<View> view(Range bytes);
 

@@ -19,7 +19,7 @@ struct SharedBackups::Job {
     if (!reservation) throw NoRoom("The addresses for a copy have run out (is `ulimit -v` set?).");
     extent = std::make_unique<Extent>(reservation->range(), std::move(backing));
   }
-  Transfer transfer() const {
+  BackupSpan span() const {
     return {{extent->range().start + pages.start, pages.size},
             pin->chunk->range().start + (pages.start - pin->pages.start),
             pin->chunk.get()};
@@ -121,12 +121,12 @@ bool SharedBackups::save(std::span<const ResidencePtr> residences) {
 void SharedBackups::queue_save(Job& job, Copier& copier) {
   job.map(heap_.driver(), job.work.backing());
   Pin& pin = *job.pin;
-  Backup::Runs runs{{job.transfer()}};
+  Backup::Runs runs{{job.span()}};
   const bool undisturbed = job.work.is_undisturbed();
   if (undisturbed && pin.version + 1 == job.version && pin.digested == job.pages) {
     runs[0].digests = pin.digests;
   }
-  for (const Transfer& change :
+  for (const BackupSpan& change :
        Backup::find_changes(runs, undisturbed ? mover_.hasher() : nullptr)) {
     copier.copy(change.on_host, change.on_device);
     copied_bytes_.fetch_add(change.on_device.size, std::memory_order_relaxed);
@@ -158,8 +158,7 @@ SharedBackups::Restored SharedBackups::restore(std::span<const ResidencePtr> res
     std::shared_ptr<Backing> backing = job.work.residence().make_backing();
     if (!backing) return restored.needed = needed, false;
     job.map(heap_.driver(), std::move(backing));
-    if (job.pin)
-      copier.copy(job.transfer().on_device.start, {job.transfer().on_host, job.pages.size});
+    if (job.pin) copier.copy(job.span().on_device.start, {job.span().on_host, job.pages.size});
     return true;
   };
   run(jobs, queue, [&](Job& job) {

@@ -18,20 +18,19 @@ void append(std::vector<T>& to, const std::vector<T>& more) {
   to.insert(to.end(), more.begin(), more.end());
 }
 
-// Hands out transfers in the order of their addresses on the device, cut where the caller says.
-class TransferQueue {
+// Hands out spans in the order of their addresses on the device, cut where the caller says.
+class SpanQueue {
  public:
-  explicit TransferQueue(std::span<const Transfer> transfers)
-      : rest_(transfers.begin(), transfers.end()) {
-    std::ranges::sort(rest_, std::greater(), &Transfer::on_device);
+  explicit SpanQueue(std::span<const BackupSpan> spans) : rest_(spans.begin(), spans.end()) {
+    std::ranges::sort(rest_, std::greater(), &BackupSpan::on_device);
   }
 
   template <class Take>
   void take_below(Address limit, Take take) {
     while (!rest_.empty() && rest_.back().on_device.start < limit) {
-      Transfer& next = rest_.back();
+      BackupSpan& next = rest_.back();
       const size_t size = std::min(next.on_device.size, limit - next.on_device.start);
-      take(Transfer{{next.on_device.start, size}, next.on_host, next.chunk});
+      take(BackupSpan{{next.on_device.start, size}, next.on_host, next.chunk});
       next = {{next.on_device.start + size, next.on_device.size - size},
               next.on_host + size,
               next.chunk};
@@ -40,7 +39,7 @@ class TransferQueue {
   }
 
  private:
-  std::vector<Transfer> rest_;
+  std::vector<BackupSpan> rest_;
 };
 
 }  // namespace
@@ -117,15 +116,15 @@ void Sleeper::queue_backups(std::span<Falling> falling,
   chunks_.require_room(needed);
   ChunkPinning pinning(unpinned);
 
-  std::vector<Transfer> changes;
+  std::vector<BackupSpan> changes;
   for (Falling& one : falling) {
     if (!one.runs.empty()) append(changes, Backup::find_changes(one.runs, mover_.hasher()));
   }
-  TransferQueue queue(changes);
-  const auto copy_out = [&](const Transfer& transfer) {
-    pinning.await(*transfer.chunk);
-    copier.copy(transfer.on_host, transfer.on_device);
-    copied_bytes_.fetch_add(transfer.on_device.size, std::memory_order_relaxed);
+  SpanQueue queue(changes);
+  const auto copy_out = [&](const BackupSpan& span) {
+    pinning.await(*span.chunk);
+    copier.copy(span.on_host, span.on_device);
+    copied_bytes_.fetch_add(span.on_device.size, std::memory_order_relaxed);
   };
   for (const auto& extent : extents) {
     queue.take_below(extent->range().end(), copy_out);
@@ -137,11 +136,11 @@ void Sleeper::queue_backups(std::span<Falling> falling,
 size_t Sleeper::wake(std::span<const Region* const> regions, const SharedBackings& shared) {
   const auto lock = heap_.lock_extents();
   ExtentList extents;
-  std::vector<Transfer> transfers;
+  std::vector<BackupSpan> spans;
   for (const Region* region : regions) {
     const SleepingPart part = sleeping_part(heap_, *region);
     append(extents, part.extents);
-    append(transfers, backup_of(*region).transfers_of(part.kept));
+    append(spans, backup_of(*region).spans_of(part.kept));
   }
   if (!extents.empty()) {
     const Captures::Pause pause = require_pause("wake");
@@ -151,7 +150,7 @@ size_t Sleeper::wake(std::span<const Region* const> regions, const SharedBacking
     for (const auto& extent : extents)
       needed += shared.contains(extent->id()) ? 0 : extent->range().size;
     if (needed > 0 && !heap_.supply().may_have(needed)) return needed;
-    if (!restore(extents, transfers, shared)) return needed;
+    if (!restore(extents, spans, shared)) return needed;
   }
   for (const Region* region : regions) {
     end_sleep(heap_, *region, extents);
@@ -163,15 +162,15 @@ size_t Sleeper::wake(std::span<const Region* const> regions, const SharedBacking
 
 // Maps each extent while the one before it is being filled.
 bool Sleeper::restore(std::span<const std::shared_ptr<Extent>> extents,
-                      std::span<const Transfer> transfers, const SharedBackings& shared) {
+                      std::span<const BackupSpan> spans, const SharedBackings& shared) {
   const auto undo = [&] {
     for (const auto& extent : extents) extent->unback();
   };
   try {
-    TransferQueue queue(transfers);
+    SpanQueue queue(spans);
     Copier copies = mover_.copier();
-    const auto copy_in = [&](const Transfer& transfer) {
-      copies.copy(transfer.on_device.start, {transfer.on_host, transfer.on_device.size});
+    const auto copy_in = [&](const BackupSpan& span) {
+      copies.copy(span.on_device.start, {span.on_host, span.on_device.size});
     };
     size_t backed = 0;
     for (; backed < extents.size(); ++backed) {

@@ -68,8 +68,8 @@ class Sleeper {
   Backup& backup_of(const Region& region);
   void queue_backups(std::span<Falling> falling, std::span<const std::shared_ptr<Extent>> extents,
                      Copier& copier);
-  bool restore(std::span<const std::shared_ptr<Extent>> extents,
-               std::span<const Transfer> transfers, const SharedBackings& shared);
+  bool restore(std::span<const std::shared_ptr<Extent>> extents, std::span<const BackupSpan> spans,
+               const SharedBackings& shared);
   void publish(const Region& region, std::optional<bool> asleep = std::nullopt);
 
   Heap& heap_;
