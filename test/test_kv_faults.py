@@ -190,6 +190,23 @@ def test_more_shards_than_descriptors_still_work(tmp_path, spawn):
     assert peer.get("found") == [[1], [2], [3], [4]]
 
 
+def test_tables_that_many_threads_have_used_keep_few_descriptors(tmp_path, spawn):
+    KVTensor(tmp_path, (16, 1), shards=1)
+    source = f"""
+        {IMPORT}; import resource, threading
+        from concurrent.futures import ThreadPoolExecutor
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        tables, together = [KVTensor(path) for _ in range(4)], threading.Barrier(16)
+        def write(table, row):
+            table.set_range(0, row, 1, torch.ones(1, 1), progress=lambda *_: together.wait(20))
+        with ThreadPoolExecutor(16) as pool:
+            for table in tables:
+                list(pool.map(write, [table] * 16, range(16)))
+    """
+    (peer := spawn()).run(source, path=tmp_path)
+    assert peer.get("len(open_files(path / 'table.lock'))") == 4 + 256 // 16
+
+
 def test_a_table_larger_than_the_free_addresses_still_works(tmp_path, spawn):
     rows = 128 * MIB // 512
     table = KVTensor(tmp_path, (2**40, WIDTH), torch.int32)

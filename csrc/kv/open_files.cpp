@@ -59,6 +59,7 @@ OpenFiles& OpenFiles::of_this_process() {
                 if (shard.environment) shard.environment->close_after_fork();
               }
               std::construct_at(&files.shards_);
+              files.spares_ = 0;
               ++forks;
               files.mutex_.unlock();
             },
@@ -136,6 +137,12 @@ Descriptor OpenFiles::open_file(const std::string& path, Access access) {
     if (file < 0) throw FileError{errno, path};
     return Descriptor(file);
   });
+}
+
+bool OpenFiles::try_add_spare(size_t most) noexcept {
+  if (spares_.fetch_add(1, std::memory_order_relaxed) < most) return true;
+  drop_spare();
+  return false;
 }
 
 // One more shard must leave half of the descriptors, and of the free addresses, for other uses.

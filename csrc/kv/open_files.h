@@ -31,6 +31,10 @@ class OpenFiles {
   // No child is forked with a copy of this that it would not close.
   Descriptor open_file(const std::string& path, Access access);
 
+  // These count the descriptors that are kept only to save an open. False if there are `most`.
+  bool try_add_spare(size_t most) noexcept;
+  void drop_spare() noexcept { spares_.fetch_sub(1, std::memory_order_relaxed); }
+
  private:
   struct Entry {
     size_t map_size;
@@ -52,6 +56,8 @@ class OpenFiles {
   // Threads that are inside LMDB's open, where a descriptor may yet lack its close-on-exec flag. It
   // rises under the mutex. Release when it falls, and acquire before a fork, which waits for 0.
   std::atomic<size_t> opening_ = 0;
+  // Relaxed: it guards no data.
+  std::atomic<size_t> spares_ = 0;
 };
 
 }  // namespace ipcrc::kv
