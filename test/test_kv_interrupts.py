@@ -5,6 +5,7 @@ import fcntl
 import pytest
 import torch
 from kv_tables import holding_bytes, is_locked, small_blocks, stamped, stamps  # noqa: F401
+from peers import run_python
 
 from torch_ipcrc.kv import KVTensor
 
@@ -113,6 +114,48 @@ def test_code_that_runs_inside_a_write_may_do_all_but_write_those_rows(table):
 
     table.set_range(0, 0, 10, stamped(1, 10, 16), progress=inside)
     assert stamps(KVTensor(table.path).narrow(0, 8, 4)).tolist() == [1, 1, 2, 0]
+
+
+def test_closing_inside_a_write_does_not_wait_for_a_thread_that_needs_its_rows(table, run):
+    source = """
+        def close(*_):
+            jobs.append(pool.submit(table.set_range, 0, 5, 1, stamped(2, 1, 16)))
+            # Its call has begun once it has a descriptor of its own.
+            while len(open_files(f"{table.path}/table.lock")) < 2:
+                time.sleep(0.001)
+            after(5)
+            table.close()
+            after(0)
+        jobs = []
+        with ThreadPoolExecutor(1) as pool:
+            table.set_range(0, 0, 10, stamped(1, 10, 16), progress=close)
+        jobs[0].result()
+    """
+    run(source, table=table)
+    assert stamps(table.narrow(0, 4, 2)).tolist() == [1, 2]
+
+
+def test_closing_at_exit_does_not_wait_for_a_daemon_thread(table):
+    source = f"""
+        import torch
+        import os, signal, threading
+        from torch_ipcrc.kv import KVTensor
+        table, inside = KVTensor({table.path!r}), threading.Barrier(2)
+        # A thread that ran a function of this module would keep its globals alive.
+        stay = eval("lambda *_: (inside.wait(), inside.wait())", dict(inside=inside))
+        arguments = 0, 0, 1, table.narrow(0, 0, 1)
+        threading.Thread(None, table.set_range, None, arguments, dict(progress=stay), daemon=True).start()
+        inside.wait()
+        def batches(table, write=os.write):
+            try:
+                yield
+            finally:
+                table.close()
+                write(1, b"closed")
+        next(unfinished := batches(table))
+        signal.alarm(20)
+    """
+    assert run_python(source).stdout == "closed"
 
 
 def test_an_interrupted_creation_can_be_repeated_at_once(tmp_path, run):

@@ -47,6 +47,7 @@ struct CallObject {
   // These are set between __enter__ and __exit__.
   Call* call;
   unsigned long thread;
+  bool has_rows;
 };
 
 // The GIL guards these. The list is never destroyed, since daemon threads may outlive it otherwise.
@@ -117,6 +118,11 @@ bool any_call(Predicate predicate) {
   });
 }
 
+bool write_same_rows(const CallObject& a, const CallObject& b) {
+  return a.owner->table->folder.identity == b.owner->table->folder.identity &&
+         overlap(a.rows_to_write, b.rows_to_write).size > 0;
+}
+
 void end_call(CallObject* self) {
   std::erase(calls_in_flight, self);
   Call* call = std::exchange(self->call, nullptr);
@@ -134,10 +140,9 @@ bool begin_call(CallObject* self) {
     table.store = std::move(own);
   }
   self->thread = PyThread_get_thread_ident();
+  self->has_rows = false;
   const bool would_wait_for_itself = any_call([&](const CallObject& other) {
-    return other.thread == self->thread &&
-           other.owner->table->folder.identity == table.folder.identity &&
-           overlap(other.rows_to_write, self->rows_to_write).size > 0;
+    return other.thread == self->thread && write_same_rows(other, *self);
   });
   if (would_wait_for_itself) {
     throw std::logic_error(
@@ -157,6 +162,7 @@ PyObject* call_enter(CallObject* self, PyObject*) {
     error = attempt([&] { self->call->locks().lock_rows(self->rows_to_write); });
     PyEval_RestoreThread(thread);
   }
+  self->has_rows = !error;
   if (!error) return Py_NewRef(self);
   end_call(self);
   return raise_in_python(error);
@@ -296,9 +302,14 @@ PyObject* table_is_closed(TableObject* self, PyObject*) {
   return PyBool_FromLong(!self->table->store);
 }
 
-PyObject* table_has_calls_in_other_threads(TableObject* self, PyObject*) {
+// A signal handler may ask in the middle of a call, whose rows others can't get until it returns.
+PyObject* table_has_calls_to_wait_for(TableObject* self, PyObject*) {
+  const unsigned long thread = PyThread_get_thread_ident();
   return PyBool_FromLong(any_call([&](const CallObject& other) {
-    return other.owner == self && other.thread != PyThread_get_thread_ident();
+    const auto holds_it_up = [&](const CallObject& own) {
+      return own.thread == thread && own.has_rows && write_same_rows(own, other);
+    };
+    return other.owner == self && other.thread != thread && !any_call(holds_it_up);
   }));
 }
 
@@ -349,7 +360,7 @@ PyMethodDef table_methods[] = {
     method("call", table_call),
     method("close", table_close, METH_NOARGS),
     method("is_closed", table_is_closed, METH_NOARGS),
-    method("has_calls_in_other_threads", table_has_calls_in_other_threads, METH_NOARGS),
+    method("has_calls_to_wait_for", table_has_calls_to_wait_for, METH_NOARGS),
     {},
 };
 PyType_Slot table_slots[] = {

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 import time
 import weakref
 
@@ -54,7 +55,8 @@ class Handle:
     def close(self) -> None:
         """If Ctrl-C ends it, the next one does the rest."""
         self._table.close()
-        while self._table.has_calls_in_other_threads():
+        # Once the interpreter is exiting, a daemon thread's call never ends.
+        while not sys.is_finalizing() and self._table.has_calls_to_wait_for():
             time.sleep(0.001)
         writer = self._writer
         try:
