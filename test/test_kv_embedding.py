@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kv_tables import contents, noise, same_bits, small_blocks  # noqa: F401
+from torch._subclasses import FakeTensorMode
 
 from torch_ipcrc.kv import KVTensor, _layout
 
@@ -109,6 +110,19 @@ def test_index_add_loses_no_update_between_threads_and_processes(tmp_path, spawn
             job.result()
     counts = batches.flatten().bincount(minlength=1000)
     assert torch.equal(whole(table), counts[:, None].expand(-1, 4))
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_fake_tensors_are_refused(table):
+    ids, strided = torch.tensor([1, 2]), torch.ones(8, 2).T
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for call in (
+            lambda: table.narrow(0, 0, 2),
+            lambda: table[ids],
+            lambda: table.set_range(0, 0, 2, strided),
+        ):
+            with pytest.raises(RuntimeError, match="FakeTensor"):
+                call()
 
 
 def test_what_is_refused_changes_nothing(table, tmp_path):

@@ -196,35 +196,40 @@ PyObject* run_method(CallObject* self, PyObject* args, Work work) {
   });
 }
 
-std::byte* bytes_at(Address address) {
+std::byte* bytes_at(Address address, size_t count) {
+  if (address == 0 && count > 0) {
+    throw std::logic_error(
+        "a KVTensor can't be used where new tensors have no memory, as under FakeTensorMode or "
+        "torch.export. Look the rows up outside, and pass them in.");
+  }
   return static_cast<std::byte*>(pointer_at(address));
 }
 
 std::span<const int64_t> ids_at(Address address, size_t count) {
-  return {static_cast<const int64_t*>(pointer_at(address)), count};
+  return {reinterpret_cast<const int64_t*>(bytes_at(address, count)), count};
 }
 
 PyObject* call_read_range(CallObject* self, PyObject* args) {
   return run_method<3>(self, args, [](Call& call, size_t start, size_t count, Address out) {
-    call.read_range({start, count}, bytes_at(out));
+    call.read_range({start, count}, bytes_at(out, count));
   });
 }
 
 PyObject* call_write_range(CallObject* self, PyObject* args) {
   return run_method<3>(self, args, [](Call& call, size_t start, size_t count, Address data) {
-    call.write_range({start, count}, bytes_at(data));
+    call.write_range({start, count}, bytes_at(data, count));
   });
 }
 
 PyObject* call_read_rows(CallObject* self, PyObject* args) {
   return run_method<3>(self, args, [](Call& call, Address ids, size_t count, Address out) {
-    call.read_rows(ids_at(ids, count), bytes_at(out));
+    call.read_rows(ids_at(ids, count), bytes_at(out, count));
   });
 }
 
 PyObject* call_write_rows(CallObject* self, PyObject* args) {
   return run_method<3>(self, args, [](Call& call, Address ids, size_t count, Address data) {
-    call.write_rows(ids_at(ids, count), bytes_at(data));
+    call.write_rows(ids_at(ids, count), bytes_at(data, count));
   });
 }
 
@@ -232,7 +237,7 @@ PyObject* call_replace(CallObject* self, PyObject* args) {
   return run_method<5>(
       self, args,
       [](Call& call, size_t start, size_t length, Address ids, size_t count, Address data) {
-        call.replace({start, length}, ids_at(ids, count), bytes_at(data));
+        call.replace({start, length}, ids_at(ids, count), bytes_at(data, count));
       });
 }
 
