@@ -125,6 +125,21 @@ def test_fake_tensors_are_refused(table):
                 call()
 
 
+def test_index_add_works_in_a_child_whose_parent_has_used_torchs_threads(tmp_path, spawn):
+    table = KVTensor(tmp_path, (4, 32), torch.bfloat16, shards=1)
+    source = """
+        torch.set_num_threads(2)
+        torch.ones(2**17).sum()
+        if (child := os.fork()) == 0:
+            signal.alarm(10)
+            table.index_add_(0, [1] * 300, torch.ones(300, 32, dtype=torch.bfloat16))
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    spawn().run(source, table=table)
+    assert (table[1] == 300).all()
+
+
 def test_what_is_refused_changes_nothing(table, tmp_path):
     ids, rows, before = torch.tensor([1, 2]), torch.ones(2, 8), contents(tmp_path)
     freed = torch.ones(3, 8)[1:]

@@ -144,7 +144,7 @@ class KVTensor(Checkpointed):
         rows = self._empty_rows(each.shape, "cpu")
         with self._handle.writing(span) as call:
             _staging.read_rows(call, each, rows)
-            _staging.write_rows(call, each, rows.index_add_(0, places, values, alpha=alpha))
+            _staging.write_rows(call, each, _added(rows, places, values, alpha))
         return self
 
     def requires_grad_(self, requires_grad: bool = True) -> "KVTensor":
@@ -255,6 +255,14 @@ class KVTensor(Checkpointed):
     def _empty_rows(self, shape: Sequence[int], device: Device) -> Tensor:
         layout = self._handle.layout
         return torch.empty((*shape, layout.width), dtype=layout.dtype, device=device)
+
+
+def _added(rows: Tensor, places: Tensor, values: Tensor, alpha: float) -> Tensor:
+    """With int64 places, torch wakes its threads even for one row, which hangs a forked child."""
+    if alpha == 1 and len(rows) < len(values) and rows.dtype in (torch.float16, torch.bfloat16):
+        # As a tensor does. In 16 bits, the sum for a frequent id would soon stop growing.
+        return _added(rows.float(), places, values.float(), alpha).to(rows.dtype)
+    return rows.index_add_(0, places.int(), values, alpha=alpha)
 
 
 def _reopen(
