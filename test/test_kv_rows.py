@@ -248,7 +248,7 @@ def test_a_large_range_streams_in_bounded_memory_without_numpy(tmp_path, spawn):
     spawn().run(source, path=tmp_path)
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 def test_gpu_values_are_read_in_the_order_of_the_callers_stream(tmp_path):
     values = torch.zeros(16 * MIB // 512, 128, device="cuda")
     torch.cuda.synchronize()
