@@ -15,6 +15,7 @@ def output_of(example, *arguments):
     return run_command([sys.executable, ROOT / "examples" / example, *arguments])
 
 
+@pytest.mark.slow
 def test_workers_follow_a_trainer_with_flat_memory():
     pytest.importorskip("transformers")
     # On two cores a step takes seconds.
@@ -37,6 +38,7 @@ def test_batches_outlive_their_loaders():
     assert done.stderr == ""
 
 
+@pytest.mark.slow
 def test_a_killed_ray_actor_gives_its_weights_back():
     pytest.importorskip("ray")
     out = output_of("ray_actors.py").stdout
