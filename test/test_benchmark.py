@@ -7,6 +7,7 @@ import pytest
 from peers import ROOT, run_command, run_python
 
 
+@pytest.mark.slow
 def test_figures_are_printed_kept_and_drawn(tmp_path):
     pytest.importorskip("matplotlib")
     figures, chart = tmp_path / "figures.jsonl", tmp_path / "chart.svg"
