@@ -89,13 +89,15 @@ Workspaces::View Workspaces::assign(Workspace& workspace, const Miss& miss) {
   workspace.thread = miss.thread;
   workspace.stream = {&miss.heap.driver(), miss.stream};
   workspace.stream_lasts = miss.stream_lasts;
+  habits_[miss.thread].misses += !workspace.in_graph();
   workspace.kept = workspace.kept || earns_keeping(workspace);
   return workspace;
 }
 
 bool Workspaces::earns_keeping(const Workspace& workspace) {
-  const std::deque<Stream>& left = habits_[workspace.thread].left;
-  if (workspace.in_graph() || std::ranges::find(left, workspace.stream) == left.end()) return false;
+  const Habits& habits = habits_[workspace.thread];
+  if (workspace.in_graph() || std::ranges::count(habits.left, workspace.stream) == 0) return false;
+  const size_t most = habits.factor() * kMostKept;
   size_t kept = workspace.range.size;
   Workspace* oldest = nullptr;
   for (Workspace& one : all_) {
@@ -103,12 +105,12 @@ bool Workspaces::earns_keeping(const Workspace& workspace) {
     kept += one.range.size;
     if (one.thread == workspace.thread && (!oldest || one.entry < oldest->entry)) oldest = &one;
   }
-  if (kept <= kMostKept) return true;
+  if (kept <= most) return true;
   // PyTorch doesn't tell us when a look-up finds its entry. So only a workspace's age shows that
   // its thread has left the stream for good.
   if (oldest == nullptr || workspace.entry - oldest->entry < kTenure) return false;
   oldest->kept = false;
-  return kept - oldest->range.size <= kMostKept;
+  return kept - oldest->range.size <= most;
 }
 
 void Workspaces::erased(Entry entry, Thread by) noexcept {
@@ -130,18 +132,19 @@ void Workspaces::give_up(Workspace& workspace, Thread by) {
 // looks them up.
 void Workspaces::give_up_own(Thread thread, const Choice& chosen) {
   std::unique_lock lock(mutex_);
-  bool any = false;
+  std::vector<Entry> gone;
   for (Workspace& one : all_) {
     if (one.thread != thread || one.in_graph() || !chosen(one)) continue;
     give_up(one, thread);
-    any = true;
-    std::deque<Stream>& left = habits_[thread].left;
-    std::erase(left, one.stream);
-    left.push_back(one.stream);
-    if (left.size() > kRecent) left.pop_front();
+    gone.push_back(one.entry);
+    Habits& habits = habits_[thread];
+    std::erase(habits.left, one.stream);
+    habits.left.push_back(one.stream);
+    if (habits.left.size() > habits.factor() * kRecent) habits.left.pop_front();
   }
   lock.unlock();
-  if (any) change_entries([](Workspace&) {});
+  if (gone.empty()) return;
+  client_.filter_entries([&](Entry entry) { return std::ranges::count(gone, entry) == 0; });
 }
 
 void Workspaces::change_entries(const std::function<void(Workspace&)>& change) {

@@ -64,6 +64,9 @@ class Workspaces {
   // when it goes on to others, while all that is kept so is within `kMostKept`.
   static constexpr size_t kRecent = 16;
   static constexpr size_t kMostKept = 512 * kMiB;
+  // A miss costs a small product about 2 us. For a thread that has had this many, both limits are
+  // doubled, which covers all the streams of PyTorch's pool.
+  static constexpr size_t kManyMisses = 1024;
   // Beyond that limit a thread's oldest kept workspace is given up, once it is this many misses
   // old.
   static constexpr Entry kTenure = 64;
@@ -125,7 +128,11 @@ class Workspaces {
   using Choice = std::function<bool(const Workspace&)>;
 
   struct Habits {
+    // For kRecent and kMostKept.
+    size_t factor() const { return misses < kManyMisses ? 1 : 2; }
+
     std::deque<Stream> left;
+    size_t misses = 0;
     // Whether it is growing the heap for a workspace, having given up what it should.
     bool taking = false;
   };

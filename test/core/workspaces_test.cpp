@@ -182,6 +182,20 @@ TEST_CASE_FIXTURE(Blas, "a thread that keeps coming back to a few streams stops 
   CHECK(table.size() == 3);
 }
 
+TEST_CASE_FIXTURE(Blas, "a thread that goes round PyTorch's whole pool stops missing in the end") {
+  const auto round = [&] {
+    for (uintptr_t number = 1; number <= 32; ++number) look_up(kMe, stream_number(number));
+    return table.rbegin()->second.entry;
+  };
+  while (round() < Workspaces::kManyMisses - 32) REQUIRE(allocated() == kBytes);
+  for (int rounds = 0; rounds < 3; ++rounds) round();
+  const Workspaces::Entry settled = round();
+  CHECK(round() == settled);
+  // The heap grows only after they have been given up.
+  allocate(kGiB, caller.second);
+  CHECK(allocated() == kGiB + kBytes);
+}
+
 TEST_CASE_FIXTURE(Blas, "what threads keep for streams that they come back to is bounded") {
   for (Thread thread = 1; thread <= 16; ++thread) {
     for (uintptr_t number = 0; number < 24; ++number) look_up(thread, stream_number(number % 8));

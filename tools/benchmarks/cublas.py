@@ -63,7 +63,8 @@ def time_of_a_product(stream_count: int) -> Figures:
 def main() -> None:
     # The second stock process shows how far two processes differ by chance.
     with started({"native": "", "native again": ""}) as processes:
-        for rounds in 1, 8:
+        # In the longest run, threads earn more workspaces to keep.
+        for rounds in 1, 8, 64:
             for name, ours, stock in measure(processes, partial(memory_of_threads, rounds), 1):
                 target, limit = (1 / 5, None) if "peak" in name else (None, 64)
                 report(name, ours, stock, target, limit=limit)
