@@ -61,8 +61,8 @@ def test_a_freed_block_stays_while_any_stream_reads_it(peer, reader):
             junk = on(second)
             second.synchronize()
         torch.cuda.synchronize()
-        assert holds(copy, 7) and holds(junk, -1)
         assert on(second).data_ptr() == address
+        assert holds(copy, 7) and holds(junk, -1)
         """
     )
 
@@ -217,5 +217,64 @@ def test_a_temporary_stays_for_the_launch_that_follows_its_free(peer):
             second.synchronize()
         first.synchronize()
         assert holds(copy, 7)
+        """
+    )
+
+
+@pytest.mark.gpu
+def test_a_freed_block_stays_while_a_green_contexts_stream_reads_it(peer):
+    peer.run(
+        """
+        from torch.cuda.green_contexts import GreenContext
+        green = GreenContext.create(num_sms=8, device_id=0)
+        reader = green.Stream()
+        with torch.cuda.stream(reader):
+            filled(0, "cuda").clone()
+        """
+    )
+    peer.run(READ_WHILE_FREED)
+
+
+def test_looking_for_idle_memory_waits_for_nothing_on_one_hardware_queue():
+    source = """
+with held(reader):
+    del block
+    with torch.cuda.stream(second):
+        taken = torch.empty_like(copy)
+    assert taken.data_ptr() != address
+second.synchronize(), reader.synchronize()
+assert on(second).data_ptr() == address
+"""
+    run_python(f"import torch\nfrom peers import *\n{SETUP}{source}", CUDA_DEVICE_MAX_CONNECTIONS=1)
+
+
+def test_a_thread_that_takes_idle_memory_breaks_no_capture_in_global_mode(peer):
+    peer.run(
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        import threading
+        done, graphs = threading.Event(), []
+
+        def take_turns():
+            while not done.is_set():
+                for stream in first, second:
+                    with torch.cuda.stream(stream):
+                        torch.empty_like(block)
+
+        with ThreadPoolExecutor(1) as pool:
+            turns = pool.submit(take_turns)
+            try:
+                with torch.cuda.stream(reader):
+                    for _ in range(200):
+                        graphs.append(torch.cuda.CUDAGraph())
+                        graphs[-1].capture_begin()
+                        copy[:128].add_(1)
+                        graphs[-1].capture_end()
+            finally:
+                done.set()
+            turns.result()
+        for graph in graphs:
+            graph.replay()
+        assert holds(copy[:128], 200)
         """
     )

@@ -56,7 +56,7 @@ class Replay final : Platform {
 
 ExtentPolicy policy_from(int count, char** arguments) {
   // A replay takes far less time than the program did.
-  ExtentPolicy policy{.time_per_transfer = 0};
+  ExtentPolicy policy{.time_per_transfer = 0, .between_early_polls = {}};
   const std::map<std::string, size_t*> fields = {
       {"pool_divisor", &policy.pool_divisor},
       {"largest", &policy.largest},

@@ -113,8 +113,7 @@ class CudaDriver final : public Driver, private Streams {
 
   // Makes no context.
   bool is_current() const {
-    CUcontext current = nullptr;
-    api_.cuCtxGetCurrent(&current);
+    const CUcontext current = current_context();
     return current != nullptr && current == context_;
   }
 
@@ -168,6 +167,12 @@ class CudaDriver final : public Driver, private Streams {
 
   static CUstream native(StreamHandle stream) { return static_cast<CUstream>(stream); }
 
+  CUcontext current_context() const {
+    CUcontext current = nullptr;
+    api_.cuCtxGetCurrent(&current);
+    return current;
+  }
+
   CUcontext context() {
     std::call_once(context_once_, [this] {
       CUcontext primary = nullptr;
@@ -220,8 +225,7 @@ class CudaDriver final : public Driver, private Streams {
   Current current() override { return current_stream_of.load(std::memory_order_relaxed)(index()); }
 
   bool in_other_context() override {
-    CUcontext current = nullptr;
-    api_.cuCtxGetCurrent(&current);
+    const CUcontext current = current_context();
     if (current == nullptr || current == context_) return false;
     CUdevice device = 0;
     return api_.cuCtxGetDevice(&device) == CUDA_SUCCESS && device == device_ &&

@@ -35,14 +35,25 @@ Heap::Heap(Driver& driver, MemorySource& source, ExtentPolicy policy, StreamFenc
   if (bytes > FreeLists::kLargestSize) return 0;
   // Asking the stream about a foreign capture would add a tenth to the time of a small block. So
   // until one has been seen, such a block comes from the stream's cache, as on the stock allocator.
-  const bool may_be_routed = size_class_of(bytes) == SizeClass::kLarge ||
-                             private_pools_.routing() || captures_.has_seen_foreign();
+  const bool large = size_class_of(bytes) == SizeClass::kLarge;
+  const bool may_be_routed = large || private_pools_.routing() || captures_.has_seen_foreign();
   const Request request{bytes, stream, may_be_routed ? private_pools_.route(stream) : PoolSpec{},
                         journal_.capture_stack(Tracer::Occasion::kAllocate)};
   if (request.pool.traits.stock) return 0;
-  const Address address = pools_of(stream, region).allocate(request);
+  StreamPools& pools = pools_of(stream, region);
+  if (pace_.polls_early() && large && request.pool.id == kDefaultPool) [[unlikely]] {
+    poll_early(pools);
+  }
+  const Address address = pools.allocate(request);
   journal_.flush();
   return address;
+}
+
+[[gnu::noinline]] void Heap::poll_early(StreamPools& pools) {
+  if (pools.stream().handle == kNoStream || !pace_.is_poll_due(pools.last_early_poll)) return;
+  stamp_frees();
+  progress_->note_thread(driver());
+  progress_->poll(pools.stream());
 }
 
 Request Heap::request_for(size_t bytes, StreamHandle stream, Placement placement,
@@ -84,23 +95,25 @@ Address Heap::transfer(const Request& request) {
 void Heap::transfer_from_cache(const Request& request, std::span<StreamPools* const> streams) {
   const Time began = Clock::now();
   const Stream stream{&driver(), request.stream};
-  if (size_class_of(request.bytes) == SizeClass::kSmall || began < next_transfer_ ||
+  if (size_class_of(request.bytes) == SizeClass::kSmall || !pace_.allows_search(began) ||
       captures_.under_way()) {
     return;
   }
-  Transfer transfer(request, pools_of(request.stream, *request.region), streams);
-  if (!transfer.has_offers()) return;
+  TransferSearch found(request, pools_of(request.stream, *request.region), streams);
+  if (!found.has_offers()) return;
   progress_->note_thread(driver());
   // The work that this stream is about to queue would otherwise hide that it has passed.
   progress_->poll(stream);
   Epoch idle = progress_->passed_for(stream);
-  if (!transfer.take_stretch(idle)) {
-    if (transfer.has_offers(idle + 1)) progress_->poll_for(stream);
+  if (!found.take_stretch(idle)) {
+    if (found.has_offers(idle + 1)) {
+      pace_.begin_early_polls();
+      progress_->poll_for(stream);
+    }
     idle = progress_->passed_for(stream);
-    if (!transfer.take_stretch(idle)) transfer.gather(idle);
+    if (!found.take_stretch(idle)) found.gather(idle);
   }
-  next_transfer_ = std::max(next_transfer_, began - std::chrono::seconds(1)) +
-                   (Clock::now() - began) * supply_.policy().time_per_transfer;
+  pace_.charge_search(began);
 }
 
 // Graphs that share a pool never run at once. So what was free before this capture began is idle
@@ -111,13 +124,13 @@ void Heap::transfer_from_graphs(const Request& request, std::span<StreamPools* c
       private_pools_.graph_of(request.stream) != request.pool.id) {
     return;
   }
-  Transfer transfer(request, pools_of(request.stream, *request.region), streams);
-  if (!transfer.take_stretch(traits.before_capture)) transfer.extend(traits.before_capture);
+  TransferSearch found(request, pools_of(request.stream, *request.region), streams);
+  if (!found.take_stretch(traits.before_capture)) found.extend(traits.before_capture);
 }
 
-void Heap::settle_frees() {
+void Heap::stamp_frees() {
   if (progress_ == nullptr) return;
-  for (StreamPools* pools : all_streams()) pools->settle_frees();
+  for (StreamPools* pools : all_streams()) pools->stamp_frees();
 }
 
 Address Heap::grow(const Request& request) {

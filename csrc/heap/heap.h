@@ -7,6 +7,7 @@
 #include "heap/private_pools.h"
 #include "heap/sharing_hooks.h"
 #include "heap/stream_pools.h"
+#include "heap/transfer_pace.h"
 #include "os/mutex.h"
 
 namespace ipcrc {
@@ -79,7 +80,7 @@ class Heap {
   static std::shared_ptr<void> keep_awake(Range range);
 
   // The calling thread has launched all that uses the blocks that it has freed: see RecentFrees.
-  void settle_frees();
+  void stamp_frees();
   // Frees the blocks that other streams are done with. Returns whether any more may follow.
   bool finish_waiting();
   // The same, after waiting for the device if there is need. No capture may be under way.
@@ -117,6 +118,7 @@ class Heap {
   StreamPools& add_stream(StreamHandle stream, const Region& region,
                           std::atomic<StreamPools*>& bucket);
   Address allocate_slowly(const Request& request, StreamPools::Effort effort);
+  void poll_early(StreamPools& pools);
   void transfer_from_cache(const Request& request, std::span<StreamPools* const> streams);
   void transfer_from_graphs(const Request& request, std::span<StreamPools* const> streams);
   bool awaits_streams(PoolId id);
@@ -137,8 +139,7 @@ class Heap {
   PrivatePools private_pools_;
   // Held while extents are released, so that nobody fails while memory is on its way back.
   Mutex<LockRank::kReleasing> releasing_mutex_;
-  // Under that lock: see ExtentPolicy::time_per_transfer.
-  Time next_transfer_;
+  TransferPace pace_{supply_.policy()};
 
   // Streams are only ever added, so finding one takes no lock.
   std::array<std::atomic<StreamPools*>, 1 << kBucketBits> buckets_{};

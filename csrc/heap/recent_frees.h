@@ -3,7 +3,8 @@
 // An extension may free a temporary before it launches a kernel on it, as with
 // `x.contiguous().data_ptr()`. That works on the stock allocator, since only the stream's next
 // allocation can reuse the block. So such a free counts as the block's last use only once it is
-// *settled*: by that allocation, by its thread doing something else, or by a second's time.
+// *stamped* with an epoch: at that allocation, when its thread does something else, or after a
+// second.
 #pragma once
 
 #include <thread>
@@ -23,14 +24,14 @@ class RecentFrees {
   void add(Range block);
   bool overlaps(Range range) const;
 
-  void settle_all() {
-    if (!frees_.empty()) settle_oldest(frees_.size());
+  void stamp_all() {
+    if (!frees_.empty()) stamp_oldest(frees_.size());
   }
   // Those of the calling thread, and those that are old.
-  void settle_finished();
+  void stamp_finished();
 
  private:
-  // Of one launch. Earlier frees may be settled to make room.
+  // Of one launch. Earlier frees may be stamped to make room.
   static constexpr size_t kMostTemporaries = 16;
 
   struct Free {
@@ -39,8 +40,8 @@ class RecentFrees {
     Duration time;
   };
 
-  void settle(const Free& free) const;
-  void settle_oldest(size_t count);
+  void stamp(const Free& free) const;
+  void stamp_oldest(size_t count);
 
   const StreamProgress* const progress_;
   std::vector<Free> frees_;

@@ -61,7 +61,7 @@ Address StreamPools::allocate(const Request& request) {
   std::lock_guard lock(mutex_);
   if (waiting_.needs_polling()) finish_waiting_locked();
   SizeClass size_class = size_class_of(size);
-  if (size_class == SizeClass::kLarge) recent_frees_.settle_all();
+  if (size_class == SizeClass::kLarge) recent_frees_.stamp_all();
   if (is_medium(request.pool, size)) [[unlikely]] {
     if (pool_for({}, SizeClass::kMedium).has_quick_fit(size)) {
       size_class = SizeClass::kMedium;
@@ -100,7 +100,7 @@ Address StreamPools::allocate_slowly(const Request& request, Effort effort) {
     finish_waiting_locked();
     for (Block* reusable : captured_frees_.take_reusable()) end_wait(*reusable);
   }
-  if (size_class_of(size) == SizeClass::kLarge) recent_frees_.settle_all();
+  if (size_class_of(size) == SizeClass::kLarge) recent_frees_.stamp_all();
   Pool& pool = pool_for(request.pool, size_class_locked(request, size));
   const auto take = [&] {
     return registrable ? pool.take_registrable(size) : pool.take_thoroughly(size);
@@ -382,7 +382,7 @@ void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted, bo
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
   if (wanted(kDefaultPool)) {
-    recent_frees_.settle_all();
+    recent_frees_.stamp_all();
     growth_.take_vacated(departures);
   }
   std::vector<Pool::FreeExtent> free;
@@ -442,8 +442,8 @@ void StreamPools::erase_empty_pools(const std::function<bool(PoolId)>& wanted) {
   });
 }
 
-void StreamPools::settle_frees() {
-  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) recent_frees_.settle_finished();
+void StreamPools::stamp_frees() {
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) recent_frees_.stamp_finished();
 }
 
 Epoch StreamPools::last_use(Range range) const {
@@ -458,7 +458,7 @@ void StreamPools::try_pool(PoolId id, SizeClass size_class,
   const auto entry = pools_.find({id, size_class});
   if (entry == pools_.end()) return;
   finish_waiting_locked();
-  recent_frees_.settle_finished();
+  recent_frees_.stamp_finished();
   visit(entry->second);
   check(entry->second, kWeightOfAnExtent);
 }

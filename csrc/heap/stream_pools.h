@@ -105,8 +105,8 @@ class alignas(64) StreamPools {
   // Gives up the addresses of empty private pools.
   void erase_empty_pools(const std::function<bool(PoolId)>& wanted);
 
-  // See RecentFrees::settle_finished(). It does not wait for a stream that is growing.
-  void settle_frees();
+  // See RecentFrees::stamp_finished(). It does not wait for a stream that is growing.
+  void stamp_frees();
   // What passes from one stream's pool to another's: an extent, or else a hole.
   struct Parcel {
     Range range;
@@ -130,6 +130,8 @@ class alignas(64) StreamPools {
 
   // The next in the heap's look-up table. Set before this is published.
   StreamPools* next = nullptr;
+  // For TransferPace::is_poll_due().
+  std::atomic<Duration> last_early_poll{};
 
  private:
   Pool& pool_for(const PoolSpec& spec, SizeClass size_class);

@@ -18,8 +18,8 @@ size_t length_of(auto stretch) {
 
 }  // namespace
 
-Transfer::Transfer(const Request& request, StreamPools& taker,
-                   std::span<StreamPools* const> streams)
+TransferSearch::TransferSearch(const Request& request, StreamPools& taker,
+                               std::span<StreamPools* const> streams)
     : request_(request),
       size_(round_up(request.bytes, kBlockAlignment)),
       size_class_(taker.size_class_for(request)),
@@ -45,7 +45,7 @@ Transfer::Transfer(const Request& request, StreamPools& taker,
   std::ranges::sort(pieces_, {}, &Piece::range);
 }
 
-bool Transfer::has_offers(Epoch first, Epoch last) const {
+bool TransferSearch::has_offers(Epoch first, Epoch last) const {
   return std::ranges::any_of(pieces_, [&](const Piece& piece) {
     return !piece.is_hole && piece.owner != &taker_ && first <= piece.last_use &&
            piece.last_use <= last;
@@ -53,7 +53,7 @@ bool Transfer::has_offers(Epoch first, Epoch last) const {
 }
 
 // The neighbouring pieces that the taker could use as one block, from the shortest stretch on.
-std::vector<Transfer::Stretch> Transfer::stretches(Epoch idle) const {
+std::vector<TransferSearch::Stretch> TransferSearch::stretches(Epoch idle) const {
   std::vector<Stretch> all;
   for (const Piece& piece : pieces_) {
     if (piece.is_hole || piece.last_use > idle) continue;
@@ -67,7 +67,7 @@ std::vector<Transfer::Stretch> Transfer::stretches(Epoch idle) const {
   return all;
 }
 
-bool Transfer::take_stretch(Epoch idle) {
+bool TransferSearch::take_stretch(Epoch idle) {
   for (Stretch stretch : stretches(idle)) {
     if (length_of(stretch) < size_) continue;
     // From the end that the taker has already, and otherwise from the front.
@@ -84,7 +84,7 @@ bool Transfer::take_stretch(Epoch idle) {
 }
 
 // The longest stretch that holes would bring to the request's size, with that much of them.
-std::vector<Transfer::Piece> Transfer::growing_stretch(Epoch idle) const {
+std::vector<TransferSearch::Piece> TransferSearch::growing_stretch(Epoch idle) const {
   const std::vector<Stretch> all = stretches(idle);
   for (const Stretch stretch : all | std::views::reverse) {
     std::vector<Piece> pieces(stretch.begin(), stretch.end());
@@ -100,7 +100,7 @@ std::vector<Transfer::Piece> Transfer::growing_stretch(Epoch idle) const {
   return {};
 }
 
-void Transfer::gather(Epoch idle) {
+void TransferSearch::gather(Epoch idle) {
   std::vector<Piece> wanted = growing_stretch(idle);
   const Address staying = wanted.empty() ? 0 : wanted.front().range.start;
   size_t found = 0;
@@ -119,7 +119,7 @@ void Transfer::gather(Epoch idle) {
 }
 
 // An owner may have used a piece since it was listed, and then keeps it.
-void Transfer::take(const std::vector<Piece>& pieces, Epoch idle) {
+void TransferSearch::take(const std::vector<Piece>& pieces, Epoch idle) {
   std::map<StreamPools*, std::set<Range>> extents, holes;
   for (const Piece& piece : pieces) {
     if (piece.owner == &taker_) continue;

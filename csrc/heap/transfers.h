@@ -10,10 +10,10 @@
 namespace ipcrc {
 
 // One request's search. Its caller holds Heap::lock_extents(), and no stream's lock.
-class Transfer {
+class TransferSearch {
  public:
   // `streams` are those of the request's region, with `taker` among them.
-  Transfer(const Request& request, StreamPools& taker, std::span<StreamPools* const> streams);
+  TransferSearch(const Request& request, StreamPools& taker, std::span<StreamPools* const> streams);
 
   // Whether other streams have wholly free extents that were last used in these epochs.
   bool has_offers(Epoch first = 0, Epoch last = kLastEpoch - 1) const;

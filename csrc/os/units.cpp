@@ -3,9 +3,16 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <ctime>
 #include <iterator>
 
 namespace ipcrc {
+
+Duration coarse_time() {
+  timespec time{};
+  ::clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
 
 Duration from_seconds(double seconds) {
   const std::chrono::duration<double> capped(std::clamp(seconds, 0.0, 1e9));

@@ -64,6 +64,9 @@ using Duration = Clock::duration;
 
 inline constexpr Time kNever = Time::max();
 
+// Since some fixed moment, to a few milliseconds. It takes a fraction of the time of Clock::now().
+Duration coarse_time();
+
 // Caps at some decades, so that infinity and a clock reading can be added.
 Duration from_seconds(double seconds);
 double to_seconds(Duration duration);

@@ -12,7 +12,8 @@ const StreamHandle kFourth = stream_number(48);
 constexpr size_t kSize = 16 * kMiB;
 
 struct Server : HeapFixture {
-  explicit Server(ExtentPolicy policy = {.time_per_transfer = 0}) : HeapFixture(64 * kGiB, policy) {
+  explicit Server(ExtentPolicy policy = {.time_per_transfer = 0, .between_early_polls = {}})
+      : HeapFixture(64 * kGiB, policy) {
     for (StreamHandle stream : {kSide, kThird, kFourth}) progress.follow({&driver, stream});
   }
 
@@ -23,7 +24,7 @@ struct Server : HeapFixture {
   }
   // As torch.cuda.synchronize() does.
   void synchronize() {
-    heap.settle_frees();
+    heap.stamp_frees();
     const Epoch ended = progress.end_epoch();
     driver.streams()->synchronize();
     progress.note_synchronized(driver, ended);
@@ -72,6 +73,29 @@ TEST_CASE_FIXTURE(Server, "a stream that is never idle lets go of what it has pa
   Heap::free(kept);
   CHECK(allocate(kSize, kThird) == block);
   CHECK(allocate(kSize, kThird) != kept);
+}
+
+TEST_CASE("a busy stream does not hold back what was freed before its work began") {
+  ExtentPolicy policy{.time_per_transfer = 0, .between_early_polls = {}};
+  bool polls_early = true;
+  SUBCASE("after a stream has lagged") {}
+  SUBCASE("unless that was long ago") {
+    policy.early_polls_for = -std::chrono::seconds(1);
+    polls_early = false;
+  }
+  Server server(policy);
+  const Address block = server.allocate(kSize, kSide), own = server.allocate(kSize, kThird);
+  server.driver.launch(kSide);
+  server.freed_on(kSide);
+  server.allocate(kSize, kFourth);
+  server.allocate(kSize, kSide);
+  server.driver.run(kSide);
+
+  Heap::free(own);
+  Heap::free(block);
+  REQUIRE(server.allocate(kSize, kThird) == own);
+  server.driver.launch(kThird);
+  CHECK((server.allocate(kSize, kFourth) == block) == polls_early);
 }
 
 TEST_CASE_FIXTURE(Server, "nothing is queued on the default stream to follow it") {
@@ -378,7 +402,7 @@ TEST_CASE_FIXTURE(Server, "threads take each other's extents while the cache is 
       std::this_thread::yield();
       wrong += word_at(block) != address_of(stream) || word_at(block + size - 8) != word_at(block);
       Heap::free(block);
-      if (turn % 3 == 0) heap.settle_frees();
+      if (turn % 3 == 0) heap.stamp_frees();
       if (turn % 100 == 50) heap.release_free_extents();
     }
   };
