@@ -253,17 +253,20 @@ def test_a_thread_that_takes_idle_memory_breaks_no_capture_in_global_mode(peer):
         """
         from concurrent.futures import ThreadPoolExecutor
         import threading
-        done, graphs = threading.Event(), []
+        done, graphs, began = threading.Event(), [], threading.Event()
+        before = torch.cuda.memory_stats()["num_device_free"]
 
         def take_turns():
             while not done.is_set():
                 for stream in first, second:
                     with torch.cuda.stream(stream):
                         torch.empty_like(block)
+                began.set()
 
         with ThreadPoolExecutor(1) as pool:
             turns = pool.submit(take_turns)
             try:
+                assert began.wait(60)
                 with torch.cuda.stream(reader):
                     for _ in range(200):
                         graphs.append(torch.cuda.CUDAGraph())
@@ -273,6 +276,7 @@ def test_a_thread_that_takes_idle_memory_breaks_no_capture_in_global_mode(peer):
             finally:
                 done.set()
             turns.result()
+        assert torch.cuda.memory_stats()["num_device_free"] > before, "nothing changed streams"
         for graph in graphs:
             graph.replay()
         assert holds(copy[:128], 200)

@@ -65,7 +65,7 @@ class Workspaces {
   static constexpr size_t kRecent = 16;
   static constexpr size_t kMostKept = 512 * kMiB;
   // A miss costs a small product about 2 us. For a thread that has had this many, both limits are
-  // doubled, which covers all the streams of PyTorch's pool.
+  // doubled, since PyTorch's pool has 32 streams.
   static constexpr size_t kManyMisses = 1024;
   // Beyond that limit a thread's oldest kept workspace is given up, once it is this many misses
   // old.

@@ -47,10 +47,13 @@ class StreamProgress {
   // The last epoch that every stream has passed which can reach the memory of `user`'s device.
   // `user` itself does not count: what it does next is queued behind what it has done.
   Epoch passed_for(Stream user);
-  // These ask one stream, or all that count for `user`. They do not wait, and add no order between
-  // streams.
-  void poll(Stream stream);
-  void poll_for(Stream user);
+
+  // Neither of these waits, or adds any order between streams.
+
+  // Asks one stream, and learns of no epoch after `last`.
+  void poll(Stream stream, Epoch last = kLastEpoch);
+  // Asks all that count for `user`. Returns false if some can't be asked.
+  bool poll_for(Stream user);
 
  private:
   struct Followed {
@@ -68,7 +71,7 @@ class StreamProgress {
 
   // Needs the lock.
   bool may_poll(Driver& driver);
-  void poll_if(Driver& driver, const std::function<bool(Stream)>& wanted);
+  bool poll_if(Driver& driver, Epoch last, const std::function<bool(Stream)>& wanted);
 
   CaptureRecord& captures_;
   std::atomic<Epoch> now_ = 1;

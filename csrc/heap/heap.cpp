@@ -41,7 +41,7 @@ Heap::Heap(Driver& driver, MemorySource& source, ExtentPolicy policy, StreamFenc
                         journal_.capture_stack(Tracer::Occasion::kAllocate)};
   if (request.pool.traits.stock) return 0;
   StreamPools& pools = pools_of(stream, region);
-  if (pace_.polls_early() && large && request.pool.id == kDefaultPool) [[unlikely]] {
+  if (early_polls_.are_on() && large && request.pool.id == kDefaultPool) [[unlikely]] {
     poll_early(pools);
   }
   const Address address = pools.allocate(request);
@@ -50,10 +50,15 @@ Heap::Heap(Driver& driver, MemorySource& source, ExtentPolicy policy, StreamFenc
 }
 
 [[gnu::noinline]] void Heap::poll_early(StreamPools& pools) {
-  if (pools.stream().handle == kNoStream || !pace_.is_poll_due(pools.last_early_poll)) return;
-  stamp_frees();
-  progress_->note_thread(driver());
-  progress_->poll(pools.stream());
+  if (pools.stream().handle == kNoStream) return;
+  const EarlyPolls::Step step = early_polls_.next(pools.early_poll);
+  if (step == EarlyPolls::Step::kMakePlan) {
+    stamp_frees();
+    pools.early_poll.make(progress_->end_epoch());
+  } else if (step == EarlyPolls::Step::kPoll) {
+    progress_->note_thread(driver());
+    progress_->poll(pools.stream(), pools.early_poll.epoch());
+  }
 }
 
 Request Heap::request_for(size_t bytes, StreamHandle stream, Placement placement,
@@ -95,7 +100,7 @@ Address Heap::transfer(const Request& request) {
 void Heap::transfer_from_cache(const Request& request, std::span<StreamPools* const> streams) {
   const Time began = Clock::now();
   const Stream stream{&driver(), request.stream};
-  if (size_class_of(request.bytes) == SizeClass::kSmall || !pace_.allows_search(began) ||
+  if (size_class_of(request.bytes) == SizeClass::kSmall || began < next_transfer_ ||
       captures_.under_way()) {
     return;
   }
@@ -106,14 +111,13 @@ void Heap::transfer_from_cache(const Request& request, std::span<StreamPools* co
   progress_->poll(stream);
   Epoch idle = progress_->passed_for(stream);
   if (!found.take_stretch(idle)) {
-    if (found.has_offers(idle + 1)) {
-      pace_.begin_early_polls();
-      progress_->poll_for(stream);
-    }
+    const bool polled = found.has_offers(idle + 1) && progress_->poll_for(stream);
     idle = progress_->passed_for(stream);
+    if (polled && found.has_offers(idle + 1)) early_polls_.begin();
     if (!found.take_stretch(idle)) found.gather(idle);
   }
-  pace_.charge_search(began);
+  next_transfer_ = std::max(next_transfer_, began - std::chrono::seconds(1)) +
+                   (Clock::now() - began) * supply_.policy().time_per_transfer;
 }
 
 // Graphs that share a pool never run at once. So what was free before this capture began is idle

@@ -7,7 +7,6 @@
 #include "heap/private_pools.h"
 #include "heap/sharing_hooks.h"
 #include "heap/stream_pools.h"
-#include "heap/transfer_pace.h"
 #include "os/mutex.h"
 
 namespace ipcrc {
@@ -139,7 +138,9 @@ class Heap {
   PrivatePools private_pools_;
   // Held while extents are released, so that nobody fails while memory is on its way back.
   Mutex<LockRank::kReleasing> releasing_mutex_;
-  TransferPace pace_{supply_.policy()};
+  // Under that lock: see ExtentPolicy::time_per_transfer.
+  Time next_transfer_;
+  EarlyPolls early_polls_{supply_.policy()};
 
   // Streams are only ever added, so finding one takes no lock.
   std::array<std::atomic<StreamPools*>, 1 << kBucketBits> buckets_{};

@@ -8,6 +8,7 @@
 
 #include "driver/waitlist.h"
 #include "heap/captured_frees.h"
+#include "heap/early_polls.h"
 #include "heap/growth.h"
 #include "heap/recent_frees.h"
 
@@ -130,8 +131,7 @@ class alignas(64) StreamPools {
 
   // The next in the heap's look-up table. Set before this is published.
   StreamPools* next = nullptr;
-  // For TransferPace::is_poll_due().
-  std::atomic<Duration> last_early_poll{};
+  EarlyPolls::Plan early_poll;
 
  private:
   Pool& pool_for(const PoolSpec& spec, SizeClass size_class);

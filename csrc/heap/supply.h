@@ -41,7 +41,7 @@ struct ExtentPolicy {
   // Transfers between streams take at most one part in so many of the time, after a first second's
   // worth. Beyond that a stream grows, and so soon has enough of its own. 0 is for no limit.
   size_t time_per_transfer = 20;
-  // See TransferPace::begin_early_polls(). A poll takes a microsecond or two.
+  // See EarlyPolls. A poll takes a microsecond or two.
   Duration early_polls_for = std::chrono::seconds(10);
   Duration between_early_polls = std::chrono::milliseconds(1);
   // Every pool is as a MemPool is: each of its extents is a segment of its own, and never moves.

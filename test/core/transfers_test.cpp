@@ -22,6 +22,14 @@ struct Server : HeapFixture {
     Heap::free(block);
     return block;
   }
+  // One stream wants what another has freed. No free extent is left, and no stream is busy.
+  void offer_an_extent(bool lags) {
+    if (lags) driver.launch(kSide);
+    freed_on(kSide);
+    allocate(kSize, kFourth);
+    if (lags) allocate(kSize, kSide);
+    driver.run(kSide);
+  }
   // As torch.cuda.synchronize() does.
   void synchronize() {
     heap.stamp_frees();
@@ -75,27 +83,59 @@ TEST_CASE_FIXTURE(Server, "a stream that is never idle lets go of what it has pa
   CHECK(allocate(kSize, kThird) != kept);
 }
 
-TEST_CASE("a busy stream does not hold back what was freed before its work began") {
+TEST_CASE("after a lag, a busy stream does not hold back what was freed before its work began") {
   ExtentPolicy policy{.time_per_transfer = 0, .between_early_polls = {}};
-  bool polls_early = true;
-  SUBCASE("after a stream has lagged") {}
-  SUBCASE("unless that was long ago") {
+  bool lags = true, passes = false;
+  SUBCASE("soon after") {
+    passes = true;
+  }
+  SUBCASE("but it does if that was long ago") {
     policy.early_polls_for = -std::chrono::seconds(1);
-    polls_early = false;
+  }
+  SUBCASE("or if none has lagged") {
+    lags = false;
   }
   Server server(policy);
   const Address block = server.allocate(kSize, kSide), own = server.allocate(kSize, kThird);
-  server.driver.launch(kSide);
-  server.freed_on(kSide);
-  server.allocate(kSize, kFourth);
-  server.allocate(kSize, kSide);
-  server.driver.run(kSide);
-
+  server.offer_an_extent(lags);
   Heap::free(own);
   Heap::free(block);
-  REQUIRE(server.allocate(kSize, kThird) == own);
+  for (int n = 0; n <= EarlyPolls::kAllocationsBeforeAPoll; ++n)
+    REQUIRE(server.freed_on(kThird) == own);
   server.driver.launch(kThird);
-  CHECK((server.allocate(kSize, kFourth) == block) == polls_early);
+  CHECK((server.allocate(kSize, kFourth) == block) == passes);
+}
+
+TEST_CASE("an early poll leaves a temporary to a launch that follows other allocations") {
+  for (const StreamHandle launcher : {kSide, kThird}) {
+    // The poll comes before the free, and then at each of the allocations after it.
+    for (int before = 0; before <= EarlyPolls::kAllocationsBeforeAPoll; ++before) {
+      Server server;
+      const Address temporary = server.allocate(kSize, kSide);
+      server.allocate(kSize, kSide);
+      const Address output = server.allocate(2 * kSize, launcher);
+      server.offer_an_extent(/*lags=*/true);
+      Heap::free(output);
+      const auto make_outputs = [&](int count) {
+        while (count-- > 0) REQUIRE(server.freed_on(launcher, 2 * kSize) == output);
+      };
+      make_outputs(before);
+      Heap::free(temporary);
+      make_outputs(EarlyPolls::kAllocationsBeforeAPoll);
+      server.driver.launch(launcher);
+      CHECK(server.allocate(kSize, kFourth) != temporary);
+    }
+  }
+}
+
+TEST_CASE_FIXTURE(Server, "a thread in a context of the program's makes no early poll") {
+  const Address own = allocate(16 * kSize, kThird);
+  offer_an_extent(/*lags=*/true);
+  Heap::free(own);
+  driver.has_other_context = true;
+  driver.after_state = [] { FAIL_CHECK("it asked a stream"); };
+  for (int n = 0; n <= EarlyPolls::kAllocationsBeforeAPoll; ++n) allocate(kSize, kThird);
+  driver.after_state = nullptr;
 }
 
 TEST_CASE_FIXTURE(Server, "nothing is queued on the default stream to follow it") {

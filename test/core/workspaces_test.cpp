@@ -27,9 +27,9 @@ struct Blas : HeapFixture, Workspaces::Client {
   }
 
   using HeapFixture::allocate;
-  Address allocate(Heap&, size_t bytes, StreamHandle stream, Placement placement,
+  Address allocate(Heap&, size_t size, StreamHandle stream, Placement placement,
                    const Region& region) override {
-    return ipcrc::allocate(runtime, heap, bytes, stream, placement, region);
+    return ipcrc::allocate(runtime, heap, size, stream, placement, region);
   }
   void free(Address address) noexcept override { CHECK(Heap::free(address).size > 0); }
   void filter_entries(const std::function<bool(Workspaces::Entry)>& stays) override {
@@ -43,7 +43,7 @@ struct Blas : HeapFixture, Workspaces::Client {
     std::unique_lock lock(mutex);
     if (const auto hit = table.find(caller); hit != table.end()) return hit->second.range.start;
     lock.unlock();
-    const Workspaces::View taken = workspaces.take({heap, thread, stream, kBytes, stream_lasts});
+    const Workspaces::View taken = workspaces.take({heap, thread, stream, bytes, stream_lasts});
     lock.lock();
     return (table[caller] = taken).range.start;
   }
@@ -87,6 +87,7 @@ struct Blas : HeapFixture, Workspaces::Client {
 
   Workspaces workspaces{*this};
   std::mutex mutex;
+  size_t bytes = kBytes;
   Table table;
   static inline thread_local Key caller;
   uint64_t products = 0;
@@ -183,17 +184,24 @@ TEST_CASE_FIXTURE(Blas, "a thread that keeps coming back to a few streams stops 
 }
 
 TEST_CASE_FIXTURE(Blas, "a thread that goes round PyTorch's whole pool stops missing in the end") {
-  const auto round = [&] {
-    for (uintptr_t number = 1; number <= 32; ++number) look_up(kMe, stream_number(number));
-    return table.rbegin()->second.entry;
+  bytes = 2 * Workspaces::kMostKept / 32;
+  const auto round = [&](Thread thread = kMe) {
+    for (uintptr_t number = 1; number <= 32; ++number) look_up(thread, stream_number(number));
+    return table.at(caller).entry;
   };
-  while (round() < Workspaces::kManyMisses - 32) REQUIRE(allocated() == kBytes);
+  while (round() < Workspaces::kManyMisses - 32) REQUIRE(allocated() == bytes);
   for (int rounds = 0; rounds < 3; ++rounds) round();
   const Workspaces::Entry settled = round();
   CHECK(round() == settled);
-  // The heap grows only after they have been given up.
-  allocate(kGiB, caller.second);
-  CHECK(allocated() == kGiB + kBytes);
+  SUBCASE("it gives them up before the heap grows") {
+    allocate(kGiB, caller.second);
+    CHECK(allocated() == kGiB + bytes);
+  }
+  SUBCASE("the limit is for all threads together") {
+    while (round(kOther) < settled + 2 * Workspaces::kManyMisses) {
+      REQUIRE(allocated() == 2 * Workspaces::kMostKept + bytes);
+    }
+  }
 }
 
 TEST_CASE_FIXTURE(Blas, "what threads keep for streams that they come back to is bounded") {
