@@ -1,8 +1,9 @@
 // The record of a process's graph captures. The runtime has the only one. Thread-safe.
 //
-// PyTorch announces a capture just before it begins. From then on only the stream is believed: the
-// program may route its allocations elsewhere meanwhile, and a capture that fails ends unannounced.
-// A capture that is begun through CUDA itself is *foreign*. It is known only by asking a stream.
+// PyTorch announces a capture just before it begins. From then on the record asks the stream
+// whether it is still capturing: the program may route its allocations elsewhere meanwhile, and a
+// capture that fails ends unannounced. A capture that is begun through CUDA itself is *foreign*. It
+// is known only by asking a stream.
 #pragma once
 
 #include <atomic>

@@ -1,5 +1,5 @@
 // One process's end of sharing: it is an owner, a holder, and a server to its peers. Making one
-// starts a thread and opens a socket, so the runtime does that at the first send or open.
+// starts a thread and opens a socket, so the runtime does that at the first send, open or sleep.
 // Thread-safe.
 #pragma once
 

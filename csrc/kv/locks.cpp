@@ -10,12 +10,12 @@ using Mode = ByteLocks::Mode;
 constexpr size_t kFirstRowByte = 8192;
 
 // The kernel lets new readers overtake a waiting writer, for ever if they are many. So they pass a
-// gate, which a writer shuts before it waits.
-Range gate_of(size_t shard) {
+// turnstile, which a writer shuts before it waits.
+Range turnstile_of(size_t shard) {
   return {2 * shard, 1};
 }
 
-Range gate_and_lock_of(size_t shard) {
+Range turnstile_and_lock_of(size_t shard) {
   return {2 * shard, 2};
 }
 
@@ -43,19 +43,19 @@ void Locks::lock_rows(Range rows) {
 }
 
 Locks::Held Locks::try_lock_shard(size_t shard, Access access) const {
-  const Range both = gate_and_lock_of(shard);
+  const Range both = turnstile_and_lock_of(shard);
   if (!file_->try_lock(both, access == Access::kRead ? Mode::kShared : Mode::kExclusive)) return {};
-  if (access == Access::kRead) file_->unlock(gate_of(shard));
+  if (access == Access::kRead) file_->unlock(turnstile_of(shard));
   return {*file_, both};
 }
 
 Locks::Held Locks::lock_shard(size_t shard, Access access) const {
-  const Range gate = gate_of(shard), both = gate_and_lock_of(shard);
+  const Range turnstile = turnstile_of(shard), both = turnstile_and_lock_of(shard);
   const Mode mode = access == Access::kRead ? Mode::kShared : Mode::kExclusive;
   for (;; file_->unlock(both)) {
     check_for_interrupt();
     try {
-      if (file_->lock_unless_interrupted(gate, mode) &&
+      if (file_->lock_unless_interrupted(turnstile, mode) &&
           file_->lock_unless_interrupted(both, mode)) {
         break;
       }
@@ -64,13 +64,13 @@ Locks::Held Locks::lock_shard(size_t shard, Access access) const {
       throw;
     }
   }
-  if (access == Access::kRead) file_->unlock(gate);
+  if (access == Access::kRead) file_->unlock(turnstile);
   return {*file_, both};
 }
 
 Locks::Held Locks::try_lock_all_shards() const {
-  // This holds the gates too. A writer is not starved by that, since it locks its rows first, and
-  // from then on no reader comes this way.
+  // This holds the turnstiles too. A writer is not starved by that, since it locks its rows first,
+  // and from then on no reader comes this way.
   const Layout& layout = store_.folder().layout;
   const Range all{0, 2 * layout.shards};
   if (file_->find_other(bytes_of_rows({0, layout.rows})) || !file_->try_lock(all)) return {};

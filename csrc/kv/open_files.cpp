@@ -59,7 +59,7 @@ OpenFiles& OpenFiles::of_this_process() {
                 if (shard.environment) shard.environment->close_after_fork();
               }
               std::construct_at(&files.shards_);
-              files.spares_ = 0;
+              files.idle_ = 0;
               ++forks;
               files.mutex_.unlock();
             },
@@ -139,9 +139,9 @@ Descriptor OpenFiles::open_file(const std::string& path, Access access) {
   });
 }
 
-bool OpenFiles::try_add_spare(size_t most) noexcept {
-  if (spares_.fetch_add(1, std::memory_order_relaxed) < most) return true;
-  drop_spare();
+bool OpenFiles::try_add_idle(size_t most) noexcept {
+  if (idle_.fetch_add(1, std::memory_order_relaxed) < most) return true;
+  drop_idle();
   return false;
 }
 

@@ -32,8 +32,8 @@ class OpenFiles {
   Descriptor open_file(const std::string& path, Access access);
 
   // These count the descriptors that are kept only to save an open. False if there are `most`.
-  bool try_add_spare(size_t most) noexcept;
-  void drop_spare() noexcept { spares_.fetch_sub(1, std::memory_order_relaxed); }
+  bool try_add_idle(size_t most) noexcept;
+  void drop_idle() noexcept { idle_.fetch_sub(1, std::memory_order_relaxed); }
 
  private:
   struct Entry {
@@ -57,7 +57,7 @@ class OpenFiles {
   // rises under the mutex. Release when it falls, and acquire before a fork, which waits for 0.
   std::atomic<size_t> opening_ = 0;
   // Relaxed: it guards no data.
-  std::atomic<size_t> spares_ = 0;
+  std::atomic<size_t> idle_ = 0;
 };
 
 }  // namespace ipcrc::kv

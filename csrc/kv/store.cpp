@@ -14,7 +14,7 @@ namespace {
 constexpr char kLockFile[] = "/table.lock";
 // Idle opens of lock files, beyond each store's first, are bounded for the whole process. Further
 // callers open theirs anew each time.
-constexpr size_t kMostSpares = 256, kDescriptorsPerSpare = 16;
+constexpr size_t kMostIdleLockFiles = 256, kDescriptorsPerIdleFile = 16;
 
 // Returns the file's length.
 size_t prepare_shard(const std::string& path, Access access) {
@@ -37,15 +37,15 @@ size_t prepare_shard(const std::string& path, Access access) {
 Store::Store(Folder folder)
     : folder_(std::move(folder)),
       forks_(fork_count()),
-      most_spares_(std::min(kMostSpares, descriptor_limit() / kDescriptorsPerSpare)),
+      most_idle_(std::min(kMostIdleLockFiles, descriptor_limit() / kDescriptorsPerIdleFile)),
       shards_(folder_.layout.shards) {
-  idle_lock_files_.reserve(1 + most_spares_);
+  idle_lock_files_.reserve(1 + most_idle_);
   // While it is open, no other file can get the number by which the folder is known.
   put_back(take_lock_file());
 }
 
 Store::~Store() {
-  for (size_t n = 1; n < idle_lock_files_.size(); ++n) OpenFiles::of_this_process().drop_spare();
+  for (size_t n = 1; n < idle_lock_files_.size(); ++n) OpenFiles::of_this_process().drop_idle();
   for (Shard& shard : shards_) {
     if (const auto environment = shard.environment.lock()) {
       OpenFiles::of_this_process().close(environment);
@@ -61,7 +61,7 @@ std::unique_ptr<ByteLocks> Store::take_lock_file() {
   if (std::lock_guard lock(mutex_); !idle_lock_files_.empty()) {
     auto idle = std::move(idle_lock_files_.back());
     idle_lock_files_.pop_back();
-    if (!idle_lock_files_.empty()) OpenFiles::of_this_process().drop_spare();
+    if (!idle_lock_files_.empty()) OpenFiles::of_this_process().drop_idle();
     return idle;
   }
   check_in_place();
@@ -71,7 +71,7 @@ std::unique_ptr<ByteLocks> Store::take_lock_file() {
 
 void Store::put_back(std::unique_ptr<ByteLocks> lock_file) noexcept {
   std::lock_guard lock(mutex_);
-  if (idle_lock_files_.empty() || OpenFiles::of_this_process().try_add_spare(most_spares_)) {
+  if (idle_lock_files_.empty() || OpenFiles::of_this_process().try_add_idle(most_idle_)) {
     idle_lock_files_.push_back(std::move(lock_file));
   }
 }

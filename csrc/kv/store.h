@@ -67,7 +67,7 @@ class Store {
   void check_in_place() const;
 
   const Folder folder_;
-  const size_t forks_, most_spares_;
+  const size_t forks_, most_idle_;
   std::vector<Shard> shards_;
 
   LeafMutex mutex_;

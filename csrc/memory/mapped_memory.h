@@ -23,7 +23,7 @@ class MappedMemory final : public MemorySource {
 // How much of `ulimit -n` the descriptors of all imports may come to, in quarters.
 enum class DescriptorBudget {
   // The descriptor might be of use, to forward the memory after its owner has ended.
-  kSpare = 1,
+  kOptional = 1,
   // A sleep or a publication depends on it.
   kNeeded = 3,
 };
@@ -33,7 +33,7 @@ enum class DescriptorBudget {
 // A driver does not export what it has imported. So the backing keeps `file` in order to hand it
 // on. Beyond the budget it does not, and can be mapped only once.
 std::unique_ptr<Backing> import_backing(Driver& driver, Descriptor file,
-                                        DescriptorBudget budget = DescriptorBudget::kSpare);
+                                        DescriptorBudget budget = DescriptorBudget::kOptional);
 
 // A forked child has closed the descriptors that its parent's imports keep.
 void forget_imports_after_fork() noexcept;

@@ -23,7 +23,7 @@ void TimerThread::stop(Duration patience) {
   std::unique_lock lock(mutex_);
   stopped_ = true;
   changed_.notify_all();
-  changed_.wait_for(lock, patience, [this] { return !in_turn_; });
+  changed_.wait_for(lock, patience, [this] { return !in_round_; });
 }
 
 void TimerThread::run() {
@@ -38,16 +38,16 @@ void TimerThread::run() {
       continue;
     }
     next_.store(kNever, std::memory_order_relaxed);
-    in_turn_ = true;
+    in_round_ = true;
     lock.unlock();
     Time next = kNever;
     try {
-      next = turn_();
+      next = round_();
     } catch (const std::exception& error) {
       report(std::string(name_) + ": " + error.what());
     }
     lock.lock();
-    in_turn_ = false;
+    in_round_ = false;
     next_.store(std::min(next, next_.load(std::memory_order_relaxed)), std::memory_order_relaxed);
     changed_.notify_all();
   }

@@ -68,7 +68,7 @@ void gather_descriptors(Residences& residences, std::span<const Parting> parting
     one.residence->ask_for_descriptor();
     any = true;
   }
-  if (any) residences.await_turn(kHandoverWait);
+  if (any) residences.await_round(kHandoverWait);
 }
 
 size_t room_to_save(std::span<const Parting> partings) {
@@ -127,7 +127,7 @@ SharedBackups::Restored bring_back(Residences& residences, SharedBackups& backup
       residences.poke();
       poked_at = Clock::now();
     }
-    if (stillness.of(rest) >= kWakePatience) throw memory_withheld(rest[0]->region());
+    if (stillness.of(rest) >= kWakePatience) throw wake_timed_out(rest[0]->region());
     if (!back_off_unless_interrupted(began)) throw Interrupted();
   }
   // Once the program has the memory, the backup is out of date. So the sleepers get it first.

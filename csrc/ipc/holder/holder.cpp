@@ -71,7 +71,7 @@ Hold& Holder::hold(const Message& message, Driver& home, Stream stream, const Op
         lock.unlock();
         const bool vouched = opening.of_publication;
         const FetchTarget target{account->remote.cache(), home, &residences_,
-                                 vouched ? DescriptorBudget::kNeeded : DescriptorBudget::kSpare,
+                                 vouched ? DescriptorBudget::kNeeded : DescriptorBudget::kOptional,
                                  stream.driver};
         ImportList imports = map(*account, target, message, vouched, deadline);
         lock.lock();
@@ -128,7 +128,7 @@ ImportList Holder::map_uncached(Hold& hold, Message message, Time deadline) {
   const Address start = cached.front()->range().start;
   message.block.arena = {start, cached.back()->range().end() - start};
   ImportCache uncached;
-  const FetchTarget target{uncached, *hold.home(), nullptr, DescriptorBudget::kSpare,
+  const FetchTarget target{uncached, *hold.home(), nullptr, DescriptorBudget::kOptional,
                            cached.front()->opener()};
   return map(hold.account, target, message, /*vouched=*/false, deadline);
 }

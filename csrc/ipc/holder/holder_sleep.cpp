@@ -42,7 +42,7 @@ void Holder::join_sleeping(Hold& hold, const Opening& opening, Lock& lock, Time 
       throw asleep_everywhere(sleeping->region());
     }
     // Another process has restored it, and our follower is getting the memory.
-    if (Clock::now() >= deadline) throw memory_withheld(sleeping->region());
+    if (Clock::now() >= deadline) throw wake_timed_out(sleeping->region());
     lock.unlock();
     std::this_thread::sleep_for(EventLoop::kPollStep);
     loop_.run_signal_handlers();
@@ -148,7 +148,7 @@ void Holder::wake(const Driver& home, std::span<const Region* const> regions) {
         for (const auto& import : user.imports) {
           if (!import->is_asleep()) continue;
           woken.push_back({&cache, import, import->residence()->kept()});
-          if (!cache.try_wake(*import)) throw memory_withheld(user.membership.region->tag);
+          if (!cache.try_wake(*import)) throw wake_timed_out(user.membership.region->tag);
         }
       });
     }

@@ -73,7 +73,7 @@ class ImportCache : public std::enable_shared_from_this<ImportCache> {
   // in `table`, and is not resident, is added asleep.
   std::shared_ptr<Import> add(Driver& driver, Range arena, const ExtentRecord& record,
                               Descriptor file, std::shared_ptr<ResidenceTable> table = nullptr,
-                              DescriptorBudget budget = DescriptorBudget::kSpare);
+                              DescriptorBudget budget = DescriptorBudget::kOptional);
   // The same for a classic extent, which is opened for the kernels of `user`.
   std::shared_ptr<Import> add_classic(Driver& driver, Driver& user, Range arena,
                                       const ExtentRecord& record);

@@ -29,7 +29,7 @@ struct FetchTarget {
   Driver& driver;
   // Null for mappings that never sleep, and whose owner keeps them awake.
   Residences* residences;
-  DescriptorBudget budget = DescriptorBudget::kSpare;
+  DescriptorBudget budget = DescriptorBudget::kOptional;
   // The device whose kernels will use them, if that is not `driver`.
   Driver* user = nullptr;
 };

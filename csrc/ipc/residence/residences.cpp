@@ -102,11 +102,11 @@ std::vector<ResidencePtr> Residences::all() {
   return all;
 }
 
-void Residences::await_turn(Duration patience) {
+void Residences::await_round(Duration patience) {
   const Time began = Clock::now(), deadline = began + patience;
-  const uint64_t ended = round_up(half_turns_.load(), 2) + 2;
+  const uint64_t ended = round_up(half_rounds_.load(), 2) + 2;
   poke();
-  while (half_turns_.load() < ended && Clock::now() < deadline &&
+  while (half_rounds_.load() < ended && Clock::now() < deadline &&
          back_off_unless_interrupted(began)) {
   }
 }
@@ -167,7 +167,7 @@ Packet Residences::answer(const Recall& recall) {
 }
 
 Time Residences::follow() {
-  ++half_turns_;
+  ++half_rounds_;
   bool sleeps = false, failed = false;
   for (const TablePtr& table : all_tables()) {
     const uint64_t changes = table->changes();
@@ -181,7 +181,7 @@ Time Residences::follow() {
     table->note_seen(changes);
   }
   std::erase_if(unsaved_since_, [this](const auto& entry) { return !find_table(entry.first); });
-  ++half_turns_;
+  ++half_rounds_;
   return failed   ? Clock::now() + kStepAfterFailure
          : sleeps ? Clock::now() + kFollowingStep
                   : kNever;

@@ -39,10 +39,10 @@ class Residences {
   TablePtr open_table(uint64_t owner, Descriptor file);
   std::vector<ResidencePtr> all();
 
-  // Has the follower take a turn now.
+  // Has the follower do a round now.
   void poke() { follower_.run_by(Clock::now()); }
   // The same, and waits until it has, or for `patience`, or until Ctrl-C.
-  void await_turn(Duration patience);
+  void await_round(Duration patience);
   // Tells the others to look at these tables.
   void nudge(const Tables& tables);
   // Waits until all of them have, or for `patience`, or until Ctrl-C.
@@ -68,8 +68,8 @@ class Residences {
   std::map<uint64_t, std::weak_ptr<ResidenceTable>> tables_;
   std::string last_failure_;
 
-  // Rises as each turn begins, and as it ends. Sequentially consistent.
-  std::atomic<uint64_t> half_turns_ = 0;
+  // Rises as each round begins, and as it ends. Sequentially consistent.
+  std::atomic<uint64_t> half_rounds_ = 0;
   // Since when a table has had an extent that could be saved. Only the follower uses it.
   std::map<uint64_t, Time> unsaved_since_;
   TimerThread follower_;

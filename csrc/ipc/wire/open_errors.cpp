@@ -63,7 +63,7 @@ ShareError asleep_everywhere(const std::string& region) {
               "open it again; nothing was lost."};
 }
 
-ShareError memory_withheld(const std::string& region) {
+ShareError wake_timed_out(const std::string& region) {
   return {ShareError::Kind::kTimeout,
           "shared memory of region '" + region +
               "' can't be woken now: the process that is copying it, or that alone has it, does "

@@ -14,7 +14,7 @@ ShareError no_reads_left();
 ShareError asleep_here(const std::string& region);
 ShareError own_block_asleep(const std::string& region);
 ShareError asleep_everywhere(const std::string& region);
-ShareError memory_withheld(const std::string& region);
+ShareError wake_timed_out(const std::string& region);
 ShareError classic_owner_gone();
 ShareError classic_needs_context();
 ShareError classic_refused(const std::string& reason);
