@@ -100,3 +100,15 @@ def test_inductor_does_not_compile_our_ops_without_the_hook_that_protects_them(m
     with pytest.raises(RuntimeError, match=r"runs only outside torch\.compile"):
         torch.compile(lambda x: torch.ops.ipcrc.share(x * 2), fullgraph=True)(torch.ones(1))
     torch.compiler.reset()
+
+
+def test_every_check_passes_without_starting_cuda(spawn):
+    peer = spawn()
+    checks = peer.get("ipcrc._native.compat_checks()")
+    assert len(checks) == (11 if torch.version.cuda else 2)
+    assert [check for check in checks if check[2] is not None] == []
+    assert peer.get("ipcrc._native.install_obstacle(), torch.cuda.is_initialized()") == (
+        None,
+        False,
+    )
+    assert not torch.cuda.is_available() or peer.get("contexts()") == []

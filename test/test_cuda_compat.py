@@ -41,18 +41,6 @@ def features():
 """
 
 
-def test_every_check_passes_without_starting_cuda(spawn):
-    peer = spawn()
-    checks = peer.get("ipcrc._native.compat_checks()")
-    assert len(checks) == (9 if torch.version.cuda else 2)
-    assert [check for check in checks if check[2] is not None] == []
-    assert peer.get("ipcrc._native.install_obstacle(), torch.cuda.is_initialized()") == (
-        None,
-        False,
-    )
-    assert not torch.cuda.is_available() or peer.get("contexts()") == []
-
-
 def test_failing_a_check_that_does_not_exist_is_an_error():
     with pytest.raises(ValueError, match="no check has this subject"):
         _native.fail_compat_check("the weather", "rain")

@@ -240,12 +240,13 @@ def test_what_pytorch_pinned_before_the_install_still_waits_for_its_copy():
         from peers import *
         early = torch.full((MIB,), 7, dtype=torch.int32).pin_memory()
         ipcrc._native.install_companions()
-        busy(0.3)
-        target = early.cuda(non_blocking=True)
-        del early
-        torch._C._host_emptyCache()
-        assert ipcrc.pinned.is_installed() and torch.cuda.host_memory_stats()["allocations.current"] == 1
-        assert holds(target, 7)
+        target = torch.empty_like(early, device="cuda")
+        with held():
+            target.copy_(early, non_blocking=True)
+            del early
+            torch._C._host_emptyCache()
+            assert torch.cuda.host_memory_stats()["allocations.current"] == 1
+        assert ipcrc.pinned.is_installed() and holds(target, 7)
         """,
         TORCH_IPCRC_AUTO_INSTALL=0,
     )
