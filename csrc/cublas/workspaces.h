@@ -67,8 +67,8 @@ class Workspaces {
   // A miss costs a small product about 2 us. For a thread that has had this many, both limits are
   // doubled, since PyTorch's pool has 32 streams.
   static constexpr size_t kManyMisses = 1024;
-  // Beyond that limit a thread's oldest kept workspace is given up, once it is this many misses
-  // old.
+  // Beyond the limit on bytes, a thread's oldest kept workspace is given up, once it is this many
+  // misses old.
   static constexpr Entry kTenure = 64;
   // With this many spares whose streams lag, a thread waits for one of them, and the heap does not
   // grow. Those streams may be waiting for the thread's next launch, so it waits only for a while,

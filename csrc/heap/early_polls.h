@@ -17,7 +17,7 @@ namespace ipcrc {
 
 class EarlyPolls {
  public:
-  // More than one launch has temporaries that are large.
+  // No launch is expected to make this many large blocks for its arguments.
   static constexpr int kAllocationsBeforeAPoll = 8;
 
   // One stream's next poll.
