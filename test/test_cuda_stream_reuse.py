@@ -221,6 +221,26 @@ def test_a_temporary_stays_for_the_launch_that_follows_its_free(peer):
     )
 
 
+def test_a_temporary_stays_for_a_launch_whose_output_comes_from_another_stream(peer):
+    peer.run(
+        """
+        with torch.cuda.stream(reader):
+            offered = filled(0, "cuda", 256 * MIB).data_ptr()
+        torch.cuda.synchronize()
+        del block
+        with torch.cuda.stream(first):
+            output = filled(0, "cuda", 256 * MIB)
+        assert output.data_ptr() == offered
+        with held(first):
+            libcuda.call("cuMemcpyAsync", copy.data_ptr(), address, copy.nbytes, first)
+            junk = on(second)
+            second.synchronize()
+        first.synchronize()
+        assert holds(copy, 7)
+        """
+    )
+
+
 @pytest.mark.gpu
 def test_a_freed_block_stays_while_a_green_contexts_stream_reads_it(peer):
     peer.run(

@@ -57,25 +57,24 @@ Epoch StreamProgress::passed_for(Stream user) {
   return by_all;
 }
 
-void StreamProgress::poll(Stream stream, Epoch last) {
-  poll_if(*stream.driver, last, [stream](Stream one) { return one == stream; });
+void StreamProgress::poll(Stream stream) {
+  poll_if(*stream.driver, [stream](Stream one) { return one == stream; });
 }
 
 bool StreamProgress::poll_for(Stream user) {
   bool all = true;
   for (Driver* driver : with_peers(*user.driver)) {
-    all &= poll_if(*driver, kLastEpoch, [user](Stream one) { return one != user; });
+    all &= poll_if(*driver, [user](Stream one) { return one != user; });
   }
   return all;
 }
 
-bool StreamProgress::poll_if(Driver& driver, Epoch last,
-                             const std::function<bool(Stream)>& wanted) {
+bool StreamProgress::poll_if(Driver& driver, const std::function<bool(Stream)>& wanted) {
   std::lock_guard lock(mutex_);
   if (!may_poll(driver)) return false;
   const Captures::Pause pause = captures_.of(driver).try_pause();
   if (!pause) return false;
-  const Epoch ended = std::min(end_epoch(), last);
+  const Epoch ended = end_epoch();
   Streams& streams = *driver.streams();
   Device& device = devices_[&driver];
   for (auto& [handle, stream] : device.streams) {

@@ -50,8 +50,8 @@ class StreamProgress {
 
   // Neither of these waits, or adds any order between streams.
 
-  // Asks one stream, and learns of no epoch after `last`.
-  void poll(Stream stream, Epoch last = kLastEpoch);
+  // Asks one stream.
+  void poll(Stream stream);
   // Asks all that count for `user`. Returns false if some can't be asked.
   bool poll_for(Stream user);
 
@@ -71,7 +71,7 @@ class StreamProgress {
 
   // Needs the lock.
   bool may_poll(Driver& driver);
-  bool poll_if(Driver& driver, Epoch last, const std::function<bool(Stream)>& wanted);
+  bool poll_if(Driver& driver, const std::function<bool(Stream)>& wanted);
 
   CaptureRecord& captures_;
   std::atomic<Epoch> now_ = 1;

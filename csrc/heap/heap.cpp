@@ -51,14 +51,13 @@ Heap::Heap(Driver& driver, MemorySource& source, ExtentPolicy policy, StreamFenc
 
 [[gnu::noinline]] void Heap::poll_early(StreamPools& pools) {
   if (pools.stream().handle == kNoStream) return;
-  const EarlyPolls::Step step = early_polls_.next(pools.early_poll);
-  if (step == EarlyPolls::Step::kMakePlan) {
-    stamp_frees();
-    pools.early_poll.make(progress_->end_epoch());
-  } else if (step == EarlyPolls::Step::kPoll) {
-    progress_->note_thread(driver());
-    progress_->poll(pools.stream(), pools.early_poll.epoch());
+  const std::optional<Epoch> last = pools.count_for(early_polls_);
+  if (!last) return;
+  for (StreamPools* other : all_streams()) {
+    if (other->stream().handle != pools.stream().handle) other->stamp_frees(*last);
   }
+  progress_->note_thread(driver());
+  progress_->poll(pools.stream());
 }
 
 Request Heap::request_for(size_t bytes, StreamHandle stream, Placement placement,

@@ -61,7 +61,7 @@ Address StreamPools::allocate(const Request& request) {
   std::lock_guard lock(mutex_);
   if (waiting_.needs_polling()) finish_waiting_locked();
   SizeClass size_class = size_class_of(size);
-  if (size_class == SizeClass::kLarge) recent_frees_.stamp_all();
+  if (size_class == SizeClass::kLarge) recent_frees_.note_allocation();
   if (is_medium(request.pool, size)) [[unlikely]] {
     if (pool_for({}, SizeClass::kMedium).has_quick_fit(size)) {
       size_class = SizeClass::kMedium;
@@ -100,7 +100,7 @@ Address StreamPools::allocate_slowly(const Request& request, Effort effort) {
     finish_waiting_locked();
     for (Block* reusable : captured_frees_.take_reusable()) end_wait(*reusable);
   }
-  if (size_class_of(size) == SizeClass::kLarge) recent_frees_.stamp_all();
+  if (size_class_of(size) == SizeClass::kLarge) recent_frees_.note_allocation();
   Pool& pool = pool_for(request.pool, size_class_locked(request, size));
   const auto take = [&] {
     return registrable ? pool.take_registrable(size) : pool.take_thoroughly(size);
@@ -185,11 +185,12 @@ Freed StreamPools::free(Pool& pool, Address address, const Stack& stack) {
     record(TraceEvent::Action::kFreeRequested, *block);
   }
   if (freed.slot == kNoSlot) count_unallocated(*block);
+  const bool listed = pool.traits().transfers && list_free(*block);
   if (block->extras && !block->extras->other_streams.empty()) {
     drop_slowly(*block, lock);
     freed.awaits_streams = waiting_.needs_polling();
   } else if (block->is_done()) {
-    recycle(*block, /*just_freed=*/true);
+    recycle(*block, listed);
   }
   return freed;
 }
@@ -293,8 +294,8 @@ void StreamPools::count_inactive(Block& block) {
   block.extras.reset();
 }
 
-void StreamPools::recycle(Block& block, bool just_freed) {
-  if (block.pool->traits().transfers) note_last_use(block, just_freed);
+void StreamPools::recycle(Block& block, bool just_listed) {
+  if (block.pool->traits().transfers && !just_listed) note_last_use(block);
   count_inactive(block);
   block.pool->put_back(block);
 }
@@ -307,12 +308,17 @@ bool StreamPools::may_be_captured(const Block& block) const {
          (parts_.captures.has_seen_foreign() && parts_.captures.foreign_graphs() > 0);
 }
 
+// Also for a block that waits for other streams or processes: those may be done before the launch.
+[[gnu::noinline]] bool StreamPools::list_free(const Block& block) {
+  if (block.pool->id() != kDefaultPool || may_be_captured(block)) return false;
+  recent_frees_.add(block.range());
+  return true;
+}
+
 // A graph may go on using an ordinary block after its free, such as a buffer from the warm-up that
 // was later replaced. On the stock allocator that works until the block's own stream reuses it.
-[[gnu::noinline]] void StreamPools::note_last_use(const Block& block, bool just_freed) {
-  const bool ordinary = block.pool->id() == kDefaultPool;
-  const bool stays = ordinary && may_be_captured(block);
-  if (ordinary && just_freed && !stays) return recent_frees_.add(block.range());
+[[gnu::noinline]] void StreamPools::note_last_use(const Block& block) {
+  const bool stays = block.pool->id() == kDefaultPool && may_be_captured(block);
   PoolArena::containing(block.address)
       ->set_last_use(block.range(), stays ? kLastEpoch : parts_.progress->now());
 }
@@ -382,7 +388,7 @@ void StreamPools::start_departures(const std::function<bool(PoolId)>& wanted, bo
   std::lock_guard lock(mutex_);
   finish_waiting_locked();
   if (wanted(kDefaultPool)) {
-    recent_frees_.stamp_all();
+    recent_frees_.fold_all();
     growth_.take_vacated(departures);
   }
   std::vector<Pool::FreeExtent> free;
@@ -442,13 +448,19 @@ void StreamPools::erase_empty_pools(const std::function<bool(PoolId)>& wanted) {
   });
 }
 
-void StreamPools::stamp_frees() {
-  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) recent_frees_.stamp_finished();
+void StreamPools::stamp_frees(Epoch last) {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (lock) recent_frees_.stamp_finished(last);
 }
 
-Epoch StreamPools::last_use(Range range) const {
-  return recent_frees_.overlaps(range) ? kLastEpoch
-                                       : PoolArena::containing(range.start)->last_use(range);
+std::optional<Epoch> StreamPools::count_for(EarlyPolls& polls) {
+  std::lock_guard lock(mutex_);
+  return polls.count(early_poll_, *parts_.progress);
+}
+
+Epoch StreamPools::last_use(const Pool& pool, Range range) const {
+  return pool.id() == kDefaultPool ? recent_frees_.last_use(range)
+                                   : PoolArena::containing(range.start)->last_use(range);
 }
 
 void StreamPools::try_pool(PoolId id, SizeClass size_class,
@@ -458,15 +470,17 @@ void StreamPools::try_pool(PoolId id, SizeClass size_class,
   const auto entry = pools_.find({id, size_class});
   if (entry == pools_.end()) return;
   finish_waiting_locked();
-  recent_frees_.stamp_finished();
   visit(entry->second);
   check(entry->second, kWeightOfAnExtent);
 }
 
 StreamPools::Parcel StreamPools::give_up(const Pool::FreeExtent& free, const Stack& stack) {
+  // The taker does not know this stream's cohorts.
+  const Range range = free.extent->range();
+  PoolArena::containing(range.start)->set_last_use(range, last_use(*free.block->pool, range));
   Pool::Departure departure = growth_.take_out(free, stack);
   departure.block->pool->give_up(*departure.block);
-  return {departure.extent->range(), std::move(departure.extent)};
+  return {range, std::move(departure.extent)};
 }
 
 void StreamPools::take_over(const PoolSpec& spec, SizeClass size_class,

@@ -107,7 +107,9 @@ class alignas(64) StreamPools {
   void erase_empty_pools(const std::function<bool(PoolId)>& wanted);
 
   // See RecentFrees::stamp_finished(). It does not wait for a stream that is growing.
-  void stamp_frees();
+  void stamp_frees(Epoch last = kLastEpoch);
+  // See EarlyPolls::count().
+  std::optional<Epoch> count_for(EarlyPolls& polls);
   // What passes from one stream's pool to another's: an extent, or else a hole.
   struct Parcel {
     Range range;
@@ -117,7 +119,7 @@ class alignas(64) StreamPools {
   // growing.
   void try_pool(PoolId id, SizeClass size_class, const std::function<void(Pool&)>& visit);
   // For `visit` to call. Work that was queued after that epoch does not touch the free `range`.
-  Epoch last_use(Range range) const;
+  Epoch last_use(const Pool& pool, Range range) const;
   Parcel give_up(const Pool::FreeExtent& free, const Stack& stack);
   void take_over(const PoolSpec& spec, SizeClass size_class, std::span<const Parcel> parcels,
                  const Stack& stack);
@@ -131,7 +133,6 @@ class alignas(64) StreamPools {
 
   // The next in the heap's look-up table. Set before this is published.
   StreamPools* next = nullptr;
-  EarlyPolls::Plan early_poll;
 
  private:
   Pool& pool_for(const PoolSpec& spec, SizeClass size_class);
@@ -148,9 +149,10 @@ class alignas(64) StreamPools {
   void end_wait(Block& block);
   void count_unallocated(const Block& block);
   void count_inactive(Block& block);
-  void recycle(Block& block, bool just_freed = false);
+  void recycle(Block& block, bool just_listed = false);
   bool may_be_captured(const Block& block) const;
-  void note_last_use(const Block& block, bool just_freed);
+  bool list_free(const Block& block);
+  void note_last_use(const Block& block);
   void record(TraceEvent::Action action, const Block& block);
   void check(const Pool& pool, size_t weight);
 
@@ -167,6 +169,7 @@ class alignas(64) StreamPools {
   Waitlist<Block*> waiting_;
   CapturedFrees captured_frees_;
   RecentFrees recent_frees_;
+  EarlyPolls::Plan early_poll_;
   Tally tally_;
   Growth growth_;
   // For check(): how much has changed since a pool was last validated.

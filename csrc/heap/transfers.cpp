@@ -26,6 +26,7 @@ TransferSearch::TransferSearch(const Request& request, StreamPools& taker,
       taker_(taker) {
   std::vector<Pool::FreeExtent> free;
   for (StreamPools* owner : streams) {
+    if (owner != &taker) owner->stamp_frees();
     owner->try_pool(request.pool.id, size_class_, [&](const Pool& pool) {
       if (!pool.traits().transfers) return;
       for (const auto& [start, hole] : pool.holes())
@@ -38,7 +39,7 @@ TransferSearch::TransferSearch(const Request& request, StreamPools& taker,
       free.clear();
       pool.list_free_extents(free);
       for (const auto& [block, extent] : free) {
-        pieces_.push_back({extent->range(), owner, false, owner->last_use(extent->range())});
+        pieces_.push_back({extent->range(), owner, false, owner->last_use(pool, extent->range())});
       }
     });
   }
@@ -134,7 +135,7 @@ void TransferSearch::take(const std::vector<Piece>& pieces, Epoch idle) {
       pool.list_free_extents(free);
       for (const Pool::FreeExtent& one : free) {
         const Range range = one.extent->range();
-        if (wanted.contains(range) && owner->last_use(range) <= idle) {
+        if (wanted.contains(range) && owner->last_use(pool, range) <= idle) {
           parcels.push_back(owner->give_up(one, request_.stack));
         }
       }

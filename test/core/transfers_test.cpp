@@ -238,6 +238,100 @@ TEST_CASE_FIXTURE(Server, "a temporary stays for the launch that follows its fre
   CHECK(on_another_thread() == block);
 }
 
+TEST_CASE_FIXTURE(Server, "a temporary stays for its launch, whatever its stream allocates first") {
+  const Address temporary = allocate(kSize, kSide);
+  allocate(kSize, kSide);
+  const Address output = allocate(2 * kSize, kSide);
+  const Address offered = allocate(4 * kSize, kThird);
+  offer_an_extent(/*lags=*/true);
+  const auto make_outputs = [&](int count) {
+    while (count-- > 0) REQUIRE(freed_on(kSide, 2 * kSize) == output);
+  };
+  Heap::free(output);
+  SUBCASE("a block that a transfer serves") {
+    Heap::free(offered);
+    synchronize();
+    Heap::free(temporary);
+    REQUIRE(allocate(4 * kSize, kSide) == offered);
+  }
+  SUBCASE("many from its cache") {
+    Heap::free(temporary);
+    make_outputs(100);
+  }
+  SUBCASE("many for another thread") {
+    Heap::free(temporary);
+    std::jthread(make_outputs, 100).join();
+  }
+  SUBCASE("many, after another stream has used the temporary") {
+    Heap::record_stream(temporary, {&driver, kThird});
+    Heap::free(temporary);
+    driver.run(kThird);
+    make_outputs(100);
+  }
+  allocate(2 * kSize, kSide);
+  driver.launch(kSide);
+  CHECK(allocate(kSize, kFourth) != temporary);
+}
+
+TEST_CASE_FIXTURE(Server, "another thread takes no temporary while its own is about to launch") {
+  const Address temporary = allocate(kSize, kSide);
+  allocate(kSize, kSide);
+  const Address output = allocate(2 * kSize, kSide), cached = allocate(kSize, kThird);
+  std::vector<Address> others;
+  for (int n = 0; n < 100; ++n) others.push_back(allocate(2 * kMiB, kSide));
+  offer_an_extent(/*lags=*/true);
+  SUBCASE("and has made its output") {
+    Heap::free(output);
+    Heap::free(temporary);
+    REQUIRE(allocate(2 * kSize, kSide) == output);
+  }
+  SUBCASE("and has allocated on another stream") {
+    Heap::free(cached);
+    Heap::free(temporary);
+    REQUIRE(allocate(kSize, kThird) == cached);
+  }
+  SUBCASE("and has freed many more") {
+    Heap::free(temporary);
+    std::ranges::for_each(others, [](Address other) { Heap::free(other); });
+  }
+  SUBCASE("and has given it to another stream before") {
+    Heap::record_stream(temporary, {&driver, kThird});
+    Heap::free(temporary);
+    driver.run(kThird);
+  }
+  std::jthread([&] {
+    synchronize();
+    CHECK(allocate(kSize, kFourth) != temporary);
+  }).join();
+}
+
+TEST_CASE_FIXTURE(Server, "a stream that is always at work lets go of an old free") {
+  const Address block = allocate(kSize, kSide);
+  allocate(kSize, kSide);
+  const Address output = allocate(2 * kSize, kSide);
+  Heap::free(output);
+  Heap::free(block);
+  for (const Time end = Clock::now() + std::chrono::milliseconds(1400); Clock::now() < end;) {
+    REQUIRE(freed_on(kSide, 2 * kSize) == output);
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  std::jthread([&] { CHECK(allocate(kSize, kThird) == block); }).join();
+}
+
+TEST_CASE_FIXTURE(Server, "a transfer keeps the stamp that its taker has yet to pass") {
+  const Address first = allocate(kSize, kSide), second = allocate(kSize, kSide);
+  allocate(kSize, kSide);
+  const Address output = allocate(4 * kSize, kSide);
+  for (const Address block : {first, second, output}) Heap::free(block);
+  REQUIRE(allocate(4 * kSize, kSide) == output);
+  progress.poll({&driver, kThird});
+  driver.launch(kThird);
+  REQUIRE(allocate(2 * kSize, kThird) == first);
+  // A transfer can bring more than its request uses, and no free then stamps the rest.
+  CHECK(PoolArena::containing(first)->last_use({first, 2 * kSize}) >
+        progress.passed_for({&driver, kFourth}));
+}
+
 TEST_CASE_FIXTURE(Server, "a block that a graph may use stays when its neighbour is freed") {
   const size_t size = 5 * kMiB / 4;
   const Address block = allocate(size, kSide);
