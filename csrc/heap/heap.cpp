@@ -133,7 +133,7 @@ void Heap::transfer_from_graphs(const Request& request, std::span<StreamPools* c
 
 void Heap::stamp_frees() {
   if (progress_ == nullptr) return;
-  for (StreamPools* pools : all_streams()) pools->stamp_frees();
+  for (StreamPools* pools : all_streams()) pools->stamp_before_wait();
 }
 
 Address Heap::grow(const Request& request) {

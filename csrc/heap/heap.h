@@ -78,7 +78,8 @@ class Heap {
   // The extents under `range`, which lies in a block, don't sleep while the result lives.
   static std::shared_ptr<void> keep_awake(Range range);
 
-  // The calling thread has launched all that uses the blocks that it has freed: see RecentFrees.
+  // The calling thread is about to wait for the device, so it has launched all that uses the blocks
+  // that it has freed: see RecentFrees.
   void stamp_frees();
   // Frees the blocks that other streams are done with. Returns whether any more may follow.
   bool finish_waiting();

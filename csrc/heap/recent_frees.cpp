@@ -35,6 +35,13 @@ void RecentFrees::stamp_finished(Epoch last) {
   }
 }
 
+void RecentFrees::join_stamped() {
+  const auto end = std::ranges::find(cohorts_, kLastEpoch, &Cohort::stamp);
+  if (end == cohorts_.begin()) return;
+  std::prev(end)->first = cohorts_.front().first;
+  cohorts_.erase(cohorts_.begin(), std::prev(end));
+}
+
 Epoch RecentFrees::last_use(Range range) const {
   const auto overlaps = [&](const Free& free) { return overlap(free.block, range).size > 0; };
   if (std::ranges::any_of(frees_, overlaps)) return kLastEpoch;
@@ -53,8 +60,8 @@ void RecentFrees::fold(size_t count) {
     cohorts_.back().newest = newest;
   } else {
     if (cohorts_.size() == kMostCohorts) {
-      cohorts_[1].first = cohorts_[0].first;
-      cohorts_.erase(cohorts_.begin());
+      cohorts_[2].first = cohorts_[1].first;
+      cohorts_.erase(cohorts_.begin() + 1);
     }
     cohorts_.push_back({progress_->end_epoch() + 1, newest.time, newest});
   }

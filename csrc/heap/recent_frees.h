@@ -7,7 +7,7 @@
 // device, or after a second.
 //
 // The newest frees are listed one by one. The stream's next large allocation may reuse them, so it
-// folds them into a *cohort*, which is stamped as a whole. Their pages then show only which one.
+// folds them into a *cohort*, which is stamped as a whole. A page's epoch identifies its cohort.
 #pragma once
 
 #include <thread>
@@ -28,8 +28,7 @@ class RecentFrees {
 
   // `block` lies in an arena that transfers.
   void add(Range block);
-  // The cohorts become the calling thread's: on the stock allocator it could get any of their
-  // blocks.
+  // The cohorts become the calling thread's, which may be about to reuse their blocks.
   void note_allocation() {
     if (!frees_.empty()) fold(frees_.size());
     thread_ = std::this_thread::get_id();
@@ -39,12 +38,14 @@ class RecentFrees {
 
   // Stamps what is old, and what the calling thread freed in epoch `last` or before.
   void stamp_finished(Epoch last);
+  // Before a wait for the device. Makes the stamped cohorts the first, which no later one absorbs.
+  void join_stamped();
   // Work that was queued after that epoch does not touch the free `range`.
   Epoch last_use(Range range) const;
 
  private:
   static constexpr size_t kMostListed = 16;
-  // Beyond that the oldest two become one, which only makes some frees count as later.
+  // Beyond that the second and third become one, which only makes some frees count as later.
   static constexpr size_t kMostCohorts = 32;
 
   struct Free {

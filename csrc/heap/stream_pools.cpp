@@ -309,8 +309,13 @@ bool StreamPools::may_be_captured(const Block& block) const {
 }
 
 // Also for a block that waits for other streams or processes: those may be done before the launch.
-[[gnu::noinline]] bool StreamPools::list_free(const Block& block) {
-  if (block.pool->id() != kDefaultPool || may_be_captured(block)) return false;
+[[gnu::noinline]] bool StreamPools::list_free(Block& block) {
+  if (block.pool->id() != kDefaultPool) return false;
+  if (may_be_captured(block)) {
+    // The answer must be the same when it is recycled, though that capture may have ended.
+    --block.capture_changes;
+    return false;
+  }
   recent_frees_.add(block.range());
   return true;
 }
@@ -319,6 +324,8 @@ bool StreamPools::may_be_captured(const Block& block) const {
 // was later replaced. On the stock allocator that works until the block's own stream reuses it.
 [[gnu::noinline]] void StreamPools::note_last_use(const Block& block) {
   const bool stays = block.pool->id() == kDefaultPool && may_be_captured(block);
+  // It may still be listed, and that mark must not come after this one.
+  if (stays) recent_frees_.fold_all();
   PoolArena::containing(block.address)
       ->set_last_use(block.range(), stays ? kLastEpoch : parts_.progress->now());
 }
@@ -451,6 +458,13 @@ void StreamPools::erase_empty_pools(const std::function<bool(PoolId)>& wanted) {
 void StreamPools::stamp_frees(Epoch last) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (lock) recent_frees_.stamp_finished(last);
+}
+
+void StreamPools::stamp_before_wait() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return;
+  recent_frees_.stamp_finished(kLastEpoch);
+  recent_frees_.join_stamped();
 }
 
 std::optional<Epoch> StreamPools::count_for(EarlyPolls& polls) {

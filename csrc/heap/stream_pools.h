@@ -106,8 +106,9 @@ class alignas(64) StreamPools {
   // Gives up the addresses of empty private pools.
   void erase_empty_pools(const std::function<bool(PoolId)>& wanted);
 
-  // See RecentFrees::stamp_finished(). It does not wait for a stream that is growing.
+  // See RecentFrees::stamp_finished(). Neither waits for a stream that is growing.
   void stamp_frees(Epoch last = kLastEpoch);
+  void stamp_before_wait();
   // See EarlyPolls::count().
   std::optional<Epoch> count_for(EarlyPolls& polls);
   // What passes from one stream's pool to another's: an extent, or else a hole.
@@ -151,7 +152,7 @@ class alignas(64) StreamPools {
   void count_inactive(Block& block);
   void recycle(Block& block, bool just_listed = false);
   bool may_be_captured(const Block& block) const;
-  bool list_free(const Block& block);
+  bool list_free(Block& block);
   void note_last_use(const Block& block);
   void record(TraceEvent::Action action, const Block& block);
   void check(const Pool& pool, size_t weight);

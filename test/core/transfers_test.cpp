@@ -318,6 +318,22 @@ TEST_CASE_FIXTURE(Server, "a stream that is always at work lets go of an old fre
   std::jthread([&] { CHECK(allocate(kSize, kThird) == block); }).join();
 }
 
+TEST_CASE_FIXTURE(Server, "a free that was waited for keeps its stamp through any later work") {
+  const Range early{allocate(kSize, kSide), kSize}, later{allocate(kSize, kSide), kSize};
+  RecentFrees frees(&progress);
+  const auto work_on = [&](Range block) {
+    frees.add(block);
+    frees.note_allocation();
+    frees.stamp_finished(kLastEpoch);
+  };
+  for (const Range block : {later, later, early}) work_on(block);
+  frees.join_stamped();
+  const Epoch waited_for = progress.end_epoch();
+  for (int n = 0; n < 100; ++n) work_on(later);
+  CHECK(frees.last_use(early) <= waited_for);
+  CHECK(frees.last_use(later) > waited_for);
+}
+
 TEST_CASE_FIXTURE(Server, "a transfer keeps the stamp that its taker has yet to pass") {
   const Address first = allocate(kSize, kSide), second = allocate(kSize, kSide);
   allocate(kSize, kSide);
@@ -412,6 +428,13 @@ TEST_CASE_FIXTURE(Server, "nothing passes where something else may count on it")
     Heap::free(block);
     end_capture({1, 0}, kFourth);
     heap.wait_for_streams();
+  }
+  SUBCASE("what was in limbo during one, where its own process may have opened it") {
+    Heap::set_slot(block, 1);
+    Heap::free(block);
+    begin_capture({1, 0}, kFourth);
+    end_capture({1, 0}, kFourth);
+    Heap::end_limbo(block);
   }
   SUBCASE("what was freed during a foreign capture") {
     driver.set_capturing(kFourth, true);
