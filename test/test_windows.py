@@ -148,7 +148,10 @@ def test_a_rank_that_dies_releases_those_who_wait_for_it(window, device):
         """
     )
     if device == "cpu":
-        window[2].run("with raises(ipcrc.PeerGoneError, 'rank 1'): win.signal(1)")
+        # Each rank learns of it by itself, and this one has not waited.
+        window[2].run(
+            "with raises(ipcrc.PeerGoneError, 'rank 1'): eventually(lambda: win.signal(1))"
+        )
 
 
 def test_the_last_signal_of_a_rank_that_has_ended_still_counts(window):
