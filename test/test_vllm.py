@@ -59,9 +59,13 @@ def sketch(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def real():
+def has_vllm():
     if importlib.util.find_spec("vllm") is None:
         pytest.skip("needs vLLM, which tools/test_with_vllm fetches")
+
+
+@pytest.fixture(scope="module")
+def real(has_vllm):
     engine = Engine("vllms.import_real()")
     engine.peer.run("import vllm.v1.worker.gpu_worker")
     yield engine
@@ -338,6 +342,43 @@ def test_the_real_all_reduce_copies_its_input_in_a_graph(real):
                 assert reducer.custom_all_reduce(source.fill_(1)) is not None
         assert ops.all_reduce.call_args.args[3:] == (222, 8 * MIB)
         """
+    )
+
+
+@pytest.mark.usefixtures("has_vllm")
+def test_vllm_accepts_the_benchmarks_engine_and_requests(tmp_path):
+    """No kernel runs here, so the engine's core is a mock that has only vLLM's own settings."""
+    run_python(
+        f"""
+        import os, torch, vllms
+        from unittest import mock
+        from tools.benchmarks import vllm_engine as benchmark
+
+        os.environ.update(benchmark.ENVIRONMENT)
+        vllms.import_real()
+        from vllm import LLM
+        from vllm.v1.engine.llm_engine import LLMEngine
+
+        def start(engine_args, **_):
+            config = engine_args.create_engine_config()
+            return mock.MagicMock(vllm_config=config, model_config=config.model_config)
+
+        benchmark.write_model({str(tmp_path)!r})
+        with (
+            # Another process would miss vLLM's kernels.
+            mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda job: job()),
+            mock.patch.object(LLMEngine, "from_engine_args", start),
+            mock.patch.object(LLM, "generate", autospec=True) as generate,
+        ):
+            benchmark.start_engine({str(tmp_path)!r})
+        llm, prompts, sampling = generate.call_args.args
+        config = llm.llm_engine.vllm_config
+        longest = max(len(prompt["prompt_token_ids"]) for prompt in prompts) + sampling.max_tokens
+        assert longest <= config.model_config.max_model_len
+        assert len(prompts) in config.compilation_config.cudagraph_capture_sizes
+        assert config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        """,
+        VLLM_CACHE_ROOT=tmp_path / "cache",
     )
 
 

@@ -62,6 +62,8 @@ def import_real():
 
 # vLLM names these while it is imported.
 ABSENT_MODULES = [
+    "compressed_tensors",
+    "compressed_tensors.quantization",
     "vllm._C_stable_libtorch",
     "vllm.vllm_flash_attn._vllm_fa2_C",
     "xgrammar",

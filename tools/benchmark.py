@@ -26,17 +26,18 @@ PARTS = (
     "scale",
     "cublas",
     "pinned",
+    "vllm_engine",
     "windows",
     "kv",
     "import",
 )
-NEED_A_GPU = "allocator", "idle_memory", "sharing", "sleep", "publications", "cublas", "pinned"
+NEED_NO_GPU = "scale", "windows", "kv", "import"
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
 
 
 def run(part: str, figures: Path) -> bool:
     print(f"\n== {part}", flush=True)
-    if part in NEED_A_GPU and not torch.cuda.is_available():
+    if part not in NEED_NO_GPU and not torch.cuda.is_available():
         print("This needs a GPU.")
         return True
     launcher = (*TORCHRUN, "--nproc-per-node=2") if part == "windows" else ()
