@@ -89,6 +89,8 @@ struct Block {
   // A block is asleep as a whole, if any extent under it is.
   Sleep sleep = Sleep::kAwake;
   bool awaits_streams = false;
+  // For a dropped block: whether a graph may use it. That capture may end before it is recycled.
+  bool captured = false;
   // See Heap::set_withheld().
   bool withheld = false;
 };

@@ -131,7 +131,7 @@ void Heap::transfer_from_graphs(const Request& request, std::span<StreamPools* c
   if (!found.take_stretch(traits.before_capture)) found.extend(traits.before_capture);
 }
 
-void Heap::stamp_frees() {
+void Heap::stamp_before_wait() {
   if (progress_ == nullptr) return;
   for (StreamPools* pools : all_streams()) pools->stamp_before_wait();
 }

@@ -80,7 +80,7 @@ class Heap {
 
   // The calling thread is about to wait for the device, so it has launched all that uses the blocks
   // that it has freed: see RecentFrees.
-  void stamp_frees();
+  void stamp_before_wait();
   // Frees the blocks that other streams are done with. Returns whether any more may follow.
   bool finish_waiting();
   // The same, after waiting for the device if there is need. No capture may be under way.

@@ -312,8 +312,7 @@ bool StreamPools::may_be_captured(const Block& block) const {
 [[gnu::noinline]] bool StreamPools::list_free(Block& block) {
   if (block.pool->id() != kDefaultPool) return false;
   if (may_be_captured(block)) {
-    // The answer must be the same when it is recycled, though that capture may have ended.
-    --block.capture_changes;
+    block.captured = true;
     return false;
   }
   recent_frees_.add(block.range());
@@ -322,8 +321,9 @@ bool StreamPools::may_be_captured(const Block& block) const {
 
 // A graph may go on using an ordinary block after its free, such as a buffer from the warm-up that
 // was later replaced. On the stock allocator that works until the block's own stream reuses it.
-[[gnu::noinline]] void StreamPools::note_last_use(const Block& block) {
-  const bool stays = block.pool->id() == kDefaultPool && may_be_captured(block);
+[[gnu::noinline]] void StreamPools::note_last_use(Block& block) {
+  const bool stays = std::exchange(block.captured, false) ||
+                     (block.pool->id() == kDefaultPool && may_be_captured(block));
   // It may still be listed, and that mark must not come after this one.
   if (stays) recent_frees_.fold_all();
   PoolArena::containing(block.address)

@@ -153,7 +153,7 @@ class alignas(64) StreamPools {
   void recycle(Block& block, bool just_listed = false);
   bool may_be_captured(const Block& block) const;
   bool list_free(Block& block);
-  void note_last_use(const Block& block);
+  void note_last_use(Block& block);
   void record(TraceEvent::Action action, const Block& block);
   void check(const Pool& pool, size_t weight);
 

@@ -32,7 +32,7 @@ struct Server : HeapFixture {
   }
   // As torch.cuda.synchronize() does.
   void synchronize() {
-    heap.stamp_frees();
+    heap.stamp_before_wait();
     const Epoch ended = progress.end_epoch();
     driver.streams()->synchronize();
     progress.note_synchronized(driver, ended);
@@ -559,7 +559,7 @@ TEST_CASE_FIXTURE(Server, "threads take each other's extents while the cache is 
       std::this_thread::yield();
       wrong += word_at(block) != address_of(stream) || word_at(block + size - 8) != word_at(block);
       Heap::free(block);
-      if (turn % 3 == 0) heap.stamp_frees();
+      if (turn % 3 == 0) heap.stamp_before_wait();
       if (turn % 100 == 50) heap.release_free_extents();
     }
   };

@@ -30,7 +30,7 @@ c10::cuda::CUDAStream wrap_stream(cudaStream_t stream, c10::DeviceIndex device) 
 
 cudaError_t synchronize_device() {
   Runtime* made = find_runtime();
-  if (made) std::ranges::for_each(made->all_heaps(), &Heap::stamp_frees);
+  if (made) std::ranges::for_each(made->all_heaps(), &Heap::stamp_before_wait);
   const Epoch ended = made ? made->progress().end_epoch() : 0;
   const cudaError_t result = cudaDeviceSynchronize();
   // It waits only for the thread's context, and the program may have one of its own.
