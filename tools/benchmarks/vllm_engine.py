@@ -18,11 +18,17 @@ from .side_by_side import Figures, measure, started
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 32, 16, 64
 ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    # Kernels that are chosen by timing could differ between the engines.
+    "TORCHINDUCTOR_DETERMINISTIC": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_DISABLE_COMPILE_CACHE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_DEEP_GEMM": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 
@@ -61,7 +67,11 @@ def start_engine(model: str) -> None:
         gpu_memory_utilization=0.1,
         # Triton writes every kernel, so none needs to have been built for this GPU.
         attention_backend="TRITON_ATTN",
-        compilation_config={"custom_ops": ["none"], "cudagraph_capture_sizes": [PROMPTS]},
+        compilation_config={
+            "custom_ops": ["none"],
+            "cudagraph_capture_sizes": [PROMPTS],
+            "inductor_compile_config": {"combo_kernels": False, "benchmark_combo_kernel": False},
+        },
     )
     generate()
 
