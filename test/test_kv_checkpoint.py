@@ -1,6 +1,7 @@
 """torch.distributed.checkpoint saves and loads a KVTensor."""
 
 import itertools
+import pickle
 import random
 import shutil
 import warnings
@@ -207,6 +208,14 @@ def test_a_state_dict_from_torch_save_says_that_it_has_no_rows(new, tmp_path):
     shutil.rmtree(table.path)
     with pytest.raises(FileNotFoundError, match="store only a table's path"):
         torch.load(tmp_path / "model.pt")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_table_that_was_unpickled_to_be_written_is_not_taken_for_a_state_dict(new):
+    received, other = pickle.loads(pickle.dumps(new())), new()
+    received[7] = 1
+    other.copy_(received)
+    assert other[7].eq(1).all()
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (1, 1), (5, 1)])

@@ -30,6 +30,8 @@ class Handle:
         sizes = self.layout.sizes()
         self._table = native.Table(os.fsencode(path), folder.identity, folder.writable, sizes)
         self._writer: _Writer | None = _writers.setdefault(folder.identity, _Writer())
+        # From being unpickled until it writes: the table's transactions when it was pickled.
+        self.pickled_at: int | None = None
 
     @property
     def closed(self) -> bool:
@@ -45,6 +47,7 @@ class Handle:
             raise PermissionError(errno.EACCES, message, self.path)
         if (writer := self._writer) is not None:
             writer.pid = os.getpid()
+        self.pickled_at = None
         return self._table.call(rows.start, len(rows))
 
     def flush(self) -> None:

@@ -35,8 +35,6 @@ class KVTensor(Checkpointed):
     """
 
     __module__ = "torch_ipcrc"
-    # Of a table that was unpickled: how many transactions it had had when it was pickled.
-    _pickled_at: int | None = None
 
     def __new__(
         cls,
@@ -232,7 +230,7 @@ class KVTensor(Checkpointed):
         if (other.shape, other.dtype) != (self.shape, self.dtype):
             raise ValueError(f"{other!r} can't be copied to {self!r}: shape and dtype must agree.")
         with other._handle.call() as source:
-            if other is not self and other._pickled_at not in (None, source.count_commits()):
+            if other is not self and other._handle.pickled_at not in (None, source.count_commits()):
                 warnings.warn(
                     f"the table in {other.path} has been written since this state dict was saved, "
                     "and keeps those writes: torch.save stores only a table's path. To go back to "
@@ -281,7 +279,7 @@ def _reopen(
         )
         raise FileNotFoundError(errno.ENOENT, message, path) from None
     _arguments.check_agreement(path, table._handle.layout, shape, dtype, shards)
-    table._pickled_at = commits
+    table._handle.pickled_at = commits
     return table
 
 
