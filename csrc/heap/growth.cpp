@@ -119,6 +119,10 @@ bool Growth::carry_out(Pool& pool, const Plan& plan, size_t size, const Stack& s
     rest = pool.add_extent(*rest, extent);
     note_mapped(pool, extent->range(), stack);
   }
+  for (size_t n = 0; pool.traits().transfers && n < plan.moves.size(); ++n) {
+    const Range range = arriving[n]->range();
+    PoolArena::containing(range.start)->inherit_graph_uses(range, plan.moves[n].extent->range());
+  }
   return true;
 }
 

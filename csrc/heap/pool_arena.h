@@ -60,6 +60,17 @@ class PoolArena : public Arena, public std::enable_shared_from_this<PoolArena> {
     all.front().last_use = std::max(epoch, first);
     all.back().last_use = std::max(all.back().last_use, last);
   }
+  // For an extent that has moved here from `old`. The pages that a graph may use stay so, since it
+  // still reaches them at their old addresses.
+  void inherit_graph_uses(Range range, Range old) {
+    const PoolArena& source = *containing(old.start);
+    if (!source.pages_) return;
+    for (size_t offset = 0; offset < range.size; offset += kPage) {
+      if (source.page(old.start + offset).last_use == kLastEpoch) {
+        page(range.start + offset).last_use = kLastEpoch;
+      }
+    }
+  }
   // For free memory: work that was queued after this epoch does not touch it.
   Epoch last_use(Range range) const {
     return std::ranges::max_element(pages(range), {}, &Page::last_use)->last_use;

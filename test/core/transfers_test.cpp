@@ -360,6 +360,24 @@ TEST_CASE_FIXTURE(Server, "a block that a graph may use stays when its neighbour
   CHECK(allocate(size, kThird) != block);
 }
 
+TEST_CASE_FIXTURE(Server, "a block that a graph may use stays when its extent has moved") {
+  const Address first = allocate(kSize, kSide);
+  allocate(kSize, kSide);
+  const Address second = allocate(2 * kSize, kSide);
+  allocate(kSize, kSide);
+  begin_capture({1, 0}, kFourth);
+  end_capture({1, 0}, kFourth);
+  Heap::free(first);
+  Heap::free(second);
+  // Both move, and nothing reuses the second half of `first`.
+  freed_on(kSide, 2 * kSize + kSize / 2);
+  synchronize();
+  allocate(2 * kSize, kThird);
+  REQUIRE(reserved() == 5 * kSize);
+  allocate(kSize, kThird);
+  CHECK(reserved() == 6 * kSize);
+}
+
 TEST_CASE_FIXTURE(Server, "an extent that has moved is not idle while its old address is read") {
   const Address first = allocate(kSize, kSide);
   allocate(kSize, kSide);
