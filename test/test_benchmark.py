@@ -50,3 +50,17 @@ def test_a_missing_package_is_named_before_anything_is_timed():
         "convolutions is left out, since it needs torchvision: pip install '.[benchmark]'"
     ]
     assert "--chart needs matplotlib: pip install '.[benchmark]'" in done.stderr
+
+
+@pytest.mark.cuda
+def test_an_allocator_is_never_compared_with_itself():
+    source = """
+        import os
+        from tools.benchmarks.side_by_side import started
+        print(os.environ["TORCH_IPCRC_ENABLE"])
+        with started({}):
+            pass
+        """
+    done = run_python(source, check=False, TORCH_IPCRC_ENABLE="1", TORCH_IPCRC_AUTO_INSTALL="0")
+    assert done.stdout == "0\n"
+    assert "our allocator is not installed in a process that is to measure it" in done.stderr

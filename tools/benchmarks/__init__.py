@@ -6,3 +6,8 @@ To run one with options of its own, from the top of the checkout:
 
 Each measures the checkout's torch_ipcrc, which that command puts first on the path.
 """
+
+import os
+
+# Otherwise `import torch` would put an installed package into the processes of the baselines too.
+os.environ["TORCH_IPCRC_ENABLE"] = "0"

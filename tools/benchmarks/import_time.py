@@ -30,7 +30,6 @@ def time_imports(cache: str) -> list[float]:
         "PYTHONDONTWRITEBYTECODE": "",
         # So that the entry point runs where it is timed, installed or not.
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
-        "TORCH_IPCRC_ENABLE": "0",
     }
     output = subprocess.check_output(
         [sys.executable, "-c", TIMED_IMPORT], env=environment, cwd=Path(__file__).parents[2]

@@ -18,7 +18,7 @@ import torch
 
 from .allocator import compile_timer, time_allocations
 from .report import report
-from .side_by_side import OURS, measure
+from .side_by_side import OURS, check_backend, measure
 
 
 def start(other_checkout: Path | None, core: int) -> None:
@@ -28,6 +28,7 @@ def start(other_checkout: Path | None, core: int) -> None:
 
     with contextlib.nullcontext() if other_checkout else ipcrc.region("unused from now on"):
         torch.zeros(1, device="cuda")
+    check_backend(ours=True)
     os.sched_setaffinity(0, {core})
 
 

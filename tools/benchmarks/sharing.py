@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 from .report import report
+from .side_by_side import check_backend
 
 MODEL_FIRST, MODEL_LATER = (f"ms to hand over an 8B model, {when}" for when in ("first", "later"))
 FEW, MANY = (f"us to hand over 4 KiB, {count:,} held" for count in (500, 20_000))
@@ -42,6 +43,7 @@ def start(ours: bool) -> None:
     if ours:
         import torch_ipcrc  # noqa: F401
     torch.ones(1, device="cuda").sum().item()
+    check_backend(ours)
 
 
 def timed(action: Callable[[], Any]) -> tuple[float, Any]:

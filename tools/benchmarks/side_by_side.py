@@ -19,6 +19,15 @@ Processes = dict[str, ProcessPoolExecutor]
 OURS = "ipcrc"
 
 
+def check_backend(ours: bool) -> None:
+    """A setting could otherwise have an allocator compared with itself."""
+    if (torch.cuda.get_allocator_backend() == OURS) != ours:
+        raise RuntimeError(
+            f"our allocator is {'not ' if ours else ''}installed in a process that is to measure "
+            f"{'it' if ours else 'a baseline'}. Unset the TORCH_IPCRC_ variables."
+        )
+
+
 def _start(allocator: str) -> None:
     if allocator == OURS:
         import torch_ipcrc  # noqa: F401
@@ -28,6 +37,7 @@ def _start(allocator: str) -> None:
         rmm.reinitialize(pool_allocator=True, initial_pool_size=0)
         torch.cuda.memory.change_current_allocator(rmm.allocators.torch.rmm_torch_allocator)
     torch.zeros(1, device="cuda")
+    check_backend(ours=allocator == OURS)
 
 
 @contextlib.contextmanager

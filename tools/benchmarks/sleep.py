@@ -120,10 +120,7 @@ def training_waste(ours: bool) -> Figures:
 
 @contextlib.contextmanager
 def saver_preloaded() -> Iterator[None]:
-    """Its library needs CUDA's runtime before torch has loaded that.
-
-    The baseline is the real package, even if TORCH_IPCRC_ENABLE is set.
-    """
+    """Its library needs CUDA's runtime before torch has loaded that."""
     from torch_ipcrc._build import _toolchain
 
     folders = [
@@ -132,7 +129,7 @@ def saver_preloaded() -> Iterator[None]:
     ]
     with (
         mock.patch.dict(os.environ, LD_LIBRARY_PATH=":".join(filter(None, folders))),
-        mock.patch.dict(os.environ, TORCH_IPCRC_MEMORY_SAVER="0", TORCH_IPCRC_ENABLE="0"),
+        mock.patch.dict(os.environ, TORCH_IPCRC_MEMORY_SAVER="0"),
         importlib.import_module(SAVER).configure_subprocess(),
     ):
         yield
