@@ -276,6 +276,9 @@ def test_the_interpreter_exits_while_daemon_threads_and_exit_handlers_write(tabl
         import atexit, threading, time, torch, torch_ipcrc
         table = torch_ipcrc.KVTensor({table.path!r})
         values = torch.full((900, {WIDTH}), 9, dtype=torch.int32)
+        # A write's one call of PyTorch's that releases the GIL. Any such call aborts if Python ends
+        # its thread there.
+        torch.Tensor.is_neg = lambda self: False
         atexit.register(table.set_range, 0, 900, 100, values[:100])
         def write():
             while True:
