@@ -3,7 +3,8 @@
 Whoever is not at work is asleep. The workers replay one CUDA graph throughout. Half way, the
 trainer is killed in the middle of an update, and a new one goes on from the last checkpoint.
 
-Needs transformers. Without a network the model is distilgpt2's architecture with random weights.
+Needs transformers. Without a network the model is distilgpt2's architecture with random weights,
+and HF_HUB_OFFLINE=1 saves a minute of retries.
 """
 
 import argparse
@@ -128,7 +129,10 @@ def serve(pipe: Connection, role: Callable[..., object], *arguments: str) -> Non
         awake = mapped_mib()
         ipcrc.sleep(device=DEVICE)
         pipe.send((result, awake, mapped_mib()))
-        order = pipe.recv()
+        try:
+            order = pipe.recv()
+        except EOFError:
+            return
         ipcrc.wake(device=DEVICE)
         result = getattr(player, order)()
 

@@ -11,8 +11,8 @@ pytestmark = pytest.mark.no_standin("kernels")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def output_of(example, *arguments):
-    return run_command([sys.executable, ROOT / "examples" / example, *arguments])
+def output_of(example, *arguments, **environment):
+    return run_command([sys.executable, ROOT / "examples" / example, *arguments], **environment)
 
 
 @pytest.mark.slow
@@ -20,7 +20,9 @@ def test_workers_follow_a_trainer_with_flat_memory():
     pytest.importorskip("transformers")
     # On two cores a step takes seconds.
     steps = 50 if DEVICE == "cuda" else 2
-    out = output_of("trainer_and_workers.py", f"--steps={steps}").stdout
+    done = output_of("trainer_and_workers.py", f"--steps={steps}", HF_HUB_OFFLINE="1")
+    out = done.stdout
+    assert "Traceback" not in done.stderr
     assert "killed the trainer; 2 workers refused its half update" in out
     sizes = re.search(rf"{steps} steps on {DEVICE}.* had (\d+) to (\d+) MiB.* asleep (\d+)", out)
     least, most, asleep = map(int, sizes.groups())
