@@ -64,3 +64,11 @@ def test_an_allocator_is_never_compared_with_itself():
     done = run_python(source, check=False, TORCH_IPCRC_ENABLE="1", TORCH_IPCRC_AUTO_INSTALL="0")
     assert done.stdout == "0\n"
     assert "our allocator is not installed in a process that is to measure it" in done.stderr
+
+
+@pytest.mark.cuda
+def test_a_folder_that_is_no_checkout_is_refused(tmp_path):
+    command = [sys.executable, ROOT / "tools/benchmark.py", "--beside", "absent", "--only"]
+    done = run_command(command, check=False, cwd=tmp_path)
+    assert f"{tmp_path}/absent has no torch_ipcrc/" in done.stderr
+    assert "These did not finish: other_checkout." in done.stderr

@@ -35,14 +35,14 @@ NEED_NO_GPU = "scale", "windows", "kv", "import"
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
 
 
-def run(part: str, figures: Path) -> bool:
+def run(part: str, figures: Path, *arguments: str) -> bool:
     print(f"\n== {part}", flush=True)
     if part not in NEED_NO_GPU and not torch.cuda.is_available():
         print("This needs a GPU.")
         return True
     launcher = (*TORCHRUN, "--nproc-per-node=2") if part == "windows" else ()
     module = "import_time" if part == "import" else part
-    command = [sys.executable, *launcher, "-m", f"tools.benchmarks.{module}"]
+    command = [sys.executable, *launcher, "-m", f"tools.benchmarks.{module}", *arguments]
     environment = {**os.environ, FILE_VARIABLE: str(figures.absolute())}
     return subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
 
@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS)
     parser.add_argument("--figures", type=Path, help="add the figures to this file, as JSON lines")
     parser.add_argument("--chart", type=Path, help="draw them into this file: docs/chart.svg")
+    parser.add_argument("--beside", type=Path, help="also time allocation beside this checkout")
     options = parser.parse_args()
     if options.chart and not importlib.util.find_spec("matplotlib"):
         parser.error("--chart needs matplotlib: pip install '.[benchmark]'")
@@ -62,6 +63,8 @@ def main() -> None:
     with tempfile.NamedTemporaryFile() as scratch:
         path = options.figures or Path(scratch.name)
         failed = [part for part in options.only if not run(part, path)]
+        if options.beside and not run("other_checkout", path, str(options.beside.absolute())):
+            failed.append("other_checkout")
         if options.chart:
             from benchmarks.chart import draw
 
