@@ -50,6 +50,13 @@ class Copier {
     }
     points_.pop_front();
   }
+  // Removes the oldest point and returns true, if the copies before it are done.
+  bool pass_point() {
+    if (streams_ == nullptr) return true;
+    if (points_.front() != nullptr && !streams_->finish_event(points_.front())) return false;
+    points_.pop_front();
+    return true;
+  }
 
   void finish() {
     if (!busy_) return;

@@ -6,8 +6,12 @@
 namespace ipcrc {
 namespace {
 
-// So much stays queued, so that the link is busy while an extent is mapped or released.
-constexpr size_t kBytesInFlight = kGiB;
+// A small extent takes longer to map than to copy, which costs nothing behind a large one's copy.
+std::vector<ResidencePtr> largest_first(std::span<const ResidencePtr> residences) {
+  std::vector<ResidencePtr> sorted(residences.begin(), residences.end());
+  std::ranges::sort(sorted, std::greater(), &Residence::size);
+  return sorted;
+}
 
 }  // namespace
 
@@ -57,25 +61,23 @@ std::vector<Chunk*> SharedBackups::place_pins(std::span<Job> jobs) {
 }
 
 // Calls `queue` with each job until it returns false, and `finish` once a job's copies are done.
+// It waits for no copy until all are queued, so the link is busy while extents are mapped.
 template <class Queue, class Finish>
 void SharedBackups::run(std::span<Job> jobs, Queue queue, Finish finish) {
   ChunkPinning pinning(place_pins(jobs));
   Copier copier = mover_.copier();
-  size_t queued = 0, finished = 0, in_flight = 0;
-  const auto finish_oldest = [&] {
-    copier.await_point();
-    in_flight -= jobs[finished].pages.size;
-    finish(jobs[finished++]);
-  };
+  size_t queued = 0, finished = 0;
   for (; queued < jobs.size(); ++queued) {
     Job& job = jobs[queued];
     if (job.pin) pinning.await(*job.pin->chunk);
     if (!queue(job, copier)) break;
     copier.add_point();
-    in_flight += job.pages.size;
-    while (in_flight - jobs[finished].pages.size >= kBytesInFlight) finish_oldest();
+    while (finished <= queued && copier.pass_point()) finish(jobs[finished++]);
   }
-  while (finished < queued) finish_oldest();
+  while (finished < queued) {
+    copier.await_point();
+    finish(jobs[finished++]);
+  }
 }
 
 bool SharedBackups::save(std::span<const ResidencePtr> residences) {
@@ -85,7 +87,7 @@ bool SharedBackups::save(std::span<const ResidencePtr> residences) {
   std::vector<Job> jobs;
   size_t needed = 0;
   bool any = false;
-  for (const ResidencePtr& residence : residences) {
+  for (const ResidencePtr& residence : largest_first(residences)) {
     std::optional<Residence::Work> work = residence->try_work();
     // Asked under the lock, since a process that forbids it then maps what is resident.
     if (!work || residence->table()->forbids_saving()) continue;
@@ -142,7 +144,7 @@ SharedBackups::Restored SharedBackups::restore(std::span<const ResidencePtr> res
   if (!pause) return restored;
   std::vector<Job> jobs;
   size_t needed = also_needed;
-  for (const ResidencePtr& residence : residences) {
+  for (const ResidencePtr& residence : largest_first(residences)) {
     std::optional<Residence::Work> work = residence->try_work();
     if (!work || !residence->is_saved()) continue;
     needed += residence->size();

@@ -33,10 +33,9 @@ class Stillness {
   Time since_ = Clock::now();
 };
 
-// Pinning takes ten times as long as copying, so whoever has done it already goes first.
+// While it `defers`, those that only others have pinned are left to them.
 std::vector<ResidencePtr> ours_to_copy(std::span<const ResidencePtr> residences, bool saved,
-                                       Time began) {
-  const bool defers = Clock::now() - began < Residences::kDeference;
+                                       bool defers) {
   std::vector<ResidencePtr> ours;
   std::ranges::copy_if(residences, std::back_inserter(ours), [&](const ResidencePtr& one) {
     return one->is_saved() == saved && one->use_by_others() == Residence::Use::kNone &&
@@ -45,8 +44,10 @@ std::vector<ResidencePtr> ours_to_copy(std::span<const ResidencePtr> residences,
   return ours;
 }
 
-void save_unless_awake(SharedBackups& backups, std::vector<ResidencePtr> rest) {
+void save_unless_awake(SharedBackups& backups, std::span<const ResidencePtr> asleep) {
+  std::vector<ResidencePtr> rest(asleep.begin(), asleep.end());
   const Time began = Clock::now();
+  HeadStart head_start(began);
   Stillness stillness;
   do {
     std::erase_if(rest, [](const ResidencePtr& one) {
@@ -54,7 +55,9 @@ void save_unless_awake(SharedBackups& backups, std::vector<ResidencePtr> rest) {
              one->use_by_others() == Residence::Use::kAwake;
     });
     if (rest.empty()) return;
-    const std::vector<ResidencePtr> ours = ours_to_copy(rest, /*saved=*/false, began);
+    const size_t saved = std::ranges::count_if(asleep, &Residence::is_saved);
+    const bool defers = head_start.lasts(saved, Clock::now());
+    const std::vector<ResidencePtr> ours = ours_to_copy(rest, /*saved=*/false, defers);
     if ((ours.empty() || !backups.save(ours)) && !back_off_unless_interrupted(began)) return;
   } while (stillness.of(rest) < kSleepPatience);
 }
@@ -85,16 +88,15 @@ void leave_device(Residences& residences, SharedBackups& backups,
   if (asleep.empty()) return;
   const Residences::Tables tables = tables_of(asleep);
   // Others unmap their idle imports, and one that has the backup pinned may begin to save.
-  residences.nudge(tables);
-  residences.await_others(tables, kNudgeWait);
+  residences.await_others(residences.nudge(tables), kNudgeWait);
   // From here on it watches for the death of the last process that is awake.
   residences.poke();
-  save_unless_awake(backups, {asleep.begin(), asleep.end()});
+  save_unless_awake(backups, asleep);
   if (std::ranges::none_of(asleep, &Residence::is_saved)) return;
   // The memory is free once every sleeper has closed its descriptor.
-  residences.nudge(tables);
+  const Residences::Changes changes = residences.nudge(tables);
   for (const ResidencePtr& one : asleep) one->follow();
-  residences.await_others(tables, kNudgeWait);
+  residences.await_others(changes, kNudgeWait);
 } catch (const std::exception& error) {
   residences.report_unsaved(error);
 }
@@ -113,7 +115,8 @@ SharedBackups::Restored bring_back(Residences& residences, SharedBackups& backup
       return waking.has_value();
     });
     if (rest.empty()) break;
-    if (const std::vector<ResidencePtr> ours = ours_to_copy(rest, /*saved=*/true, began);
+    const bool defers = Clock::now() - began < HeadStart::kLength;
+    if (const std::vector<ResidencePtr> ours = ours_to_copy(rest, /*saved=*/true, defers);
         !ours.empty()) {
       // The next round finds these resident, and has a Waking of its own for each.
       SharedBackups::Restored restored = backups.restore(ours, also_needed);
@@ -134,8 +137,7 @@ SharedBackups::Restored bring_back(Residences& residences, SharedBackups& backup
   if (std::ranges::any_of(all.wakings, [](const Residence::Waking& one) {
         return one.residence()->state().phase == ResidenceState::kRestored;
       })) {
-    residences.nudge(tables);
-    residences.await_others(tables, kHandoverWait);
+    residences.await_others(residences.nudge(tables), kHandoverWait);
   }
   return all;
 }

@@ -161,6 +161,43 @@ TEST_CASE("a save copies nothing that is unchanged, unless the backup was writte
   CHECK(word_at(block) == 7);
 }
 
+TEST_CASE("shared extents are copied largest first, and all are queued before any is awaited") {
+  Process owner;
+  for (const size_t size : {24 * kMiB, 64 * kMiB, 40 * kMiB})
+    owner.send(owner.make(7, size), 1, {}, size);
+  owner.sleep();
+  const size_t in_sleep = owner.gpu.copies_and_waits().size();
+  owner.wake();
+  const std::vector<size_t> all = owner.gpu.copies_and_waits();
+  for (const auto part : {std::span(all).first(in_sleep), std::span(all).subspan(in_sleep)}) {
+    CHECK(std::ranges::count(part, 0) + 3 <= std::ssize(part));
+    CHECK(std::ranges::is_sorted(part, std::greater()));
+  }
+}
+
+TEST_CASE_FIXTURE(Trio, "a wait for peers does not include a later change of their own") {
+  const auto table_in = [&](Process& holder, const std::unique_ptr<HoldRef>& ref) {
+    return holder.node.residences_under(ref->bytes()).at(0).second->table();
+  };
+  const auto ours = table_in(first, held), theirs = table_in(second, also_held);
+  const Residences::Changes changes = first.node.residences().nudge({ours});
+  REQUIRE(eventually([&] { return ours->seen_by(theirs->seat()) == changes.at(ours); }));
+  second.node.residences().nudge({theirs});
+  const Time deadline = Clock::now() + Process::kTimeout;
+  first.node.residences().await_others(changes, Process::kTimeout);
+  CHECK(Clock::now() < deadline);
+}
+
+TEST_CASE("a head start lasts for as long as more is being saved, and then ends") {
+  constexpr Duration kAlmost = HeadStart::kLength * 9 / 10;
+  Time now = Clock::now();
+  HeadStart head_start(now);
+  for (size_t saved = 0; saved < 5; ++saved) CHECK(head_start.lasts(saved, now += kAlmost));
+  // Another region of the same owner may wake and sleep for ever.
+  CHECK(head_start.lasts(2, now += kAlmost));
+  CHECK(!head_start.lasts(4, now += kAlmost));
+}
+
 TEST_CASE_FIXTURE(Trio, "sleeps, wakes, opens and failing driver calls in any order lose nothing") {
   std::mt19937 random(17);
   Process* const all[] = {owner.get(), &first, &second};

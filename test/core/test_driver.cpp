@@ -147,6 +147,11 @@ size_t TestDriver::detaches_beside_work() {
   return detaches_beside_work_;
 }
 
+std::vector<size_t> TestDriver::copies_and_waits() {
+  std::lock_guard lock(mutex_);
+  return copies_and_waits_;
+}
+
 size_t TestDriver::live_events() {
   std::lock_guard lock(mutex_);
   return live_events_;
@@ -356,12 +361,15 @@ void TestDriver::copy(StreamHandle stream, Address to, Range from) {
   if (!is_attached(from) && !is_attached({to, from.size})) {
     throw std::logic_error("a copy's host side does not lie in one attached range");
   }
+  std::lock_guard lock(mutex_);
+  copies_and_waits_.push_back(from.size);
   launch(stream, [=] { std::memcpy(pointer_at(to), pointer_at(from.start), from.size); });
 }
 
 // The library's own streams go no further than the event, so a copy behind it has not run.
 void TestDriver::await_event(Event event) {
   std::lock_guard lock(mutex_);
+  copies_and_waits_.push_back(0);
   for (const StreamHandle stream : created_streams_) {
     auto& queue = queues_[stream];
     while (!*static_cast<bool*>(event) && !queue.empty() && queue.front().run()) queue.pop_front();

@@ -78,6 +78,8 @@ class TestDriver final : public HostDriver, private Streams, private ClassicCall
   size_t attached_bytes();
   // On a GPU each of these would hold up every launch until that work is done.
   size_t detaches_beside_work();
+  // The size of each copy so far, and 0 for each wait of the host for an event.
+  std::vector<size_t> copies_and_waits();
   size_t live_events();
   size_t event_queries();
   bool can_access(Address address);
@@ -166,6 +168,7 @@ class TestDriver final : public HostDriver, private Streams, private ClassicCall
   std::deque<bool> events_;
   std::map<Handle, size_t> created_;
   std::set<Range> mapped_, accessible_, attached_;
+  std::vector<size_t> copies_and_waits_;
   size_t reservations_ = 0, detaches_beside_work_ = 0, live_events_ = 0, event_queries_ = 0;
 };
 

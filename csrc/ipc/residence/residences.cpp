@@ -118,10 +118,11 @@ void Residences::report_unsaved(const std::exception& error) noexcept try {
 } catch (const std::bad_alloc&) {
 }
 
-void Residences::nudge(const Tables& tables) {
+Residences::Changes Residences::nudge(const Tables& tables) {
+  Changes changes;
   std::set<uint64_t> names;
   for (const TablePtr& table : tables) {
-    table->count_change();
+    changes[table] = table->count_change();
     for (const auto& [seat, peer] : table->others()) names.insert(peer.name);
   }
   for (const uint64_t name : names) {
@@ -132,13 +133,14 @@ void Residences::nudge(const Tables& tables) {
       // A sleeper that is not reached finds the change when it polls.
     }
   }
+  return changes;
 }
 
-void Residences::await_others(const Tables& tables, Duration patience) {
+void Residences::await_others(const Changes& changes, Duration patience) {
   const Time began = Clock::now(), deadline = began + patience;
-  for (const TablePtr& table : tables) {
-    const uint64_t changes = table->changes();
-    const auto lags = [&](const auto& other) { return table->seen_by(other.first) < changes; };
+  for (const auto& entry : changes) {
+    const TablePtr& table = entry.first;
+    const auto lags = [&](const auto& other) { return table->seen_by(other.first) < entry.second; };
     while (std::ranges::any_of(table->others(), lags)) {
       if (Clock::now() >= deadline || !back_off_unless_interrupted(began)) return;
     }
@@ -180,7 +182,7 @@ Time Residences::follow() {
     }
     table->note_seen(changes);
   }
-  std::erase_if(unsaved_since_, [this](const auto& entry) { return !find_table(entry.first); });
+  std::erase_if(head_starts_, [this](const auto& entry) { return !find_table(entry.first); });
   ++half_rounds_;
   return failed   ? Clock::now() + kStepAfterFailure
          : sleeps ? Clock::now() + kFollowingStep
@@ -240,13 +242,14 @@ void Residences::save_abandoned(const TablePtr& table, std::span<const Residence
     return !one->is_saved() && !one->driver().is_absent() && !table->forbids_saving() &&
            one->use_by_others() == Residence::Use::kNone;
   });
-  if (unsaved.empty()) return void(unsaved_since_.erase(table->owner()));
-  const Time since = unsaved_since_.try_emplace(table->owner(), Clock::now()).first->second;
-  if (Clock::now() - since < kDeference) {
+  if (unsaved.empty()) return void(head_starts_.erase(table->owner()));
+  const Time now = Clock::now();
+  HeadStart& head_start = head_starts_.try_emplace(table->owner(), now).first->second;
+  if (head_start.lasts(std::ranges::count_if(sleeping, &Residence::is_saved), now)) {
     std::erase_if(unsaved, [](const ResidencePtr& one) { return !one->is_pinned(); });
   }
   if (unsaved.empty() || !duties_.save(unsaved)) return;
-  unsaved_since_.erase(table->owner());
+  head_starts_.erase(table->owner());
   nudge({table});
   poke();
 }

@@ -6,6 +6,7 @@
 // the others. Deaths are found by polling.
 #pragma once
 
+#include "ipc/residence/head_start.h"
 #include "ipc/residence/residence.h"
 #include "ipc/transport/endpoint.h"
 #include "os/timer_thread.h"
@@ -16,6 +17,8 @@ class Residences {
  public:
   using TablePtr = std::shared_ptr<ResidenceTable>;
   using Tables = std::set<TablePtr>;
+  // The number of one change in each table.
+  using Changes = std::map<TablePtr, uint64_t>;
 
   // Saves those that it can. Returns whether there were any.
   using Save = std::function<bool(std::span<const ResidencePtr>)>;
@@ -26,9 +29,6 @@ class Residences {
     std::function<void()> release_idle;
     Save save;
   };
-
-  // How long a process leaves the copying to one that has the backup pinned already.
-  static constexpr Duration kDeference = std::chrono::milliseconds(50);
 
   Residences(Endpoint& endpoint, Duties duties);
 
@@ -44,9 +44,10 @@ class Residences {
   // The same, and waits until it has, or for `patience`, or until Ctrl-C.
   void await_round(Duration patience);
   // Tells the others to look at these tables.
-  void nudge(const Tables& tables);
-  // Waits until all of them have, or for `patience`, or until Ctrl-C.
-  void await_others(const Tables& tables, Duration patience);
+  Changes nudge(const Tables& tables);
+  // Waits until all of them have, or for `patience`, or until Ctrl-C. A later change must not
+  // count: the peer that made it has not nudged itself.
+  void await_others(const Changes& changes, Duration patience);
   Packet answer(const Recall& recall);
   // Says why memory could not be saved, unless that was the last reason too.
   void report_unsaved(const std::exception& error) noexcept;
@@ -70,8 +71,8 @@ class Residences {
 
   // Rises as each round begins, and as it ends. Sequentially consistent.
   std::atomic<uint64_t> half_rounds_ = 0;
-  // Since when a table has had an extent that could be saved. Only the follower uses it.
-  std::map<uint64_t, Time> unsaved_since_;
+  // For each table that has an extent that could be saved. Only the follower uses it.
+  std::map<uint64_t, HeadStart> head_starts_;
   TimerThread follower_;
 };
 

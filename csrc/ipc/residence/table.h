@@ -102,7 +102,8 @@ class ResidenceTable {
   // The other processes that are alive, by their seats.
   std::map<uint32_t, Peer> others() const;
   uint64_t changes() const { return records().changes.load(); }
-  void count_change() { step(), records().changes.fetch_add(1); }
+  // Returns the number of this change.
+  uint64_t count_change() { return step(), records().changes.fetch_add(1) + 1; }
   void note_seen(uint64_t changes) { step(), records().seats[seat_].seen.store(changes); }
   uint64_t seen_by(uint32_t seat) const { return records().seats[seat].seen.load(); }
 

@@ -1,0 +1,27 @@
+// For how long a process leaves the copying to one that has the backup pinned already, since
+// pinning takes ten times as long as copying. Not thread-safe.
+#pragma once
+
+#include "os/units.h"
+
+namespace ipcrc {
+
+class HeadStart {
+ public:
+  static constexpr Duration kLength = std::chrono::milliseconds(50);
+
+  explicit HeadStart(Time began) : since_(began) {}
+
+  // It begins anew whenever more extents are `saved` than ever before: a process that has started
+  // on some while its peers were falling asleep comes back for the rest.
+  bool lasts(size_t saved, Time now) {
+    if (saved > most_saved_) most_saved_ = saved, since_ = now;
+    return now - since_ < kLength;
+  }
+
+ private:
+  Time since_;
+  size_t most_saved_ = 0;
+};
+
+}  // namespace ipcrc
