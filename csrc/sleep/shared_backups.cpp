@@ -6,7 +6,7 @@
 namespace ipcrc {
 namespace {
 
-// A small extent takes longer to map than to copy, which costs nothing behind a large one's copy.
+// A small extent takes longer to map than to copy, so it is mapped while a large one is copied.
 std::vector<ResidencePtr> largest_first(std::span<const ResidencePtr> residences) {
   std::vector<ResidencePtr> sorted(residences.begin(), residences.end());
   std::ranges::sort(sorted, std::greater(), &Residence::size);
@@ -61,7 +61,7 @@ std::vector<Chunk*> SharedBackups::place_pins(std::span<Job> jobs) {
 }
 
 // Calls `queue` with each job until it returns false, and `finish` once a job's copies are done.
-// It waits for no copy until all are queued, so the link is busy while extents are mapped.
+// It queues as far ahead as it can, so the link is busy while extents are mapped.
 template <class Queue, class Finish>
 void SharedBackups::run(std::span<Job> jobs, Queue queue, Finish finish) {
   ChunkPinning pinning(place_pins(jobs));

@@ -1,6 +1,7 @@
 // Sleep of memory that several processes have. test/protocol/ kills them at every step of it.
 #include <doctest/doctest.h>
 
+#include <future>
 #include <random>
 
 #include "process_fixture.h"
@@ -196,6 +197,40 @@ TEST_CASE("a head start lasts for as long as more is being saved, and then ends"
   // Another region of the same owner may wake and sleep for ever.
   CHECK(head_start.lasts(2, now += kAlmost));
   CHECK(!head_start.lasts(4, now += kAlmost));
+}
+
+TEST_CASE("a sleeper does not pin a backup while the process that has it pinned is still saving") {
+  const auto sleeper_pins_nothing = [] {
+    std::atomic<bool> slow = false, copying = false;
+    Process owner, sleeper;
+    owner.gpu.before_copy = [&] {
+      if (!slow) return;
+      copying = true;
+      owner.gpu.run_created_streams();
+      std::this_thread::sleep_for(HeadStart::kLength / 5);
+    };
+    std::vector<Message> messages;
+    std::vector<std::unique_ptr<HoldRef>> held;
+    while (held.size() < 30)
+      held.push_back(sleeper.open(messages.emplace_back(owner.send(owner.make(7), 2))));
+    const size_t before = sleeper.gpu.attached_bytes();
+    sleeper.sleep(), owner.sleep(), owner.wake();
+    for (const Message& message : messages) ++shared_word(owner.open(message));
+
+    // One extent comes free only when the owner has begun with the others.
+    auto late = std::make_unique<Process>();
+    auto held_late = late->open(messages[0]);
+    slow = true;
+    auto sleep = std::async(std::launch::async, [&] { owner.sleep(); });
+    REQUIRE(eventually([&] { return copying.load(); }));
+    held_late.reset(), late.reset(), sleep.get();
+    REQUIRE(eventually([&] {
+      return std::ranges::all_of(sleeper.node.residences().all(), &Residence::is_saved);
+    }));
+    return sleeper.gpu.attached_bytes() == before;
+  };
+  // On a busy machine the owner may really stand still for that long.
+  CHECK(eventually(sleeper_pins_nothing));
 }
 
 TEST_CASE_FIXTURE(Trio, "sleeps, wakes, opens and failing driver calls in any order lose nothing") {

@@ -357,6 +357,7 @@ bool TestDriver::finish_event(Event event) {
 }
 
 void TestDriver::copy(StreamHandle stream, Address to, Range from) {
+  if (before_copy) before_copy();
   throw_if_failing(Call::kCopy);
   if (!is_attached(from) && !is_attached({to, from.size})) {
     throw std::logic_error("a copy's host side does not lie in one attached range");

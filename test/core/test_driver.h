@@ -67,6 +67,8 @@ class TestDriver final : public HostDriver, private Streams, private ClassicCall
   std::function<void()> after_state;
   // Each is called once, when host memory is next attached or detached.
   std::function<void()> before_attach, before_detach;
+  // Called each time that a copy is about to be queued.
+  std::function<void()> before_copy;
   // Commands that would count against a real stream's limit. Events don't.
   size_t queued_commands(StreamHandle stream);
 

@@ -12,8 +12,7 @@ class HeadStart {
 
   explicit HeadStart(Time began) : since_(began) {}
 
-  // It begins anew whenever more extents are `saved` than ever before: a process that has started
-  // on some while its peers were falling asleep comes back for the rest.
+  // The pinned process may save in several rounds, so a new high in `saved` extents renews it.
   bool lasts(size_t saved, Time now) {
     if (saved > most_saved_) most_saved_ = saved, since_ = now;
     return now - since_ < kLength;

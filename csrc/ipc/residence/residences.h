@@ -43,10 +43,10 @@ class Residences {
   void poke() { follower_.run_by(Clock::now()); }
   // The same, and waits until it has, or for `patience`, or until Ctrl-C.
   void await_round(Duration patience);
-  // Tells the others to look at these tables.
+  // Counts a change in each of these tables, and tells the others to look at it.
   Changes nudge(const Tables& tables);
-  // Waits until all of them have, or for `patience`, or until Ctrl-C. A later change must not
-  // count: the peer that made it has not nudged itself.
+  // Waits until all of them have, or for `patience`, or until Ctrl-C. Later changes don't count,
+  // since a peer sees one of its own only at its next poll.
   void await_others(const Changes& changes, Duration patience);
   Packet answer(const Recall& recall);
   // Says why memory could not be saved, unless that was the last reason too.
