@@ -211,8 +211,11 @@ TEST_CASE("a sleeper does not pin a backup while the process that has it pinned 
     };
     std::vector<Message> messages;
     std::vector<std::unique_ptr<HoldRef>> held;
-    while (held.size() < 30)
-      held.push_back(sleeper.open(messages.emplace_back(owner.send(owner.make(7), 2))));
+    // Each has an extent of its own, with only a page to hash: ThreadSanitizer makes that slow.
+    while (held.size() < 30) {
+      owner.stream = stream_number(16 * held.size());
+      held.push_back(sleeper.open(messages.emplace_back(owner.send(owner.make(7, 512), 2))));
+    }
     const size_t before = sleeper.gpu.attached_bytes();
     sleeper.sleep(), owner.sleep(), owner.wake();
     for (const Message& message : messages) ++shared_word(owner.open(message));
