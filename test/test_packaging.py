@@ -19,7 +19,7 @@ from peers import ROOT, filled, run_command, torchrun
 import torch_ipcrc as ipcrc
 
 # The name `build` alone would find the folder of that name in the checkout.
-pytest.importorskip("build.env")
+pytest.importorskip("build.util")
 # No file of the project names it.
 NEW_PACKAGE = "torch_ipcrc/_sharing/nested/__init__.py"
 
