@@ -84,3 +84,15 @@ def test_a_receive_that_times_out_spends_no_read(spawn, reader):
     time.sleep(0.01)
     owner.resume()
     assert reader.get("opens(ticket), opens(ticket)") == (True, False)
+
+
+def test_it_is_not_released_while_a_receiver_has_sent_it_on(spawn, reader):
+    relay, weights = spawn(), filled(1, "cpu")
+    strict, plain = ipcrc.share(weights, strict=True), ipcrc.share(weights)
+    relay.run("ipcrc.receive(plain)", plain=plain)
+    sent_on = relay.get("ipcrc.share(ipcrc.receive(ticket), strict=True)", ticket=strict)
+    assert plain.wait_released(timeout=20) and not strict.wait_released(timeout=0.05)
+    relay.kill()
+    assert not strict.wait_released(timeout=0.05)
+    reader.run("assert opens(ticket); held.clear()", ticket=sent_on)
+    assert strict.wait_released(timeout=20) and sent_on.wait_released(timeout=20)

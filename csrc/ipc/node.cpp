@@ -202,12 +202,12 @@ size_t Node::revoke_older_than(Duration age) {
   return holder_.revoke_older_than(age) + owner_.revoke_older_than(age);
 }
 
-bool Node::is_released(const Delivery& delivery, Duration timeout) {
+bool Node::is_released(const Delivery& delivery, bool strict, Duration timeout) {
   const References references =
       delivery.block.owner == self_
           ? owner_.inquire({delivery.block, delivery.sender, delivery.credit})
           : holder_.inquire(delivery, Clock::now() + timeout);
-  return references.unreleased == 0;
+  return references.unreleased == 0 && (!strict || references.sent_on == 0);
 }
 
 uint64_t Node::references(Address address, Duration timeout) {

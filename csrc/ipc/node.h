@@ -67,7 +67,7 @@ class Node {
   void revoke(const Delivery& delivery, Duration timeout);
   size_t revoke_older_than(Duration age);
   // Whether the message has no reads left, and its block no holder.
-  bool is_released(const Delivery& delivery, Duration timeout);
+  bool is_released(const Delivery& delivery, bool strict, Duration timeout);
   // Messages sent from here that have reads left.
   size_t unopened() { return owner_.unopened() + holder_.unopened(); }
   uint64_t references(Address address, Duration timeout);

@@ -50,18 +50,20 @@ class Ticket:
         """Waits until every read is made or given up, and no receiver holds any of the tensors.
 
         Returns False if ``timeout`` seconds pass first. After True, the tensors of a strict ticket
-        can be overwritten. Any other can still be opened while they live, and a late reader would
-        get the new contents.
+        can be overwritten: it also waits for the strict tickets in which receivers have sent them
+        on. Any other can still be opened while they live, and a late reader would get the new
+        contents.
         """
         limit = as_limit(timeout)
         # The owner gets a moment to answer, even if the caller only wants to look.
         patience = min(max(limit, 0.1), PEER_TIMEOUT)
         # The first goes first. Once that has no reads, every reader of a strict ticket holds all.
         waiting = _native.deliveries_in(self._data)[::-1]
+        strict = _native.is_strict(self._data)
 
         def released() -> bool:
             try:
-                while waiting and _native.is_released(waiting[-1], patience):
+                while waiting and _native.is_released(waiting[-1], strict, patience):
                     waiting.pop()
             except PeerTimeoutError:
                 if timeout is None:

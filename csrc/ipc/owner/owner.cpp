@@ -130,6 +130,7 @@ bool Owner::take_forwards() {
       const Terms terms{forward.reads, Duration(std::max<int64_t>(forward.ttl, 0))};
       if (credits_.add(forward.credit, {forward.slot, holder->peer.name}, terms)) {
         records_[forward.slot].reads += forward.reads;
+        forwarded_reads_[{forward.slot, holder->peer.name}] += forward.reads;
       }
     });
   }
@@ -144,6 +145,8 @@ void Owner::apply(Spend spend) {
       own_credits_ -= credit.reads == 0;
       return;
     }
+    const std::pair forwards(subject.slot, subject.sender);
+    if ((forwarded_reads_[forwards] -= taken) == 0) forwarded_reads_.erase(forwards);
     for (const auto& holder : holders_) {
       // A forwarder that misses an echo only keeps its mappings longer.
       if (holder->peer.name != subject.sender) continue;
@@ -289,10 +292,16 @@ References Owner::inquire(const Inquire& inquiry) {
   if (!is_current(inquiry.block)) return {};
   const auto slot = static_cast<Slot>(inquiry.block.slot);
   const auto* credit = credits_.find(inquiry.credit);
-  References answer{count_references(slot), credit ? credit->reads : 0};
+  References answer{count_references(slot), credit ? credit->reads : 0, 0};
   for (const auto& holder : holders_) {
     const bool forwarder = holder->peer == inquiry.sender && holder->peer != self_;
     answer.unreleased += !forwarder && holder->table.marked(slot);
+  }
+  // After the marks, as in try_to_retire().
+  take_forwards();
+  for (auto entry = forwarded_reads_.lower_bound({slot, 0});
+       entry != forwarded_reads_.end() && entry->first.first == slot; ++entry) {
+    if (entry->first.second != inquiry.sender.name) answer.sent_on += entry->second;
   }
   return answer;
 }

@@ -126,6 +126,8 @@ class Owner {
   std::deque<Record> records_;
   std::vector<Slot> free_slots_;
   Credits<Subject> credits_;
+  // The reads left of the forwarded ones among them, by slot and sender.
+  std::map<std::pair<Slot, uint64_t>, uint64_t> forwarded_reads_;
   Exports exports_;
   std::vector<std::unique_ptr<Registration>> holders_;
   // Slots that may be ready to retire. Only these are checked, however large limbo is.

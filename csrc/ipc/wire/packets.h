@@ -126,6 +126,8 @@ struct References {
   uint64_t references;
   // The reads left of the one message, plus the holders other than a sender that forwarded it.
   uint64_t unreleased;
+  // The reads left of the messages that those holders, or earlier ones, have sent on.
+  uint64_t sent_on;
 };
 
 // Answers any request that failed.

@@ -86,8 +86,8 @@ void bind_messages(py::module_& module) {
 
   module.def(
       "is_released",
-      [](const std::string& delivery, double timeout) {
-        return node().is_released(Delivery::decode(delivery), from_seconds(timeout));
+      [](const std::string& delivery, bool strict, double timeout) {
+        return node().is_released(Delivery::decode(delivery), strict, from_seconds(timeout));
       },
       WithoutGil());
 

@@ -196,6 +196,7 @@ py::object open_unspent_ticket(const Ticket& ticket, double timeout, const Regio
 void bind_receive(py::module_& module) {
   module.def("receive", &receive);
   module.def("describe_ticket", &describe_ticket);
+  module.def("is_strict", [](const py::bytes& data) { return decode_ticket(data).strict; });
   module.def("deliveries_in", [](const py::bytes& data) {
     py::list deliveries;
     const Ticket ticket = decode_ticket(data);
