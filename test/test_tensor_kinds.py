@@ -121,6 +121,11 @@ def test_a_ticket_shares_sparse_and_nested_values_without_a_copy(device):
         assert ipcrc.receive(ticket).values().data_ptr() == tensor.values().data_ptr(), name
 
 
+def test_a_jagged_tensor_pads_to_the_same_length_in_its_receiver():
+    sent = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=torch.jagged)
+    assert ipcrc.receive(ipcrc.share(sent)).to_padded_tensor(0).shape == (2, 4, 3)
+
+
 def test_a_ticket_carries_quantized_and_meta_tensors():
     weights = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
     scales, zeros = torch.tensor([0.5, 0.25]), torch.tensor([1, 2])

@@ -31,11 +31,13 @@ def jagged() -> None:
     from torch.nested._internal.nested_tensor import NestedTensor
 
     expect_uses(NestedTensor.__new__, "_ragged_idx")
+    expect_attributes(NestedTensor, "_maybe_min_seqlen _maybe_max_seqlen")
 
 
-def jagged_dimension(tensor: Any) -> int:
+def jagged_geometry(tensor: Any) -> tuple[int, int | None, int | None]:
+    """Its ragged dimension, and the least and greatest length there if it knows them."""
     jagged.require()
-    return int(tensor._ragged_idx)
+    return int(tensor._ragged_idx), tensor._maybe_min_seqlen, tensor._maybe_max_seqlen
 
 
 _NESTED_SHAPES = "_nested_tensor_size _nested_tensor_strides _nested_tensor_storage_offsets"

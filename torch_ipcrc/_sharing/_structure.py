@@ -112,8 +112,8 @@ def _unusual_tensor(obj: Tensor, name: Place) -> tuple[Any, ...]:
 def _tensor_parts(tensor: Any, name: Place) -> tuple[Any, ...]:
     layout = str(tensor.layout)
     if tensor.layout is torch.jagged:
-        dimension = _tensors.jagged_dimension(tensor)
-        return tensor.values(), tensor.offsets(), tensor.lengths(), dimension, "jagged"
+        ragged = _tensors.jagged_geometry(tensor)
+        return tensor.values(), tensor.offsets(), tensor.lengths(), *ragged, "jagged"
     if tensor.is_nested and tensor.size(0) == 0:
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device), "empty nested"
     if tensor.is_nested:
