@@ -46,6 +46,15 @@ def test_a_write_starts_after_the_work_of_earlier_readers(members):
     assert engine.get("release(), holds(seen, 0), policy.wait_newer(0)") == (None, True, True)
 
 
+def test_a_reader_that_closes_it_in_its_turn_still_hears_of_half_an_update(members):
+    trainer, engine = members
+    trainer.run("with policy.writing(): release = hold(); policy.tensors.fill_(1)")
+    engine.run("turn = policy.reading(); turn.__enter__(); seen.copy_(policy.tensors)")
+    trainer.kill()
+    with pytest.raises(ipcrc.IncompleteUpdateError, match="before its kernels were done"):
+        engine.run("policy.close(); finish('cuda'); turn.__exit__(None, None, None)")
+
+
 def test_a_writer_that_dies_before_its_kernels_have_run_makes_no_whole_version(members):
     trainer, engine = members
     trainer.run("with policy.writing(): release = hold(); policy.tensors.fill_(1)")

@@ -1,5 +1,6 @@
 """Publications between real processes, on both back ends."""
 
+import functools
 import json
 import os
 import pickle
@@ -12,7 +13,7 @@ import uuid
 import expecttest
 import pytest
 import torch
-from peers import ROOT, eventually, filled, holds, python_environment
+from peers import ROOT, eventually, filled, holds, python_environment, run_command, run_python
 
 import torch_ipcrc as ipcrc
 from torch_ipcrc._cli import _ps
@@ -158,6 +159,15 @@ def test_contents_that_no_sleeper_kept_are_not_read_as_whole(start):
     assert engine.get("read()") == 1
 
 
+def test_a_write_makes_up_only_for_a_loss_that_it_has_woken_from(start):
+    lose = "ipcrc.sleep('weights', keep=False, device=device)"
+    trainer = start(PUBLISH + f"with policy.writing(): fill(1); {lose}")
+    with pytest.raises(ipcrc.IncompleteUpdateError, match="lost in a sleep"):
+        trainer.run("ipcrc.wake(device=device); read()")
+    trainer.run(f"with policy.writing(): {lose}; ipcrc.wake(device=device); fill(2)")
+    assert trainer.get("read()") == 2
+
+
 def test_it_is_not_lost_in_silence_when_only_a_neighbour_is_kept(start):
     trainer, other = start(""), start("")
     trainer.run(
@@ -284,6 +294,7 @@ def test_misuse_gets_a_clear_error(name):
             lambda: policy.reading(timeout=-1),
             lambda: policy.wait_newer(None),
             lambda: pickle.dumps(policy),
+            lambda: nested(*[functools.cache(policy.reading)] * 2),
             lambda: nested(policy.reading, again.writing),
             lambda: nested(policy.writing, policy.reading),
         )
@@ -303,6 +314,7 @@ TypeError: a publication's name is a string, and this is bytes.
 ValueError: timeout must be 0 or more seconds, and is -1.
 TypeError: version is an int, such as reading() gives, and this is None.
 TypeError: a Publication is for one process. Call attach('NAME') in the other.
+IpcError: this turn has been entered before. Call reading() or writing() again.
 IpcError: writing() inside reading() of the same publication would wait for ever, since this thread has the turn. Leave the outer block first.
 IpcError: reading() inside writing() of the same publication would wait for ever, since this thread has the turn. Leave the outer block first.
 IpcError: this publication is closed. Call attach() to open it again.
@@ -344,3 +356,32 @@ def test_ps_lists_it_under_each_member(name):
         ]
         line = f"  publication {name!r}: version 0, 4 MiB, open in {os.getpid()}"
         assert line in list(_ps.describe(record))
+
+
+def test_ps_prints_a_name_that_its_terminal_lacks_the_letters_for(name):
+    with ipcrc.publish(name + "é", filled(1, "cpu")):
+        done = run_command([sys.executable, "-m", "torch_ipcrc", "ps"], PYTHONIOENCODING="ascii")
+    assert name + r"\xe9" in done.stdout
+
+
+def test_threads_publish_at_once_in_a_folder(name, tmp_path):
+    source = f"""
+        import torch, torch_ipcrc as ipcrc
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda i: ipcrc.publish(f"{name} {{i}}", []).close(), range(2000)))
+        """
+    assert run_python(source, check=False, TORCH_IPCRC_DIR=tmp_path).stderr == ""
+
+
+def test_reads_that_overlap_on_one_thread_are_reported_once(name, capfd):
+    with ipcrc.publish(name, []) as policy:
+        with policy.reading(), policy.reading():
+            pass
+        assert capfd.readouterr().err == ""
+        for _ in range(2):
+            first, second = policy.reading(), policy.reading()
+            first.__enter__(), second.__enter__()
+            first.__exit__(None, None, None), second.__exit__(None, None, None)
+    assert capfd.readouterr().err.count("Don't await or yield inside reading()") == 1

@@ -80,8 +80,7 @@ std::shared_ptr<Publication> publish(Runtime& runtime, std::string_view name, co
       node.publications(), std::make_unique<PublicationFile>(name, ticket, nbytes, is_on_gpu),
       open_contents(node, messages, {nullptr}, timeout));
   publication->write_first_version();
-  publication->listen(key,
-                      take_name(node.endpoint().rendezvous, node.endpoint().self, key, replace));
+  publication->listen(key, take_name(node.endpoint().rendezvous, key, replace));
   return publication;
 }
 

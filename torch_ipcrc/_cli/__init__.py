@@ -5,6 +5,7 @@ The doctor and the help must work where the compile fails, so a command imports 
 
 import argparse
 import importlib
+import io
 import sys
 from typing import NoReturn
 
@@ -43,6 +44,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> NoReturn:
+    # Names, paths and command lines may hold what the terminal's encoding does not.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = vars(_parser().parse_args())
     module, function = arguments.pop("function").split(".")
     sys.exit(getattr(importlib.import_module(f".{module}", __package__), function)(**arguments))

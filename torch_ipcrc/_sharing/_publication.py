@@ -7,7 +7,6 @@ import math
 import numbers
 import os
 import time
-from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -53,14 +52,14 @@ class Publication:
         It waits for a writer to leave, for at most ``timeout`` seconds, and never for the device.
         Raises ``IncompleteUpdateError`` if the last write was not completed.
         """
-        return _turn(self._native.read, as_limit(timeout))
+        return self._native.reading(as_limit(timeout))
 
     def writing(self, timeout: float | None = None) -> contextlib.AbstractContextManager[int]:
         """What the current streams queue inside starts after all earlier reads and writes.
 
         Leaving it without an exception makes the next version. It gives the present one.
         """
-        return _turn(self._native.write, as_limit(timeout))
+        return self._native.writing(as_limit(timeout))
 
     def wait_newer(self, version: int, timeout: float | None = None) -> bool:
         """Waits until a later version is written, on the device too. False if time runs out."""
@@ -92,16 +91,6 @@ class Publication:
             return f"<Publication {self.name!r}, closed>"
 
 
-@contextlib.contextmanager
-def _turn(take: Callable[[float], "_native.Turn"], timeout: float) -> Iterator[int]:
-    turn, succeeded = take(timeout), False
-    try:
-        yield turn.version()
-        succeeded = True
-    finally:
-        turn.end(succeeded)
-
-
 @dataclasses.dataclass(frozen=True)
 class PublicationRecord:
     """What ``publications`` says of one. ``record["name"]`` is ``record.name``."""
@@ -122,7 +111,7 @@ def publish(name: str, obj: Any, replace: bool = False) -> Publication:
     """Opens what ``share`` takes to every process of this user, under a name, with no GPU copy.
 
     A name that is in use raises ``FileExistsError``. With ``replace``, the earlier publication
-    loses the name, and stays as it is for those that have it open.
+    loses the name, and its members keep it open. Each has its own turns, so publish other memory.
     """
     encoded = _encode(name)
     ticket = Ticket(send(obj, 1, math.inf))

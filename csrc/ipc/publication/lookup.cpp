@@ -64,13 +64,10 @@ std::optional<FoundPublication> look_up(const Rendezvous& rendezvous, const Name
                    "continue them and try again.");
 }
 
-std::vector<Socket> take_name(const Rendezvous& rendezvous, const Peer& self, const NameKey& key,
-                              bool replace) {
+std::vector<Socket> take_name(const Rendezvous& rendezvous, const NameKey& key, bool replace) {
   // The name is taken for a moment longer than its last member has it.
   for (const Time deadline = Clock::now() + kPatienceForAName; Clock::now() < deadline;) {
-    if (std::vector<Socket> sockets = rendezvous.listen(key, self.name); !sockets.empty()) {
-      return sockets;
-    }
+    if (std::vector<Socket> sockets = rendezvous.listen(key); !sockets.empty()) return sockets;
     try {
       if (std::optional<FoundPublication> found = look_up(rendezvous, key, kPatienceForAName)) {
         if (!replace) break;

@@ -20,7 +20,6 @@ std::optional<FoundPublication> look_up(const Rendezvous& rendezvous, const Name
 
 // Returns the name's sockets. With `replace`, whatever has the name loses it, and stays open for
 // its members. Otherwise that is an error.
-std::vector<Socket> take_name(const Rendezvous& rendezvous, const Peer& self, const NameKey& key,
-                              bool replace);
+std::vector<Socket> take_name(const Rendezvous& rendezvous, const NameKey& key, bool replace);
 
 }  // namespace ipcrc

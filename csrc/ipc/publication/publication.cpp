@@ -2,6 +2,7 @@
 
 #include "os/background_thread.h"
 #include "os/interrupt.h"
+#include "os/report.h"
 
 namespace ipcrc {
 namespace {
@@ -68,7 +69,6 @@ bool Publication::wait(Time deadline, Done done) {
   const Time began = Clock::now();
   for (Time checked = began, changed = began;;) {
     const uint32_t seen = records().event.changes();
-    require_open();
     if (done()) return true;
     const Time now = Clock::now();
     if (now >= deadline || now - checked >= kInterruptStep) {
@@ -88,8 +88,16 @@ bool Publication::wait(Time deadline, Done done) {
 }
 
 template <class Done>
-void Publication::wait_for_turn(Time deadline, Done done) {
-  if (done()) return;
+bool Publication::wait_while_open(Time deadline, Done done) {
+  return wait(deadline, [&] {
+    require_open();
+    return done();
+  });
+}
+
+template <class Done>
+bool Publication::wait_for_turn(Time deadline, Done done) {
+  if (done()) return false;
   Word& waiting = seating_->seat().waiting;
   const auto stop_waiting = [&](Word*) {
     if (all_.loop().inherited()) return;
@@ -98,7 +106,7 @@ void Publication::wait_for_turn(Time deadline, Done done) {
   };
   waiting.fetch_add(1);
   const std::unique_ptr<Word, decltype(stop_waiting)> counted(&waiting, stop_waiting);
-  if (wait(deadline, done)) return;
+  if (wait_while_open(deadline, done)) return true;
 
   std::string others;
   for (size_t index = 0; const Seat& seat : seating_->file().seats()) {
@@ -126,8 +134,8 @@ bool Publication::try_to_read(bool nested) {
 std::unique_ptr<Publication::Turn> Publication::read(Time deadline) {
   std::unique_ptr<Turn> turn(new Turn(shared_from_this(), /*writes=*/false));
   std::vector<Stream> streams = current_streams();
-  wait_for_turn(deadline, [&] { return turn->entered_ = try_to_read(turn->nested_); });
-  await_dying_writers(deadline);
+  wait_for_turn(deadline, [&] { return turn->claim_.entered = try_to_read(turn->nested_); });
+  wait_for_turn(deadline, [&] { return has_no_dying_writer(); });
   require_whole();
   hold_back(streams, /*behind_all=*/false);
   turn->streams_ = std::move(streams);
@@ -144,14 +152,18 @@ std::unique_ptr<Publication::Turn> Publication::write(Time deadline) {
     return std::ranges::none_of(seating_->file().seats(),
                                 [&](Seat& one) { return (one.*count).load(); });
   };
-  wait(std::min(deadline, Clock::now() + kCourtesy),
-       [&] { return records().writer.load() != 0 || no_seat_has(&Seat::waiting); });
+  wait_while_open(std::min(deadline, Clock::now() + kCourtesy),
+                  [&] { return records().writer.load() != 0 || no_seat_has(&Seat::waiting); });
   // From the first step on no new reader enters, so readers can't starve it.
-  wait_for_turn(deadline, [&] {
+  bool waited = wait_for_turn(deadline, [&] {
     uint64_t nobody = 0;
-    return turn->entered_ = records().writer.compare_exchange_strong(nobody, seating_->index() + 1);
+    return turn->claim_.entered =
+               records().writer.compare_exchange_strong(nobody, seating_->index() + 1);
   });
-  wait_for_turn(deadline, [&] { return no_seat_has(&Seat::readers); });
+  waited |= wait_for_turn(deadline, [&] { return no_seat_has(&Seat::readers); });
+  // Ctrl-C also ends the readers. Were it raised after this call, it would leave a write incomplete
+  // that had not begun.
+  if (waited) all_.loop().run_signal_handlers();
   hold_back(streams, /*behind_all=*/true);
   turn->streams_ = std::move(streams);
   turn->version_ = records().state.fetch_or(1) / 2;
@@ -159,8 +171,7 @@ std::unique_ptr<Publication::Turn> Publication::write(Time deadline) {
 }
 
 bool Publication::wait_newer(int64_t version, Time deadline) {
-  require_open();
-  return wait(deadline, [&] {
+  return wait_while_open(deadline, [&] {
     const auto newest = static_cast<int64_t>(this->version());
     // In this order: a survivor calls a write lost before it lets the fence pass.
     const int64_t finished = std::min(newest, seating_->oldest_unfinished_write() - 1);
@@ -169,12 +180,10 @@ bool Publication::wait_newer(int64_t version, Time deadline) {
 }
 
 // Only once such a writer is gone is it known whether its kernels have finished.
-void Publication::await_dying_writers(Time deadline) {
-  wait_for_turn(deadline, [this] {
-    if (!seating_->has_dying_writer()) return true;
-    seating_->reap();
-    return false;
-  });
+bool Publication::has_no_dying_writer() {
+  if (!seating_->has_dying_writer()) return true;
+  seating_->reap();
+  return false;
 }
 
 void Publication::require_whole() {
@@ -191,11 +200,18 @@ void Publication::require_whole() {
                        std::to_string(state / 2) + ").");
 }
 
-uint64_t Publication::losses() {
+uint64_t Publication::losses(uint64_t (Residence::*count)() const) {
   uint64_t sum = 0;
   std::lock_guard lock(mutex_);
-  for (const ResidencePtr& residence : contents_.residences) sum += residence->losses();
+  for (const ResidencePtr& residence : contents_.residences) sum += (*residence.*count)();
   return sum;
+}
+
+void Publication::warn_of_overlapping_reads() {
+  if (warned_.exchange(true, std::memory_order_relaxed)) return;
+  report(
+      "one thread's reading() blocks overlap, as when tasks await inside them. They count as one "
+      "turn, and no writer gets in until all have ended. Don't await or yield inside reading().");
 }
 
 std::vector<Stream> Publication::current_streams() const {
@@ -224,9 +240,8 @@ void Publication::hold_back(std::span<const Stream> streams, bool behind_all) {
 
 Publication::Turn::Turn(std::shared_ptr<Publication> publication, bool writes)
     : publication_(std::move(publication)),
-      writes_(writes),
-      nested_((publication_->require_open(),
-               publication_->all_.enter(publication_->records().id, thread_, writes))) {}
+      claim_{publication_->records().id, writes},
+      nested_((publication_->require_open(), publication_->all_.enter(claim_))) {}
 
 Publication::Turn::~Turn() {
   try {
@@ -239,8 +254,8 @@ Publication::Turn::~Turn() {
 void Publication::Turn::end(bool succeeded) {
   try {
     // Its streams may have waited for a writer that has died since.
-    if (succeeded && !writes_ && !left_ && !publication_->closed_.load(std::memory_order_relaxed)) {
-      publication_->await_dying_writers(kNever);
+    if (succeeded && !claim_.writes && !left_) {
+      publication_->wait(kNever, [&] { return publication_->has_no_dying_writer(); });
       publication_->require_whole();
     }
   } catch (...) {
@@ -248,19 +263,20 @@ void Publication::Turn::end(bool succeeded) {
     throw;
   }
   leave(succeeded);
+  if (outlived_) publication_->warn_of_overlapping_reads();
 }
 
 void Publication::Turn::leave(bool complete) {
   Publication& self = *publication_;
   if (std::exchange(left_, true) || self.all_.loop().inherited()) return;
   const auto end_turn = [&](Turn*) {
-    if (entered_ && writes_) self.records().writer.store(0);
-    if (entered_ && !writes_) self.seating_->seat().readers.fetch_sub(1);
+    if (claim_.entered && claim_.writes) self.records().writer.store(0);
+    if (claim_.entered && !claim_.writes) self.seating_->seat().readers.fetch_sub(1);
     self.records().event.notify_all();
-    self.all_.leave(self.records().id, thread_);
+    outlived_ = self.all_.leave(claim_) && !nested_;
   };
   const std::unique_ptr<Turn, decltype(end_turn)> ending(this, end_turn);
-  complete &= writes_;
+  complete &= claim_.writes;
   const auto version = complete ? std::optional(version_ + 1) : std::nullopt;
   if (!streams_.empty()) {
     // The program may have switched streams inside, and may then have destroyed the first.
@@ -271,7 +287,8 @@ void Publication::Turn::leave(bool complete) {
     }
   }
   if (!complete) return;
-  raise_to(self.records().losses, self.losses());
+  // If the writer has fallen asleep in its turn, a loss since then has taken what it wrote.
+  raise_to(self.records().losses, self.losses(&Residence::losses_when_awake));
   self.records().state.store(*version * 2);
 }
 

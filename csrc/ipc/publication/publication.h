@@ -5,8 +5,6 @@
 // so it leaves a fence, for which the streams of the next turns wait.
 #pragma once
 
-#include <thread>
-
 #include "ipc/holder/hold_ref.h"
 #include "ipc/publication/publications.h"
 
@@ -35,11 +33,11 @@ class Publication : public std::enable_shared_from_this<Publication> {
     void leave(bool complete);
 
     const std::shared_ptr<Publication> publication_;
-    const bool writes_;
-    const std::thread::id thread_ = std::this_thread::get_id();
+    Publications::Claim claim_;
     const bool nested_;
-    bool entered_ = false;
     bool left_ = false;
+    // Whether a turn that began inside this one has lasted longer.
+    bool outlived_ = false;
     uint64_t version_ = 0;
     std::vector<Stream> streams_;
   };
@@ -70,12 +68,16 @@ class Publication : public std::enable_shared_from_this<Publication> {
   template <class Done>
   bool wait(Time deadline, Done done);
   template <class Done>
-  void wait_for_turn(Time deadline, Done done);
+  bool wait_while_open(Time deadline, Done done);
+  // Returns whether it had to wait.
+  template <class Done>
+  bool wait_for_turn(Time deadline, Done done);
   bool try_to_read(bool nested);
-  void await_dying_writers(Time deadline);
+  bool has_no_dying_writer();
   void require_open() const;
   void require_whole();
-  uint64_t losses();
+  uint64_t losses(uint64_t (Residence::*count)() const = &Residence::losses);
+  void warn_of_overlapping_reads();
   std::vector<Stream> current_streams() const;
   void fence(Stream stream, std::optional<uint64_t> version);
   void hold_back(std::span<const Stream> streams, bool behind_all);
@@ -83,8 +85,8 @@ class Publication : public std::enable_shared_from_this<Publication> {
   Publications& all_;
   const std::shared_ptr<Seating> seating_;
   std::vector<Driver*> gpus_;
-  // Relaxed: it orders nothing.
-  std::atomic<bool> closed_ = false;
+  // Relaxed: they order nothing.
+  std::atomic<bool> closed_ = false, warned_ = false;
 
   LeafMutex mutex_;
   Contents contents_;

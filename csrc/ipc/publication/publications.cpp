@@ -86,26 +86,29 @@ Packet Publications::answer(const Lookup& lookup) {
   throw peer_gone(endpoint_.self);
 }
 
-bool Publications::enter(uint64_t id, std::thread::id thread, bool writes) {
+bool Publications::enter(const Claim& claim) {
+  bool nested = false;
   std::lock_guard lock(mutex_);
-  const auto outer = std::ranges::find_if(
-      inside_, [&](const Inside& one) { return one.id == id && one.thread == thread; });
-  const bool nested = outer != inside_.end();
-  if (nested && (writes || outer->writes)) {
-    throw ShareError(ShareError::Kind::kOther,
-                     std::string(writes ? "writing()" : "reading()") + " inside " +
-                         (outer->writes ? "writing()" : "reading()") +
-                         " of the same publication would wait for ever, since this thread has the "
-                         "turn. Leave the outer block first.");
+  for (const Claim* outer : claims_) {
+    if (!outer->is_beside(claim)) continue;
+    if (claim.writes || outer->writes) {
+      throw ShareError(ShareError::Kind::kOther,
+                       std::string(claim.writes ? "writing()" : "reading()") + " inside " +
+                           (outer->writes ? "writing()" : "reading()") +
+                           " of the same publication would wait for ever, since this thread has "
+                           "the turn. Leave the outer block first.");
+    }
+    // A signal handler may ask while its thread still waits.
+    nested |= outer->entered;
   }
-  inside_.push_back({id, thread, writes});
+  claims_.push_back(&claim);
   return nested;
 }
 
-void Publications::leave(uint64_t id, std::thread::id thread) noexcept {
+bool Publications::leave(const Claim& claim) noexcept {
   std::lock_guard lock(mutex_);
-  inside_.erase(std::ranges::find_if(
-      inside_, [&](const Inside& one) { return one.id == id && one.thread == thread; }));
+  std::erase(claims_, &claim);
+  return std::ranges::any_of(claims_, [&](const Claim* one) { return one->is_beside(claim); });
 }
 
 void Publications::watch() {

@@ -12,6 +12,17 @@ namespace ipcrc {
 
 class Publications {
  public:
+  // A turn that a thread has, or waits for.
+  struct Claim {
+    bool is_beside(const Claim& other) const { return id == other.id && thread == other.thread; }
+
+    const uint64_t id;
+    const bool writes;
+    const std::thread::id thread = std::this_thread::get_id();
+    // Whether it excludes others. Only its thread writes this, and only that reads it in enter().
+    bool entered = false;
+  };
+
   explicit Publications(Endpoint& endpoint);
 
   EventLoop& loop() const { return endpoint_.loop; }
@@ -25,10 +36,11 @@ class Publications {
   void remove(const Seating& seating) noexcept;
   Packet answer(const Lookup& lookup);
 
-  // Notes that a thread asks for a turn, and returns whether it is reading already. Throws if it
+  // Notes a claim until leave(), and returns whether its thread is reading already. Throws if that
   // would wait for itself.
-  bool enter(uint64_t id, std::thread::id thread, bool writes);
-  void leave(uint64_t id, std::thread::id thread) noexcept;
+  bool enter(const Claim& claim);
+  // Returns whether its thread has another claim on that publication.
+  bool leave(const Claim& claim) noexcept;
 
   // Call this after making a stream wait.
   void watch();
@@ -47,11 +59,6 @@ class Publications {
     std::shared_ptr<Name> name = nullptr;
     bool removed = false;
   };
-  struct Inside {
-    uint64_t id;
-    std::thread::id thread;
-    bool writes;
-  };
 
   void greet(const std::weak_ptr<Seating>& seating, const Socket& listener);
   Time check_members();
@@ -59,7 +66,7 @@ class Publications {
   Endpoint& endpoint_;
   Mutex<LockRank::kPublications> mutex_;
   std::map<const Seating*, Member> members_;
-  std::vector<Inside> inside_;
+  std::vector<const Claim*> claims_;
   std::vector<Seating::Attached> attached_;
   // It makes no driver call: the driver may be busy with a call that waits for the stream.
   TimerThread watcher_;

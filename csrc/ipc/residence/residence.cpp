@@ -161,7 +161,7 @@ Residence::Waking::~Waking() {
 
 void Residence::fall_asleep(std::shared_ptr<Backing> backing, Range kept) {
   std::lock_guard lock(table_->mutex);
-  asleep_ = true;
+  if (!std::exchange(asleep_, true)) losses_at_sleep_.store(losses());
   if (held_) backing = held_;
   if (backing) hold(std::move(backing), edition_);
   kept_ = hull(kept_, kept);
@@ -193,6 +193,7 @@ void Residence::show_awake(bool awake) noexcept {
 
 void Residence::unlock_sleeper() noexcept {
   locks().unlock(ResidenceTable::bytes_for_keeping(std::exchange(kept_, {}), index_));
+  losses_at_sleep_.store(UINT64_MAX);
   if (std::exchange(asleep_, false)) locks().unlock(bytes_for(Flag::kAsleep));
 }
 

@@ -119,6 +119,8 @@ class Residence : public std::enable_shared_from_this<Residence> {
   bool is_saved() const { return state().phase == ResidenceState::kSaved; }
   bool has_sleepers() const { return entry().has_sleepers.load() != 0; }
   uint64_t losses() const { return entry().losses.load(); }
+  // The same when it was last awake here.
+  uint64_t losses_when_awake() const { return std::min(losses(), losses_at_sleep_.load()); }
   // Only a save that keeps nothing counts as a loss, so any other will keep `part` from now on.
   void note_published(Range part);
   bool is_awake_in(uint32_t seat) const { return entry().awake[seat / 64].load() >> seat % 64 & 1; }
@@ -195,6 +197,8 @@ class Residence : public std::enable_shared_from_this<Residence> {
 
   bool awake_ = false;
   bool asleep_ = false;
+  // Read without the lock.
+  std::atomic<uint64_t> losses_at_sleep_ = UINT64_MAX;
   size_t wakers_ = 0;
   bool working_ = false;
   bool pinned_ = false;

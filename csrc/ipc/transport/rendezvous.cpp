@@ -76,11 +76,11 @@ std::vector<Socket> Rendezvous::listen(uint64_t name, bool for_others) const {
   sockets.push_back(Socket::listen('\0' + socket_name(name)));
   if (folder_.empty()) return sockets;
   sweep();
-  sockets.push_back(listen_in_folder(name, socket_name(name), for_others));
+  sockets.push_back(listen_in_folder(socket_name(name), for_others));
   return sockets;
 }
 
-std::vector<Socket> Rendezvous::listen(const NameKey& key, uint64_t name) const {
+std::vector<Socket> Rendezvous::listen(const NameKey& key) const {
   std::vector<Socket> sockets;
   try {
     sockets.push_back(Socket::listen('\0' + key_name(key, true)));
@@ -89,17 +89,16 @@ std::vector<Socket> Rendezvous::listen(const NameKey& key, uint64_t name) const 
   }
   if (sockets.empty() || folder_.empty()) return sockets;
   sweep(key);
-  if (!sockets.emplace_back(listen_in_folder(name, key_name(key, false), false))) sockets.clear();
+  if (!sockets.emplace_back(listen_in_folder(key_name(key, false), false))) sockets.clear();
   return sockets;
 }
 
-Socket Rendezvous::listen_in_folder(uint64_t name, const std::string& file, bool for_others) const
-    try {
-  const std::string unready = socket_name(name) + std::string(kUnready);
+Socket Rendezvous::listen_in_folder(const std::string& file, bool for_others) const try {
+  const std::string unready = socket_name(Peer::random().name) + std::string(kUnready);
   Socket socket = Socket::listen(FileAddress(folder_, unready).text);
   const fs::path from = fs::path(folder_) / unready, to = fs::path(folder_) / file;
   fs::permissions(from, static_cast<fs::perms>(for_others ? 0666 : 0600));
-  if (file == socket_name(name)) {
+  if (parse_socket_name(file)) {
     fs::rename(from, to);
     return socket;
   }

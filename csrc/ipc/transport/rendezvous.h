@@ -29,8 +29,8 @@ class Rendezvous {
   // The same for a publication, whose sockets all its members have. So its name lasts exactly as
   // long as any of them does.
 
-  // Empty if the name is taken. `name` is this process's own.
-  std::vector<Socket> listen(const NameKey& key, uint64_t name) const;
+  // Empty if the name is taken.
+  std::vector<Socket> listen(const NameKey& key) const;
   // Removes its file, if nobody listens there any more.
   void sweep(const NameKey& key) const noexcept;
   PacketSocket connect_by_key(const NameKey& key) const;
@@ -38,7 +38,7 @@ class Rendezvous {
 
  private:
   // Empty if `file` is there already.
-  Socket listen_in_folder(uint64_t name, const std::string& file, bool for_others) const;
+  Socket listen_in_folder(const std::string& file, bool for_others) const;
   PacketSocket connect(const std::string& abstract, const std::string& file,
                        const Peer& peer) const;
   std::vector<std::string> all_sockets() const;

@@ -36,7 +36,6 @@ class OfThisProcess {
 };
 
 using PublicationHandle = OfThisProcess<Publication>;
-using TurnHandle = OfThisProcess<Publication::Turn>;
 
 NameKey key_from(std::string_view text) {
   NameKey key{};
@@ -98,28 +97,57 @@ py::list list_publications(const std::string& folder, double timeout) {
   return rows;
 }
 
-template <auto kTake>
-TurnHandle take_turn(const PublicationHandle& handle, double timeout) {
-  const std::shared_ptr<Publication> publication = handle.get();
-  return TurnHandle(
-      without_gil([&] { return (*publication.*kTake)(Clock::now() + from_seconds(timeout)); }));
+// What reading() and writing() return. In Python, a KeyboardInterrupt could come between the start
+// of the turn and that of the block, and the turn would last as long as the traceback.
+class TurnContext {
+ public:
+  TurnContext(py::object publication, bool writes, double timeout)
+      : publication_(std::move(publication)), writes_(writes), timeout_(timeout) {}
+
+  uint64_t enter() {
+    if (std::exchange(used_, true)) {
+      throw ShareError(ShareError::Kind::kOther,
+                       "this turn has been entered before. Call reading() or writing() again.");
+    }
+    const auto publication = publication_.cast<const PublicationHandle&>().get();
+    const Time deadline = Clock::now() + from_seconds(timeout_);
+    turn_.emplace(without_gil(
+        [&] { return writes_ ? publication->write(deadline) : publication->read(deadline); }));
+    return turn_->get()->version();
+  }
+
+  void exit(py::handle kind, py::handle, py::handle) {
+    const bool succeeded = kind.is_none();
+    if (const auto turn = turn_ ? turn_->release() : nullptr)
+      without_gil([&] { turn->end(succeeded); });
+  }
+
+ private:
+  py::object publication_;
+  const bool writes_;
+  const double timeout_;
+  bool used_ = false;
+  std::optional<OfThisProcess<Publication::Turn>> turn_;
+};
+
+template <bool kWrites>
+TurnContext turn_context(py::object publication, double timeout) {
+  return {std::move(publication), kWrites, timeout};
 }
 
 }  // namespace
 
 void bind_publications(py::module_& module) {
-  py::class_<TurnHandle>(module, "Turn", py::module_local())
-      .def("version", [](const TurnHandle& turn) { return turn.get()->version(); })
-      .def("end", [](TurnHandle& handle, bool succeeded) {
-        if (const auto turn = handle.release()) without_gil([&] { turn->end(succeeded); });
-      });
+  py::class_<TurnContext>(module, "Turn", py::module_local())
+      .def("__enter__", &TurnContext::enter)
+      .def("__exit__", &TurnContext::exit);
 
   py::class_<PublicationHandle>(module, "Publication", py::module_local())
       .def("version", [](const PublicationHandle& handle) { return handle.get()->version(); })
       .def("is_replaced",
            [](const PublicationHandle& handle) { return handle.get()->is_replaced(); })
-      .def("read", &take_turn<&Publication::read>)
-      .def("write", &take_turn<&Publication::write>)
+      .def("reading", &turn_context<false>)
+      .def("writing", &turn_context<true>)
       .def("wait_newer",
            [](const PublicationHandle& handle, int64_t version, double timeout) {
              const std::shared_ptr<Publication> publication = handle.get();
