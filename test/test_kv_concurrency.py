@@ -98,6 +98,35 @@ def test_a_write_holds_up_only_the_writes_that_overlap_it(table, pool, spawn):
     assert table.narrow(0, 0, ROWS).sum() == (2 * 18 + 102) * WIDTH
 
 
+def test_a_threads_write_does_not_overtake_one_that_waits_for_its_rows(table, pool):
+    def write_later(stamp, ids):
+        done = pool.submit(table.set_weights_and_ids, stamped(stamp, len(ids), WIDTH), ids)
+        assert not futures.wait([done], timeout=0.3).done
+        return done
+
+    def inside_the_write(*_):
+        waiting.extend([write_later(2, [0, 500]), write_later(3, [500, 600])])
+        table[400] = 4
+        pool.submit(table.__setitem__, 700, 5).result(20)
+
+    waiting = []
+    table.set_range(0, 0, 1, stamped(1, 1, WIDTH), progress=inside_the_write)
+    assert [done.result(20) for done in waiting] == [None, None]
+    assert stamps(table[[0, 400, 500, 600, 700]]).tolist() == [2, 4, 3, 3, 5]
+
+
+def test_closing_inside_a_write_does_not_wait_for_the_queue_behind_it(table, pool):
+    def close(*_):
+        for ids in [0, 500], [500, 600]:
+            waiting.append(pool.submit(table.set_weights_and_ids, stamped(2, 2, WIDTH), ids))
+            assert not futures.wait(waiting, timeout=0.3).done
+        table.close()
+
+    waiting = []
+    table.set_range(0, 0, 1, stamped(1, 1, WIDTH), progress=close)
+    assert [done.result(20) for done in waiting] == [None, None]
+
+
 def test_readers_never_see_half_a_row(table, pool, spawn):
     writer = spawn()
     writer.run(IMPORT, table=table)

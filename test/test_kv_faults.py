@@ -227,6 +227,25 @@ def test_a_table_larger_than_the_free_addresses_still_works(tmp_path, spawn):
     assert table.get_weights_by_ids([0, rows - 1]).all()
 
 
+def test_a_cold_look_up_leaves_room_under_a_limit_on_memory(tmp_path, spawn):
+    with KVTensor(tmp_path, (2**17, 128), torch.int32) as table:
+        table.copy_(stamped(1, 1, 128).expand(2**17, 128))
+    source = f"""
+        {IMPORT}; import resource
+        for file in path.iterdir():
+            with open(file) as opened:
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        table, ids = KVTensor(path), torch.arange(0, 2**17, 257)
+        used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_DATA, (used + room, used + room))
+        assert table[ids].eq(1).all()
+        bytearray(room // 3)
+    """
+    # Each ends just above a whole number of threads' stacks.
+    for room in 16.75, 32.75, 40.75:
+        spawn().run(source, path=tmp_path, room=int(room * MIB))
+
+
 @pytest.mark.usefixtures("small_blocks")
 def test_a_table_that_may_not_be_written_can_be_read(tmp_path, spawn):
     with KVTensor(tmp_path, (200, 8), torch.int32, shards=2) as table:

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <exception>
+#include <optional>
 #include <vector>
 
+#include "kv/limits.h"
 #include "kv/paging.h"
 #include "os/background_thread.h"
 #include "os/fork.h"
@@ -52,6 +54,8 @@ class Shift {
     const size_t left = count_ - std::min(count_, next_.load(std::memory_order_relaxed));
     try {
       while (helpers_.size() + 1 < std::min(threads, left)) {
+        if (!affordable_) affordable_ = affordable_threads();
+        if (helpers_.size() >= *affordable_) return;
         helpers_.reserve(kColdThreads);
         helpers_.push_back(start_background_thread("ipcrc-kv", [this] {
           while (work_once()) {
@@ -73,6 +77,7 @@ class Shift {
   const size_t count_;
   const std::function<void(size_t)>& work_;
   std::vector<std::thread> helpers_;
+  std::optional<size_t> affordable_;
   // Relaxed: starting and joining a helper order all else.
   std::atomic<size_t> next_ = 0;
   std::atomic<bool> has_failed_ = false;

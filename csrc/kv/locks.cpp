@@ -27,6 +27,7 @@ Range bytes_of_rows(Range rows) {
 
 Locks::~Locks() {
   file_->unlock(row_bytes_);
+  if (dequeued_) dequeued_->notify_all();
   store_.put_back(std::move(file_));
 }
 
@@ -36,10 +37,17 @@ bool Locks::try_lock_rows(Range rows) {
 }
 
 void Locks::lock_rows(Range rows) {
+  for (const auto& earlier : ahead_) {
+    while (earlier->changes() == 0) {
+      check_for_interrupt();
+      earlier->wait(0, kInterruptStep);
+    }
+  }
   row_bytes_ = bytes_of_rows(rows);
   do {
     check_for_interrupt();
   } while (!file_->lock_unless_interrupted(row_bytes_, Mode::kExclusive));
+  dequeued_->notify_all();
 }
 
 Locks::Held Locks::try_lock_shard(size_t shard, Access access) const {

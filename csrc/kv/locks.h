@@ -7,8 +7,10 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "kv/store.h"
+#include "os/shared_event.h"
 
 namespace ipcrc::kv {
 
@@ -36,6 +38,11 @@ class Locks {
   // Keeps other writers off these rows until this is destroyed. It is done at most once.
   bool try_lock_rows(Range rows);
   void lock_rows(Range rows);
+  // The kernel has no queue: a wait for many rows lasts as long as others keep any of them locked.
+  // So a process's calls form their own. After this, lock_rows() lets `earlier` go first.
+  void queue_behind(const Locks& earlier) { ahead_.push_back(earlier.dequeued_); }
+  // Comes before lock_rows(), and before any other call queues behind this one.
+  void enqueue() { dequeued_ = std::make_shared<SharedEvent>(); }
 
   // The call's helpers may use this at the same time, each for another shard.
   Held try_lock_shard(size_t shard, Access access) const;
@@ -47,6 +54,9 @@ class Locks {
   Store& store_;
   std::unique_ptr<ByteLocks> file_;
   Range row_bytes_;
+  // It changes once this call has its rows, or has given up.
+  std::shared_ptr<SharedEvent> dequeued_;
+  std::vector<std::shared_ptr<SharedEvent>> ahead_;
 };
 
 }  // namespace ipcrc::kv

@@ -118,9 +118,12 @@ bool any_call(Predicate predicate) {
   });
 }
 
+bool have_same_folder(const CallObject& a, const CallObject& b) {
+  return a.owner->table->folder.identity == b.owner->table->folder.identity;
+}
+
 bool write_same_rows(const CallObject& a, const CallObject& b) {
-  return a.owner->table->folder.identity == b.owner->table->folder.identity &&
-         overlap(a.rows_to_write, b.rows_to_write).size > 0;
+  return have_same_folder(a, b) && overlap(a.rows_to_write, b.rows_to_write).size > 0;
 }
 
 void end_call(CallObject* self) {
@@ -149,9 +152,23 @@ bool begin_call(CallObject* self) {
         "a signal handler or a progress function can't write to the rows that the call around "
         "it is writing. Write them once that call has ended.");
   }
+  // Those who wait may be waiting for the write around this one.
+  const bool jumps_the_queue = any_call([&](const CallObject& other) {
+    return other.thread == self->thread && other.rows_to_write.size > 0;
+  });
   self->call = new Call(table.store);
+  Locks& locks = self->call->locks();
+  bool is_first = true;
+  for (const CallObject* other : calls_in_flight) {
+    if (jumps_the_queue || other->has_rows || other->call->store().is_inherited()) continue;
+    if (!write_same_rows(*other, *self)) continue;
+    locks.queue_behind(other->call->locks());
+    is_first = false;
+  }
+  const bool has_rows = is_first && locks.try_lock_rows(self->rows_to_write);
+  if (!has_rows) locks.enqueue();
   calls_in_flight.push_back(self);
-  return self->call->locks().try_lock_rows(self->rows_to_write);
+  return has_rows;
 }
 
 PyObject* call_enter(CallObject* self, PyObject*) {
@@ -307,12 +324,14 @@ PyObject* table_is_closed(TableObject* self, PyObject*) {
   return PyBool_FromLong(!self->table->store);
 }
 
-// A signal handler may ask in the middle of a call, whose rows others can't get until it returns.
+// A signal handler may ask in the middle of a write. Until that returns, others can't get its rows,
+// and nor can those who queue behind them.
 PyObject* table_has_calls_to_wait_for(TableObject* self, PyObject*) {
   const unsigned long thread = PyThread_get_thread_ident();
   return PyBool_FromLong(any_call([&](const CallObject& other) {
     const auto holds_it_up = [&](const CallObject& own) {
-      return own.thread == thread && own.has_rows && write_same_rows(own, other);
+      return own.thread == thread && own.rows_to_write.size > 0 && !other.has_rows &&
+             have_same_folder(own, other);
     };
     return other.owner == self && other.thread != thread && !any_call(holds_it_up);
   }));

@@ -4,11 +4,11 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <cstdio>
 #include <exception>
 #include <thread>
 
 #include "kv/file_error.h"
+#include "kv/limits.h"
 #include "os/fork.h"
 #include "os/units.h"
 
@@ -17,21 +17,6 @@ namespace {
 
 // Only a child's one thread writes it.
 size_t forks = 0;
-
-rlim_t address_limit() {
-  rlimit limit{};
-  ::getrlimit(RLIMIT_AS, &limit);
-  return limit.rlim_cur;
-}
-
-size_t addresses_in_use() {
-  size_t pages = 0;
-  if (std::FILE* statm = std::fopen("/proc/self/statm", "re")) {
-    if (std::fscanf(statm, "%zu", &pages) != 1) pages = 0;
-    std::fclose(statm);
-  }
-  return pages * ::getpagesize();
-}
 
 }  // namespace
 
@@ -95,7 +80,7 @@ std::shared_ptr<Environment> OpenFiles::open_shard(const std::string& path, size
                                                    int overflows, Access access) {
   // Room costs only addresses, which are plenty unless they are limited.
   const size_t room =
-      address_limit() == RLIM_INFINITY ? std::max(length, 256 * kMiB) : 4 * kMiB + length / 8;
+      address_limit() == SIZE_MAX ? std::max(length, 256 * kMiB) : 4 * kMiB + length / 8;
   const size_t map_size = round_up(length + (room << overflows), kMiB);
   return making_room([&] { return open_once(path, map_size, access); });
 }
@@ -148,8 +133,8 @@ bool OpenFiles::try_add_idle(size_t most) noexcept {
 // One more shard must leave half of the descriptors, and of the free addresses, for other uses.
 bool OpenFiles::has_room_for(size_t map_size) const {
   if (2 * (shards_.size() + 1) > descriptor_limit() / 2) return false;
-  const rlim_t limit = address_limit();
-  if (limit == RLIM_INFINITY) return true;
+  const size_t limit = address_limit();
+  if (limit == SIZE_MAX) return true;
   size_t ours = map_size;
   for (const Entry& shard : shards_) ours += shard.map_size;
   return ours + map_size + addresses_in_use() <= limit;
