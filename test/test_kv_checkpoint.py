@@ -210,6 +210,24 @@ def test_a_state_dict_from_torch_save_says_that_it_has_no_rows(new, tmp_path):
         torch.load(tmp_path / "model.pt")
 
 
+def test_a_table_that_was_made_again_is_not_taken_for_the_saved_one(tmp_path):
+    def make(value):
+        shutil.rmtree(tmp_path / "table", ignore_errors=True)
+        with KVTensor(tmp_path / "table", (8, 4)) as table:
+            table[0] = value
+            return pickle.dumps(table), torch.save(table, tmp_path / f"{value}.pt")
+
+    pickled, _ = make(1)
+    make(2)
+    with pytest.warns(UserWarning, match="folder has been replaced"):
+        torch.load(tmp_path / "1.pt")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        table, unpickled = torch.load(tmp_path / "2.pt"), pickle.loads(pickled)
+    with pytest.warns(UserWarning, match="folder has been replaced"):
+        table.copy_(unpickled)
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_table_that_was_unpickled_to_be_written_is_not_taken_for_a_state_dict(new):
     received, other = pickle.loads(pickle.dumps(new())), new()

@@ -125,6 +125,31 @@ def test_fake_tensors_are_refused(table):
                 call()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_tracer_is_refused(table):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    ids = torch.tensor([1, 2])
+    uses = lambda i: torch.embedding(table, i), lambda i: table.copy_(torch.ones(table.shape))
+    for use in uses:
+        with pytest.raises(RuntimeError, match="can't be traced"):
+            make_fx(use)(ids)
+    with pytest.raises(RuntimeError, match="can't be traced"):
+        torch.jit.trace(lambda i: table[i], ids)
+
+
+def test_calls_that_want_a_tables_memory_are_refused(table):
+    for call in lambda: torch.from_dlpack(table), lambda: table.apply_(abs):
+        with pytest.raises(RuntimeError, match="rows are on disk"):
+            call()
+
+
+def test_unsigned_scalars_of_numpy_are_ids(table):
+    hashed = pytest.importorskip("numpy").array([1, 2], dtype="uint64")
+    assert torch.equal(table[list(hashed)], table[[1, 2]])
+    assert torch.equal(table[hashed[0]], table[1])
+
+
 def test_index_add_works_in_a_child_whose_parent_has_used_torchs_threads(tmp_path, spawn):
     table = KVTensor(tmp_path, (4, 32), torch.bfloat16, shards=1)
     source = """

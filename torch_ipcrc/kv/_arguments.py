@@ -81,8 +81,7 @@ def checked_ids(ids: Ids) -> Tensor:
     """The ids as contiguous int64 on the CPU. Their bounds are checked where they are used."""
     if not isinstance(ids, Tensor):
         try:
-            # torch takes no NumPy array that runs backwards or can't be written.
-            ids = torch.as_tensor(copy.copy(ids) if hasattr(ids, "strides") else ids, device="cpu")
+            ids = _tensor_of(ids)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"ids must be a tensor or a list of 64-bit ints: {error}.") from None
         if ids.numel() == 0:
@@ -93,6 +92,19 @@ def checked_ids(ids: Ids) -> Tensor:
     if ids.dtype == torch.int64 and is_plain(ids):
         return ids
     return torch.empty(ids.shape, dtype=torch.int64, device="cpu").copy_(ids)
+
+
+def _tensor_of(ids: Any) -> Tensor:
+    try:
+        # torch takes no NumPy array that runs backwards or can't be written.
+        return torch.as_tensor(copy.copy(ids) if hasattr(ids, "strides") else ids, device="cpu")
+    except TypeError:
+        # Nor does it take NumPy's uint64 scalars, which a loop over hashed ids gives.
+        return torch.as_tensor(_as_ints(ids), device="cpu")
+
+
+def _as_ints(ids: Any) -> Any:
+    return list(map(_as_ints, ids)) if isinstance(ids, (list, tuple)) else operator.index(ids)
 
 
 def checked_flat_ids(ids: Ids) -> Tensor:

@@ -57,6 +57,10 @@ class Folder:
         except OSError as error:
             raise explain(error.errno or errno.EIO, self.path) from error
 
+    def made_at(self) -> int:
+        """Tells this table from an earlier one at its path, whose inodes it may have been given."""
+        return self._stat(_MANIFEST).st_mtime_ns
+
     def is_in_place(self) -> bool:
         try:
             return _identity(os.stat(self._file(_LOCK))) == self.identity

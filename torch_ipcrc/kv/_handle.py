@@ -6,6 +6,8 @@ import sys
 import time
 import weakref
 
+import torch
+
 from ._folder import Folder
 from ._layout import Layout
 from ._library import Call, library
@@ -20,6 +22,16 @@ class _Writer:
 _writers: weakref.WeakValueDictionary[tuple[int, int], _Writer] = weakref.WeakValueDictionary()
 
 
+def refuse_tracing() -> None:
+    """A tracer sees none of a call's work, and would record a look-up as ``torch.empty``."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if torch.jit.is_tracing() or (proxies and proxies.get_proxy_mode()):
+        raise RuntimeError(
+            "a KVTensor can't be traced, as by make_fx, torch.export or torch.jit.trace. Look the "
+            "rows up outside, and pass them in."
+        )
+
+
 class Handle:
     """One open of a folder. It is closed apart from any other open of the same folder."""
 
@@ -30,8 +42,8 @@ class Handle:
         sizes = self.layout.sizes()
         self._table = native.Table(os.fsencode(path), folder.identity, folder.writable, sizes)
         self._writer: _Writer | None = _writers.setdefault(folder.identity, _Writer())
-        # From being unpickled until it writes: the table's transactions when it was pickled.
-        self.pickled_at: int | None = None
+        # From being unpickled until it writes: the table's stamp() when it was pickled.
+        self.pickled_at: tuple[int, ...] | None = None
 
     @property
     def closed(self) -> bool:
@@ -41,7 +53,13 @@ class Handle:
         """All use of the table is inside a ``with`` of this or of ``writing()``."""
         return self._table.call()
 
+    def stamp(self) -> tuple[int, int]:
+        """Changes with every write, and when the folder is made again."""
+        with self.call() as call:
+            return call.count_commits(), self.folder.made_at()
+
     def writing(self, rows: range) -> Call:
+        refuse_tracing()
         if not (self.folder.writable or self.closed):
             message = "the table can only be read. Copy it to a folder that you may write to"
             raise PermissionError(errno.EACCES, message, self.path)

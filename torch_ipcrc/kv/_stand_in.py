@@ -1,7 +1,7 @@
 """A tensor that has a shape and a dtype, and whose elements are elsewhere."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +9,12 @@ from torch import Tensor
 from .._compat import _tensors
 
 S = TypeVar("S", bound="StandIn")
+
+
+def _unsupported(
+    what: object, cure: str = "Read rows with narrow() or get_weights_by_ids(), and use those."
+) -> RuntimeError:
+    return RuntimeError(f"a KVTensor's rows are on disk, so it does not support {what}. {cure}")
 
 
 class StandIn(Tensor):
@@ -32,9 +38,14 @@ class StandIn(Tensor):
         if func is torch.ops.aten.new_empty.default:
             # How async_save begins to copy a tensor.
             cure = "If this is async_save, use save: a table can't be staged in memory."
-        else:
-            cure = "Read rows with narrow() or get_weights_by_ids(), and use those."
-        raise RuntimeError(f"a KVTensor's rows are on disk, so it does not support {func}. {cure}")
+            raise _unsupported(func, cure)
+        raise _unsupported(func)
+
+    def _refuse_its_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _unsupported("access to its memory")
+
+    # These pass the dispatcher by.
+    __dlpack__ = apply_ = map_ = map2_ = _refuse_its_memory
 
     def detach(self: S) -> S:
         return self

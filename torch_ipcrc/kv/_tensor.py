@@ -2,6 +2,7 @@
 
 import errno
 import os
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
@@ -14,7 +15,7 @@ from .._compat import _tensors
 from . import _arguments, _chunks, _staging
 from ._arguments import Ids
 from ._checkpoint import Checkpointed
-from ._handle import Handle
+from ._handle import Handle, refuse_tracing
 from ._layout import cut
 from ._progress import Progress, Report
 
@@ -210,9 +211,8 @@ class KVTensor(Checkpointed):
         self.close()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        with self._handle.call() as call:
-            commits = call.count_commits()
-        return _reopen, (self.path, tuple(self.shape), self.dtype, self.shards, commits)
+        stamp = self._handle.stamp()
+        return _reopen, (self.path, tuple(self.shape), self.dtype, self.shards, *stamp)
 
     def __deepcopy__(self, memo: object) -> "KVTensor":
         raise TypeError(
@@ -229,14 +229,9 @@ class KVTensor(Checkpointed):
     def _copy_table(self, other: "KVTensor") -> None:
         if (other.shape, other.dtype) != (self.shape, self.dtype):
             raise ValueError(f"{other!r} can't be copied to {self!r}: shape and dtype must agree.")
+        if other is not self:
+            _warn_if_changed(other._handle)
         with other._handle.call() as source:
-            if other is not self and other._handle.pickled_at not in (None, source.count_commits()):
-                warnings.warn(
-                    f"the table in {other.path} has been written since this state dict was saved, "
-                    "and keeps those writes: torch.save stores only a table's path. To go back to "
-                    "earlier rows, save them with torch.distributed.checkpoint.",
-                    stacklevel=3,
-                )
             if other._handle.folder.identity == self._handle.folder.identity:
                 return
             layout, rows = other._handle.layout, range(len(self))
@@ -251,6 +246,7 @@ class KVTensor(Checkpointed):
         return out
 
     def _empty_rows(self, shape: Sequence[int], device: Device) -> Tensor:
+        refuse_tracing()
         layout = self._handle.layout
         return torch.empty((*shape, layout.width), dtype=layout.dtype, device=device)
 
@@ -263,8 +259,20 @@ def _added(rows: Tensor, places: Tensor, values: Tensor, alpha: float) -> Tensor
     return rows.index_add_(0, places.int(), values, alpha=alpha)
 
 
+def _warn_if_changed(handle: Handle) -> None:
+    if not (saved := handle.pickled_at) or saved == handle.stamp()[: len(saved)]:
+        return
+    handle.pickled_at = None
+    warnings.warn(
+        f"the table in {handle.path} has been written since this state dict was saved, or its "
+        "folder has been replaced. It keeps the rows that it has now: torch.save stores only a "
+        "table's path. To go back to earlier rows, save them with torch.distributed.checkpoint.",
+        stacklevel=4,
+    )
+
+
 def _reopen(
-    path: str, shape: Sequence[int], dtype: torch.dtype, shards: int, commits: int | None = None
+    path: str, shape: Sequence[int], dtype: torch.dtype, shards: int, *stamp: int
 ) -> KVTensor:
     """Never creates: where the folder is missing, a new table would read as zeros, silently.
 
@@ -279,7 +287,12 @@ def _reopen(
         )
         raise FileNotFoundError(errno.ENOENT, message, path) from None
     _arguments.check_agreement(path, table._handle.layout, shape, dtype, shards)
-    table._handle.pickled_at = commits
+    table._handle.pickled_at = stamp
+    # A pickle for a worker means the living table. What torch.load returns is taken for the saved
+    # rows, and may never be copied from, as with load_state_dict(assign=True).
+    callers = (frame.f_globals for frame, _ in traceback.walk_stack(None))
+    if any(names is vars(torch.serialization) for names in callers):
+        _warn_if_changed(table._handle)
     return table
 
 
