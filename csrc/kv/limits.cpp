@@ -58,7 +58,7 @@ size_t affordable_threads() {
   const size_t addresses = address_limit(), data = limit_on(RLIMIT_DATA);
   if (addresses == SIZE_MAX && data == SIZE_MAX) return SIZE_MAX;
   const auto fit = [](size_t limit, size_t used, size_t arena) {
-    return (limit - std::min(limit, used)) / 2 / (stack_size() + arena);
+    return (limit - std::min(limit, used)) / 4 / (stack_size() + arena);
   };
   const InUse used = in_use();
   return std::min(fit(addresses, used.addresses, kArenaAddresses),

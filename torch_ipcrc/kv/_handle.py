@@ -27,8 +27,8 @@ def refuse_tracing() -> None:
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     if torch.jit.is_tracing() or (proxies and proxies.get_proxy_mode()):
         raise RuntimeError(
-            "a KVTensor can't be traced, as by make_fx, torch.export or torch.jit.trace. Look the "
-            "rows up outside, and pass them in."
+            "a KVTensor can't be traced, as by make_fx or torch.jit.trace. Look the rows up "
+            "outside, and pass them in."
         )
 
 
