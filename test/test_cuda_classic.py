@@ -103,6 +103,26 @@ def test_the_environment_can_say_so(before, environment, ours_too):
     run_python(f"import torch\nfrom peers import *\n{PREAMBLE}\n{before}\n{checks}", **environment)
 
 
+@pytest.mark.parametrize("limit", [20, 64])
+def test_a_limit_on_splitting_reserves_what_it_does_on_stock(limit):
+    source = """
+        import random, torch
+        {}
+        sizes, live = random.Random(0), []
+        for _ in range(200):
+            if len(live) > 4:
+                del live[sizes.randrange(len(live))]
+            nbytes = sizes.choice([2, 4, 15, 30, 70, 80, 100, 200]) * 2**20
+            live.append(torch.empty(nbytes, dtype=torch.uint8, device="cuda"))
+            print(torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
+        """
+    settings = {"PYTORCH_ALLOC_CONF": f"expandable_segments:False,max_split_size_mb:{limit}"}
+    stock, ours = (
+        run_python(source.format(line), **settings) for line in ("", "import torch_ipcrc")
+    )
+    assert ours.stdout == stock.stdout
+
+
 def test_the_environment_at_the_start_of_cuda_counts_unless_a_call_has_said_otherwise():
     for at_import, before, expected in [
         (True, "os.environ[name] = 'expandable_segments:False'", True),

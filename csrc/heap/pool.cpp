@@ -16,7 +16,22 @@ size_t free_size(const Block* block) {
   return is(block, Block::State::kFree) ? block->size : 0;
 }
 
+// Relaxed: a pointer to a function publishes no data.
+std::atomic<Pool::SplitLimit (*)()> split_limit_source = nullptr;
+
+Pool::SplitLimit split_limit() {
+  const auto source = split_limit_source.load(std::memory_order_relaxed);
+  return source ? source() : Pool::SplitLimit();
+}
+
+// How many free blocks of one list are compared for the best fit.
+constexpr size_t kLargeCandidates = 1024, kSmallCandidates = 16;
+
 }  // namespace
+
+void Pool::set_split_limit_source(SplitLimit (*source)()) {
+  split_limit_source.store(source, std::memory_order_relaxed);
+}
 
 [[gnu::flatten]] Block* Pool::carve(Block* free, size_t size) {
   if (free == nullptr) return nullptr;
@@ -34,8 +49,18 @@ size_t free_size(const Block* block) {
 // to which programs are tuned: the best fit, and no small remainder of a large block.
 [[gnu::noinline]] Block* Pool::take_classic(size_t size) {
   const bool large = size_class_ == SizeClass::kLarge;
-  Block* free = free_.find_best(size, large ? 1024 : 16);
-  return carve(free, large && free && free->size - size <= kMiB ? free->size : size);
+  Block* free = free_.find_best(size, large ? kLargeCandidates : kSmallCandidates);
+  const bool whole = large && free && (free->size - size <= kMiB || size >= split_limit().size);
+  return carve(free, whole ? free->size : size);
+}
+
+[[gnu::noinline]] bool Pool::spares_best_fit(size_t size) const {
+  if (!spec_.traits.classic || size_class_ != SizeClass::kLarge) return false;
+  const SplitLimit limit = split_limit();
+  if (limit.size == SIZE_MAX) return false;
+  const Block* best = free_.find_best(size, kLargeCandidates);
+  const size_t fit = best ? best->size : fit_for(size);
+  return fit >= (size < limit.size ? limit.size : size + limit.most_wasted);
 }
 
 size_t Pool::fit_for(size_t size) const {

@@ -38,6 +38,13 @@ class Pool {
     bool moved = false;
   };
 
+  // Keeps a small block of classic memory from pinning a huge segment. A free block of `size` or
+  // more serves only such a request, whole, and only if less than `most_wasted` is left over.
+  struct SplitLimit {
+    size_t size = SIZE_MAX, most_wasted = 0;
+  };
+  static void set_split_limit_source(SplitLimit (*source)());
+
   Pool(StreamPools& parent, const PoolSpec& spec, SizeClass size_class)
       : parent_(parent), spec_(spec), size_class_(size_class) {}
   Pool(const Pool&) = delete;
@@ -65,7 +72,7 @@ class Pool {
   // splits nothing.
   Block* take(size_t size) {
     if (spec_.traits.classic) [[unlikely]] {
-      return take_classic(size);
+      return spares_best_fit(size) ? nullptr : take_classic(size);
     }
     return carve(free_.find(size), size);
   }
@@ -73,6 +80,8 @@ class Pool {
     Block* block = spec_.traits.classic ? take_classic(size) : nullptr;
     return block ? block : carve(free_.find_thoroughly(size), size);
   }
+  // Whether the split limit has a classic pool grow, though it has a block for `size`.
+  bool spares_best_fit(size_t size) const;
   Block* take_registrable(size_t size);
   Block* take_at(Range range);
   // Frees a block and merges it with its free neighbours.

@@ -105,8 +105,8 @@ Address StreamPools::allocate_slowly(const Request& request, Effort effort) {
   const auto take = [&] {
     return registrable ? pool.take_registrable(size) : pool.take_thoroughly(size);
   };
-  const bool too_large =
-      request.largest_split != SIZE_MAX && pool.fit_for(size) > request.largest_split;
+  const bool too_large = pool.spares_best_fit(size) || (request.largest_split != SIZE_MAX &&
+                                                        pool.fit_for(size) > request.largest_split);
   Block* block = too_large ? nullptr : take();
   if (block == nullptr && effort >= Effort::kGrow) {
     const bool grown = registrable || pool.traits().fixed

@@ -1,5 +1,6 @@
 #include "torch/allocator/allocator.h"
 
+#include <c10/core/AllocatorConfig.h>
 #include <c10/util/env.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
@@ -86,6 +87,10 @@ class CudaAllocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPlug
     // A stream can be made before CUDA has started the allocator.
     watch_stream_calls(configured_companions.polls_streams);
     follow_expandable_segments([](bool value) { CurrentRegion::set_default_classic(!value); });
+    Pool::set_split_limit_source([] {
+      using Settings = c10::CachingAllocator::AcceleratorAllocatorConfig;
+      return Pool::SplitLimit{Settings::max_split_size(), Settings::max_non_split_rounding_size()};
+    });
   }
 
   std::string name() override { return "ipcrc"; }
