@@ -227,6 +227,44 @@ def test_its_weights_can_be_sent(engine, spawn):
     engine.peer.run("del weights")
 
 
+def test_a_wake_does_not_undo_what_a_trainer_wrote_to_a_kept_tensor(engine, spawn):
+    engine.peer.run("parameter, table = pooled('weights', 1), pooled('weights', 2)")
+    trainer = spawn()
+    trainer.run("t = ipcrc.receive(ticket)", ticket=engine.peer.get("bytes(ipcrc.share(table))"))
+    engine.peer.run("allocator.sleep('weights', {parameter.data_ptr()})")
+    trainer.run("t.fill_(7); finish('cuda')")
+    engine("allocator.wake_up(); assert holds(table, 7)")
+    trainer.exit()
+    engine.peer.run("del parameter, table; ipcrc.collect()")
+
+
+def test_a_wake_frees_what_vllms_own_would(engine):
+    engine.needs("'empty_cache' in inspect.getsource(allocator._stock.wake_up)", "such a wake")
+    engine(
+        """
+        before = torch.cuda.memory_reserved()
+        filled(1, "cuda", 64 * MIB)
+        allocator.wake_up(["kv_cache"])
+        assert torch.cuda.memory_reserved() <= before
+        """
+    )
+
+
+def test_sleep_mode_with_no_setting_for_its_allocator_reserves_the_cache_once(sketch):
+    sketch(
+        """
+        from torch_ipcrc.integrations.vllm import _kv_cache_memory
+        Record = types.SimpleNamespace
+        cache = Record(kv_cache_tensors=[Record(size=64 * MIB, shared_by=[])])
+        before = torch.cuda.memory_reserved()
+        with _kv_cache_memory(Record(model_config=Record(enable_sleep_mode=True)), cache):
+            with allocator.use_memory_pool("kv_cache"):
+                layer = filled(1, "cuda", 64 * MIB)
+                assert torch.cuda.memory_reserved() - before == 64 * MIB
+        """
+    )
+
+
 @pytest.mark.standin
 def test_a_wake_without_room_can_be_tried_again(engine):
     engine(

@@ -21,7 +21,7 @@ SKETCH = {
             def use_memory_pool(self, tag=None): raise NotImplementedError
             def sleep(self, offload_tags=None, discardable=()): raise NotImplementedError
             def discard(self, tags): raise NotImplementedError
-            def wake_up(self, tags=None): raise NotImplementedError
+            def wake_up(self, tags=None): __import__("torch").cuda.empty_cache()
             def cudagraph_pool(self): raise NotImplementedError
             def get_current_usage(self): return 0
         """,

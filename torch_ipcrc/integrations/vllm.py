@@ -19,6 +19,7 @@ import torch
 
 import _torch_ipcrc_entry as entry
 
+from .. import _native
 from .._install import is_installed
 from .._settings import settings
 from .._sleep import region, regions, sleep, wake
@@ -189,13 +190,19 @@ def _kv_cache_memory(config: Any, cache: Any) -> Iterator[None]:
             stack.enter_context(for_connector)
             if isinstance(allocator, RegionAllocator):
                 stack.enter_context(allocator.leaving_to_vllm("kv_cache"))
-        elif not getattr(config.model_config, "enable_cumem_allocator", False):
+        elif not _has_sleep_allocator(config.model_config):
             stack.enter_context(_not_as_a_load())
             _grow_at_once(cache)
         elif isinstance(allocator, RegionAllocator) and _can_sleep():
             with region(PREFIX + "kv_cache"):
                 _grow_at_once(cache)
         yield
+
+
+def _has_sleep_allocator(model_config: Any) -> bool:
+    """Before 0.22 it has no setting of its own."""
+    in_sleep_mode = getattr(model_config, "enable_sleep_mode", False)
+    return bool(getattr(model_config, "enable_cumem_allocator", in_sleep_mode))
 
 
 @contextlib.contextmanager
@@ -308,6 +315,10 @@ class RegionAllocator:
             self._stock.discard(tags)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
+        # Newer versions first free what an update has left, for a KV cache that they map later.
+        # With no memory of its own, that is all that this call does.
+        if not (stock_has_memory := self._stock.get_current_usage()):
+            self._stock.wake_up(tags)
         always = set() if self._deferrable is None else self._tags - set(self._deferrable)
         chosen = {tag for tag in self._tags if tags is None or tag in tags} | always
         if names := [PREFIX + tag for tag in chosen]:
@@ -318,7 +329,7 @@ class RegionAllocator:
                 wake(*names)
         if "weights" in chosen:
             self._weights.restore()
-        if self._stock.get_current_usage():
+        if stock_has_memory:
             self._stock.wake_up(tags)
 
     def get_current_usage(self) -> int:
@@ -389,12 +400,15 @@ class _WeightBlocks:
         blocks = self._loaded & _awake_blocks()
         records = [one for one in regions() if one.tag == name]
         has_others = sum(one.nbytes for one in records) > sum(block.size for block in blocks)
-        if has_others or any(one.asleep for one in records):
+        kept = [one for one in blocks if one.address not in discardable]
+        # Restoring a private copy would undo what another process has written meanwhile.
+        is_shared = any(_native.was_sent(one.address) for one in kept)
+        if has_others or is_shared or any(one.asleep for one in records):
             sleep(name, keep=True)
             return
         for device in {block.device for block in blocks}:
             torch.cuda.synchronize(device)
-        copies = {one: one.as_tensor().cpu() for one in blocks if one.address not in discardable}
+        copies = {one: one.as_tensor().cpu() for one in kept}
         sleep(name, keep=False)
         self._copies = copies
         # These may change before the wake.

@@ -132,6 +132,14 @@ void bind_memory(py::module_& module) {
 
 void bind_reports(py::module_& module) {
   module.def(
+      "was_sent",
+      [](Address address) {
+        const std::optional<BlockView> block = Heap::view(address);
+        return block && block->slot != kNoSlot;
+      },
+      WithoutGil());
+
+  module.def(
       "ref_count",
       [](const c10::Storage& storage, double timeout) {
         return find_node() ? node().references(bytes_of(storage).start, from_seconds(timeout)) : 1;
