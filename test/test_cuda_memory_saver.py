@@ -264,6 +264,62 @@ def test_a_graph_and_the_programs_own_cuda_malloc_pause_with_their_tag():
     assert "torch_ipcrc:" not in stderr
 
 
+@pytest.mark.parametrize("first", ["tagged", "plain"])
+def test_graphs_of_one_pool_share_its_memory_whatever_their_tags(first):
+    run_preloaded(
+        f"""
+        from torch_memory_saver import torch_memory_saver as saver
+        where = {{"pool": torch.cuda.graph_pool_handle(), "stream": torch.cuda.Stream()}}
+        captures = [lambda g: saver.cuda_graph(g, tag="graph", **where), lambda g: torch.cuda.graph(g, **where)]
+        graphs, results = [torch.cuda.CUDAGraph() for _ in captures], []
+        for graph, capture in zip(graphs, captures[:: 1 if {first == "tagged"} else -1]):
+            with capture(graph):
+                full(0, (200 if results else 256) * MIB)
+                results.append(full(3))
+        assert torch.cuda.memory_reserved() < 300 * MIB
+        with torch.cuda.graph(kept := torch.cuda.CUDAGraph(), **where), ipcrc.region("own"):
+            own = full(4)
+        saver.pause(), saver.resume()
+        for graph in *graphs, kept:
+            graph.replay()
+        assert all(holds(result, 3) for result in results) and holds(own, 4)
+        assert [one.nbytes for one in ipcrc.regions() if one.tag == "own"] >= [4 * MIB]
+        """
+    )
+
+
+def test_a_region_of_ours_goes_on_after_a_disable_inside_it():
+    run_preloaded(
+        """
+        from torch_memory_saver import torch_memory_saver as saver
+        with saver.region("kv"), ipcrc.region("own"):
+            with saver.disable():
+                pass
+            own = full(7)
+        with saver.region("kv"):
+            with saver.disable():
+                outside = full(8)
+            cache = full(9)
+        saver.pause()
+        assert not is_mapped(cache.data_ptr()) and holds(own, 7) and holds(outside, 8)
+        """
+    )
+
+
+def test_its_variables_may_be_set_until_cuda_starts():
+    run_preloaded(
+        """
+        os.environ.update(TMS_INIT_ENABLE="1", TMS_INIT_ENABLE_CPU_BACKUP="1")
+        from torch_memory_saver import torch_memory_saver as saver
+        weights = full(1)
+        saver.pause()
+        assert not is_mapped(weights.data_ptr())
+        saver.resume()
+        assert holds(weights, 1)
+        """
+    )
+
+
 def test_the_whole_process_is_a_region_but_for_what_it_exempts():
     run_preloaded(
         """

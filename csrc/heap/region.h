@@ -1,6 +1,7 @@
 // A region is the pools, on every stream and in every graph, that sleep together.
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "memory/extent.h"
@@ -12,6 +13,9 @@ struct Region {
   const char* tag;
   // Its own memory is classic, where the device has that kind, and never sleeps.
   bool classic = false;
+  // Its part of a graph's pool is one with the default region's, and with those of its like: any of
+  // them takes a free block of another before it grows. Relaxed: it orders nothing.
+  mutable std::atomic<bool> shares_graph_pools = false;
 };
 
 inline constexpr Region kDefaultRegion{"default"};

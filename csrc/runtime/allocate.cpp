@@ -17,6 +17,25 @@ Address borrow(Heap& heap, Request request, const std::vector<PoolSpec>& lenders
   return 0;
 }
 
+Address borrow_from_other_regions(Heap& heap, Request request) {
+  const auto shares = [](const Region& region) {
+    return &region == &kDefaultRegion || region.shares_graph_pools.load(std::memory_order_relaxed);
+  };
+  if (!request.pool.traits.captured || !shares(*request.region)) return 0;
+  std::vector<const Region*> regions{request.region};
+  for (const StreamPools* pools : heap.all_streams()) {
+    const Region& region = pools->region();
+    if (pools->stream().handle == request.stream && &region != request.region && shares(region))
+      regions.push_back(&region);
+  }
+  if (regions.size() == 1) return 0;
+  for (const Region* region : regions) {
+    request.region = region;
+    if (const Address address = heap.search(request)) return address;
+  }
+  return 0;
+}
+
 Address borrow_from_stock(Runtime& runtime, Heap& heap, const Request& request) {
   StockAllocator* stock = runtime.platform().stock_allocator();
   if (stock == nullptr || request.pool.id != kDefaultPool) return 0;
@@ -56,6 +75,7 @@ Address allocate_slowly(Runtime& runtime, Heap& heap, const Request& request) {
   }
 
   if (const Address address = heap.transfer(request)) return address;
+  if (const Address address = borrow_from_other_regions(heap, request)) return address;
   reclaim_before_growing(runtime, heap);
   if (const Address address = heap.grow(request)) return address;
   if (const Address address = borrow(heap, request, heap.private_pools().lenders())) return address;

@@ -21,6 +21,7 @@ import torch
 from _torch_ipcrc_entry import say
 
 from .. import _native, _sleep, cublas
+from .._compat._cuda_start import when_cuda_starts
 from .._saver_import import SAVER, saver_is_preloaded
 from .._settings import settings
 
@@ -44,20 +45,14 @@ _retained = False
 
 def take_over(entrypoint: ModuleType) -> None:
     """Changes nothing if the real package must do all the work."""
-    global _whole_process
-    for name, variable in _VARIABLES.items():
-        _initial[name] = os.environ.get(variable) in ("1", "true", "TRUE", "yes", "YES")
-    is_whole = _initial["interesting_region"] and saver_is_preloaded()
-    if obstacle := _obstacle(entrypoint, is_whole):
+    _read_variables()
+    if obstacle := _obstacle(entrypoint):
         say(f"{SAVER} keeps its own regions, because {obstacle}.")
         return
     _native.accept_memory_saver_hook()
     if not _native.is_installed():
         return
-    if is_whole:
-        _whole_process = SAVER, _initial["enable_cpu_backup"]
-        with _region(_whole_process):
-            _native.extend_region_to_process()
+    when_cuda_starts(_start)
 
     initialize = entrypoint.TorchMemorySaver._ensure_initialized
 
@@ -72,10 +67,30 @@ def take_over(entrypoint: ModuleType) -> None:
         _adopt(implementation)
 
 
-def _obstacle(entrypoint: ModuleType, is_whole: bool) -> str | None:
+def _read_variables() -> None:
+    for name, variable in _VARIABLES.items():
+        _initial[name] = os.environ.get(variable) in ("1", "true", "TRUE", "yes", "YES")
+
+
+def _is_whole() -> bool:
+    return bool(_initial["interesting_region"]) and saver_is_preloaded()
+
+
+def _start() -> None:
+    """The library reads its variables at the first allocation, so a script may set them late."""
+    global _whole_process
+    _read_variables()
+    if _is_whole():
+        _whole_process = SAVER, _initial["enable_cpu_backup"] or _initial["enable_disk_backup"]
+        with _region(_whole_process):
+            _native.share_graph_pools_of_region()
+            _native.extend_region_to_process()
+
+
+def _obstacle(entrypoint: ModuleType) -> str | None:
     if not _is_known(entrypoint):
         return "its interface is not that of 0.0.9 or 0.0.10"
-    if is_whole and _initial["enable_disk_backup"]:
+    if _is_whole() and _initial["enable_disk_backup"]:
         return "TMS_INIT_ENABLE_DISK_BACKUP asks for a backup on disk, which ours don't have"
     if settings().fixed_segments:
         return "fixed segments may be registered with NCCL, and ours then stay awake"
@@ -121,6 +136,7 @@ def _adopt(implementation: Any) -> None:
     wrap(library, "tms_resume", _resume, library)
     wrap(library, "set_memory_margin_bytes", _set_margin)
     wrap(implementation, "get_cpu_backup", _get_cpu_backup)
+    wrap(implementation, "cuda_graph", _capturing)
     wrap(implementation, "region", _inside, implementation._with_region_config, preload_mode)
     if preload_mode:
         # The package counts on a plain MemPool to call cudaMalloc, which ours don't.
@@ -142,7 +158,10 @@ class _Thread(threading.local):
         if not (preload_mode or self.is_real):
             return _whole_process
         if not config["interesting_region"]:
-            return (_sleep.DEFAULT_TAG, True) if _whole_process else None
+            # In disable(), a region is covered and not left. Entering it again would put it above
+            # those that the program has entered since.
+            is_covered = _whole_process or (self.is_real and self.entered)
+            return (_sleep.DEFAULT_TAG, True) if is_covered else None
         keep = config["enable_cpu_backup"] or config["enable_disk_backup"]
         return _tag_for(config["current_tag"]), bool(keep)
 
@@ -204,6 +223,14 @@ def _inside(
     finally:
         _thread.is_real.pop()
         _thread.follow(preload_mode)
+
+
+@contextlib.contextmanager
+def _capturing(real: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[None]:
+    """With the real package, the graphs of one pool reuse its memory whatever their tags."""
+    with real(*arguments, **options):
+        _native.share_graph_pools_of_region()
+        yield
 
 
 def _chosen(tag: bytes | None) -> dict[str, bool]:

@@ -57,6 +57,9 @@ std::optional<c10::Storage> retained_backup(const c10::Storage& storage) {
 void bind_memory_saver(py::module_& module) {
   module.def("accept_memory_saver_hook", &accept_memory_saver_hook);
   module.def("mark_region_as_savers", &CurrentRegion::mark_as_savers);
+  module.def("share_graph_pools_of_region", [] {
+    CurrentRegion::get().shares_graph_pools.store(true, std::memory_order_relaxed);
+  });
   module.def("extend_region_to_process",
              [] { CurrentRegion::enter_with_whole_process(CurrentRegion::get()); });
   module.def("set_saver_margin", [](size_t bytes) {
