@@ -264,27 +264,68 @@ def test_a_graph_and_the_programs_own_cuda_malloc_pause_with_their_tag():
     assert "torch_ipcrc:" not in stderr
 
 
-@pytest.mark.parametrize("first", ["tagged", "plain"])
-def test_graphs_of_one_pool_share_its_memory_whatever_their_tags(first):
+ONE_POOL = """
+    from torch_memory_saver import torch_memory_saver as saver
+    where = {"pool": torch.cuda.graph_pool_handle(), "stream": torch.cuda.Stream()}
+    graphs = []
+
+    def capture(tag=None, **options):
+        graphs.append(torch.cuda.CUDAGraph())
+        if tag is None:
+            return torch.cuda.graph(graphs[-1], **where)
+        return saver.cuda_graph(graphs[-1], tag=tag, **where, **options)
+    """
+
+
+@pytest.mark.parametrize(("first", "second", "is_full"), [(None, "a", False), ("a", None, True)])
+def test_a_graph_reuses_what_its_pool_has_under_another_tag(first, second, is_full):
+    source = f"""
+    if {is_full}:
+        torch.cuda.set_per_process_memory_fraction(300 * MIB / torch.cuda.mem_get_info()[1])
+    with capture({first!r}):
+        full(0, 256 * MIB)
+    with capture({second!r}):
+        result = full(3, 200 * MIB)
+    assert torch.cuda.memory_reserved() < 300 * MIB
+    saver.pause(), saver.resume(), graphs[-1].replay()
+    assert holds(result, 3)
+    """
+    run_preloaded(ONE_POOL + source)
+
+
+def test_while_there_is_room_no_graph_is_paused_with_another_tag():
+    source = """
+    with capture("lost"):
+        full(0, 16 * MIB), full(0, 16 * MIB)
+    with capture("kept", enable_cpu_backup=True):
+        kept = full(7, 24 * MIB)
+    with capture():
+        plain = full(8, 24 * MIB)
+    with capture("lost"), ipcrc.region("own"):
+        set_interesting = saver._impl._binary_wrapper.cdll.tms_set_interesting_region
+        set_interesting(False), set_interesting(True)
+        own = full(9)
+    [graph.replay() for graph in graphs], saver.pause()
+    assert holds(plain, 8) and holds(own, 9)
+    saver.resume()
+    assert holds(kept, 7)
+    """
+    run_preloaded(ONE_POOL + source)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_cuda_may_start_outside_the_region_of_the_whole_process(late):
     run_preloaded(
-        f"""
-        from torch_memory_saver import torch_memory_saver as saver
-        where = {{"pool": torch.cuda.graph_pool_handle(), "stream": torch.cuda.Stream()}}
-        captures = [lambda g: saver.cuda_graph(g, tag="graph", **where), lambda g: torch.cuda.graph(g, **where)]
-        graphs, results = [torch.cuda.CUDAGraph() for _ in captures], []
-        for graph, capture in zip(graphs, captures[:: 1 if {first == "tagged"} else -1]):
-            with capture(graph):
-                full(0, (200 if results else 256) * MIB)
-                results.append(full(3))
-        assert torch.cuda.memory_reserved() < 300 * MIB
-        with torch.cuda.graph(kept := torch.cuda.CUDAGraph(), **where), ipcrc.region("own"):
-            own = full(4)
-        saver.pause(), saver.resume()
-        for graph in *graphs, kept:
-            graph.replay()
-        assert all(holds(result, 3) for result in results) and holds(own, 4)
-        assert [one.nbytes for one in ipcrc.regions() if one.tag == "own"] >= [4 * MIB]
         """
+        os.environ["TMS_INIT_ENABLE"] = "1"
+        from torch_memory_saver import torch_memory_saver as saver
+        with saver.disable():
+            outside = full(7)
+            saver.pause()
+            assert is_mapped(outside.data_ptr()) and holds(outside, 7)
+            del outside
+        """,
+        TMS_INIT_ENABLE="0" if late else "1",
     )
 
 

@@ -13,8 +13,8 @@ struct Region {
   const char* tag;
   // Its own memory is classic, where the device has that kind, and never sleeps.
   bool classic = false;
-  // Its part of a graph's pool is one with the default region's, and with those of its like: any of
-  // them takes a free block of another before it grows. Relaxed: it orders nothing.
+  // Its part of a graph's pool and the default region's, and those of its like, can lend each other
+  // free blocks: see runtime/allocate.cpp. Relaxed: it orders nothing.
   mutable std::atomic<bool> shares_graph_pools = false;
 };
 

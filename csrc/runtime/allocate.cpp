@@ -17,7 +17,9 @@ Address borrow(Heap& heap, Request request, const std::vector<PoolSpec>& lenders
   return 0;
 }
 
-Address borrow_from_other_regions(Heap& heap, Request request) {
+// A block of the default region outlasts every pause. One of any other would sleep, and may be
+// lost, with a tag that the graph did not ask for. So those are lent only `in_need`.
+Address borrow_from_other_regions(Heap& heap, Request request, bool in_need) {
   const auto shares = [](const Region& region) {
     return &region == &kDefaultRegion || region.shares_graph_pools.load(std::memory_order_relaxed);
   };
@@ -25,7 +27,8 @@ Address borrow_from_other_regions(Heap& heap, Request request) {
   std::vector<const Region*> regions{request.region};
   for (const StreamPools* pools : heap.all_streams()) {
     const Region& region = pools->region();
-    if (pools->stream().handle == request.stream && &region != request.region && shares(region))
+    const bool lends = in_need ? shares(region) : &region == &kDefaultRegion;
+    if (lends && pools->stream().handle == request.stream && &region != request.region)
       regions.push_back(&region);
   }
   if (regions.size() == 1) return 0;
@@ -75,7 +78,8 @@ Address allocate_slowly(Runtime& runtime, Heap& heap, const Request& request) {
   }
 
   if (const Address address = heap.transfer(request)) return address;
-  if (const Address address = borrow_from_other_regions(heap, request)) return address;
+  if (const Address address = borrow_from_other_regions(heap, request, /*in_need=*/false))
+    return address;
   reclaim_before_growing(runtime, heap);
   if (const Address address = heap.grow(request)) return address;
   if (const Address address = borrow(heap, request, heap.private_pools().lenders())) return address;
@@ -83,6 +87,8 @@ Address allocate_slowly(Runtime& runtime, Heap& heap, const Request& request) {
   heap.statistics().count(&Readings::retries);
   reclaim_before_failing(runtime, heap);
   if (const Address address = heap.grow(request)) return address;
+  if (const Address address = borrow_from_other_regions(heap, request, /*in_need=*/true))
+    return address;
   // The stock allocator gives a foreign graph's temporaries to later tensors of its stream, so a
   // program that fits there counts on that.
   if (const Address address = borrow(heap, request, {{kForeignGraphs, {}}})) return address;

@@ -52,7 +52,8 @@ def take_over(entrypoint: ModuleType) -> None:
     _native.accept_memory_saver_hook()
     if not _native.is_installed():
         return
-    when_cuda_starts(_start)
+    _extend_to_process()
+    when_cuda_starts(_read_variables_again)
 
     initialize = entrypoint.TorchMemorySaver._ensure_initialized
 
@@ -69,17 +70,23 @@ def take_over(entrypoint: ModuleType) -> None:
 
 def _read_variables() -> None:
     for name, variable in _VARIABLES.items():
-        _initial[name] = os.environ.get(variable) in ("1", "true", "TRUE", "yes", "YES")
+        is_set = os.environ.get(variable) in ("1", "true", "TRUE", "yes", "YES")
+        _initial[name] = is_set or _initial.get(name, False)
 
 
 def _is_whole() -> bool:
     return bool(_initial["interesting_region"]) and saver_is_preloaded()
 
 
-def _start() -> None:
-    """The library reads its variables at the first allocation, so a script may set them late."""
-    global _whole_process
+@functools.cache
+def _read_variables_again() -> None:
+    """The library reads them at its first call or allocation, so a script may set them late."""
     _read_variables()
+    _extend_to_process()
+
+
+def _extend_to_process() -> None:
+    global _whole_process
     if _is_whole():
         _whole_process = SAVER, _initial["enable_cpu_backup"] or _initial["enable_disk_backup"]
         with _region(_whole_process):
@@ -123,6 +130,7 @@ def _is_known(entrypoint: ModuleType) -> bool:
 def _adopt(implementation: Any) -> None:
     if "region" in vars(implementation):
         return
+    _read_variables_again()
     library = implementation._binary_wrapper.cdll
     preload_mode = implementation._hook_mode == "preload"
 
@@ -148,7 +156,7 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.config: dict[str, Any] = {}
-        # For each region() that the thread is inside, whether the real package serves it.
+        # For each region() or cuda_graph() that it is inside, whether the real package serves it.
         self.is_real: list[bool] = []
         self.entered: dict[_Target, contextlib.AbstractContextManager[None]] = {}
 
@@ -216,10 +224,15 @@ def _inside(
     asked_for = {name for name, value in options.items() if value}
     # An enclosing region of the real package's still leads this thread's tensors to its pool.
     is_real = any(_thread.is_real) or not asked_for <= _OPTIONS_THAT_WE_OFFER
+    with _scope(is_real, preload_mode), (real if is_real else configure)(**options):
+        yield
+
+
+@contextlib.contextmanager
+def _scope(is_real: bool, preload_mode: bool) -> Iterator[None]:
     _thread.is_real.append(is_real)
     try:
-        with (real if is_real else configure)(**options):
-            yield
+        yield
     finally:
         _thread.is_real.pop()
         _thread.follow(preload_mode)
@@ -228,7 +241,7 @@ def _inside(
 @contextlib.contextmanager
 def _capturing(real: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[None]:
     """With the real package, the graphs of one pool reuse its memory whatever their tags."""
-    with real(*arguments, **options):
+    with _scope(is_real=False, preload_mode=True), real(*arguments, **options):
         _native.share_graph_pools_of_region()
         yield
 
