@@ -138,6 +138,18 @@ def test_a_tracer_is_refused(table):
         torch.jit.trace(lambda i: table[i], ids)
 
 
+def test_another_threads_export_does_not_count_as_tracing(table):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as pool:
+                looked_up.append(pool.submit(lambda: table[[1]].tolist()).result())
+            return x + 1
+
+    looked_up = []
+    torch.export.export(Model(), (torch.ones(1),), strict=False)
+    assert looked_up == [table[[1]].tolist()]
+
+
 def test_calls_that_want_a_tables_memory_are_refused(table):
     for call in lambda: torch.from_dlpack(table), lambda: table.apply_(abs):
         with pytest.raises(RuntimeError, match="rows are on disk"):

@@ -40,6 +40,7 @@ def test_ctrl_c_that_also_ends_the_readers_leaves_no_write_incomplete(member):
                     kept_out.set()
             while not kept_out.is_set():
                 (probe := threading.Thread(target=is_kept_out)).start(), probe.join()
+            time.sleep(0.05)
             os.kill(os.getpid(), signal.SIGINT)
 
         for _ in range(5):
@@ -54,9 +55,11 @@ def test_ctrl_c_that_also_ends_the_readers_leaves_no_write_incomplete(member):
     )
 
 
-def test_a_handlers_read_waits_for_the_writer_that_its_thread_waits_for(member):
+def test_a_handlers_read_waits_for_the_writer_that_its_thread_waits_for(member, tmp_path):
     member.run(
         """
+        os.dup2(os.open(stderr, os.O_WRONLY | os.O_CREAT), 2)
+
         def handler(*_):
             handling.set()
             with policy.reading() as version:
@@ -68,8 +71,10 @@ def test_a_handlers_read_waits_for_the_writer_that_its_thread_waits_for(member):
         signal.setitimer(signal.ITIMER_REAL, 0.05)
         with policy.reading() as version:
             assert seen == [version] == [1]
-        """
+        """,
+        stderr=tmp_path / "stderr",
     )
+    assert (tmp_path / "stderr").read_text() == ""
 
 
 def test_no_turn_outlasts_the_block_that_ctrl_c_ends(member):

@@ -168,6 +168,12 @@ def test_a_write_makes_up_only_for_a_loss_that_it_has_woken_from(start):
     assert trainer.get("read()") == 2
 
 
+def test_a_reader_that_closes_it_in_its_turn_still_hears_of_a_loss(start):
+    lose = "ipcrc.sleep('weights', keep=False, device=device); ipcrc.wake(device=device)"
+    with pytest.raises(ipcrc.IncompleteUpdateError, match="lost in a sleep"):
+        start(PUBLISH + f"with policy.reading(): {lose}; policy.close()")
+
+
 def test_it_is_not_lost_in_silence_when_only_a_neighbour_is_kept(start):
     trainer, other = start(""), start("")
     trainer.run(

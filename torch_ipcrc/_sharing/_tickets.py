@@ -50,9 +50,8 @@ class Ticket:
         """Waits until every read is made or given up, and no receiver holds any of the tensors.
 
         Returns False if ``timeout`` seconds pass first. After True, the tensors of a strict ticket
-        can be overwritten: it also waits for the strict tickets in which receivers have sent them
-        on. Any other can still be opened while they live, and a late reader would get the new
-        contents.
+        can be overwritten: it also waits for the messages in which other holders have sent them on.
+        Any other can still be opened while they live, and a late reader would get the new contents.
         """
         limit = as_limit(timeout)
         # The owner gets a moment to answer, even if the caller only wants to look.

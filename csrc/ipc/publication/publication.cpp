@@ -43,6 +43,7 @@ void Publication::close() noexcept {
   all_.stop_listening(seating_.get());
   seating_->seat().is_open.store(0);
   records().event.notify_all();
+  losses_at_close_.store(losses());
   std::unique_lock lock(mutex_);
   const Contents dropped = std::move(contents_);
   const StreamSet used = std::move(used_streams_);
@@ -188,11 +189,13 @@ bool Publication::has_no_dying_writer() {
 
 void Publication::require_whole() {
   const uint64_t state = records().state.load();
+  const uint64_t while_open = losses();
+  const bool was_lost = std::max(while_open, losses_at_close_.load()) > records().losses.load();
   const char* cause =
       state % 2 != 0 ? "its writer has died, or has raised an exception, inside writing()"
       : records().lost.load() == state / 2 + 1 ? "its writer has died before its kernels were done"
-      : losses() > records().losses.load() ? "its contents were lost in a sleep, as with keep=False"
-                                           : nullptr;
+      : was_lost ? "its contents were lost in a sleep, as with keep=False"
+                 : nullptr;
   if (cause == nullptr) return;
   throw ShareError(ShareError::Kind::kIncompleteUpdate,
                    "this publication is not whole, because " + std::string(cause) +

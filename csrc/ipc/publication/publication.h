@@ -87,6 +87,8 @@ class Publication : public std::enable_shared_from_this<Publication> {
   std::vector<Driver*> gpus_;
   // Relaxed: they order nothing.
   std::atomic<bool> closed_ = false, warned_ = false;
+  // For the turns that end after the contents have gone.
+  std::atomic<uint64_t> losses_at_close_ = 0;
 
   LeafMutex mutex_;
   Contents contents_;

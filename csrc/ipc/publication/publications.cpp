@@ -108,7 +108,8 @@ bool Publications::enter(const Claim& claim) {
 bool Publications::leave(const Claim& claim) noexcept {
   std::lock_guard lock(mutex_);
   std::erase(claims_, &claim);
-  return std::ranges::any_of(claims_, [&](const Claim* one) { return one->is_beside(claim); });
+  return std::ranges::any_of(
+      claims_, [&](const Claim* one) { return one->is_beside(claim) && one->entered; });
 }
 
 void Publications::watch() {

@@ -19,8 +19,8 @@ class Publications {
     const uint64_t id;
     const bool writes;
     const std::thread::id thread = std::this_thread::get_id();
-    // Whether it excludes others. Only its thread writes this, and only that reads it in enter().
-    bool entered = false;
+    // Whether it excludes others. It may be ended on any thread.
+    std::atomic<bool> entered = false;
   };
 
   explicit Publications(Endpoint& endpoint);
@@ -39,7 +39,7 @@ class Publications {
   // Notes a claim until leave(), and returns whether its thread is reading already. Throws if that
   // would wait for itself.
   bool enter(const Claim& claim);
-  // Returns whether its thread has another claim on that publication.
+  // Returns whether its thread is still inside another turn with that publication.
   bool leave(const Claim& claim) noexcept;
 
   // Call this after making a stream wait.

@@ -9,7 +9,7 @@ namespace {
 // frameworks take a second byte of 'c' to mean cudaMalloc.
 constexpr std::string_view kMagic = "\x7fipc";
 // Covers messages, tickets, packets and the layout of ledgers and tables.
-constexpr char kProtocolVersion = 4;
+constexpr char kProtocolVersion = 5;
 
 constexpr size_t kVersionAt = kMagic.size();
 constexpr size_t kKindAt = kVersionAt + 1;
