@@ -66,7 +66,8 @@ class Node {
 
   void revoke(const Delivery& delivery, Duration timeout);
   size_t revoke_older_than(Duration age);
-  // Whether the message has no reads left, and its block no holder.
+  // Whether the message has no reads left, and its block no holder. If it is `strict`, the messages
+  // in which other holders have sent the block on must have none either.
   bool is_released(const Delivery& delivery, bool strict, Duration timeout);
   // Messages sent from here that have reads left.
   size_t unopened() { return owner_.unopened() + holder_.unopened(); }

@@ -43,7 +43,8 @@ class Ticket:
 
     def revoke(self) -> None:
         """Gives up the reads that have not been made. Tensors that are open stay valid."""
-        for delivery in _native.deliveries_in(self._data):
+        deliveries, _ = _native.deliveries_in(self._data)
+        for delivery in deliveries:
             _native.revoke(delivery, PEER_TIMEOUT)
 
     def wait_released(self, timeout: float | None = None) -> bool:
@@ -56,9 +57,9 @@ class Ticket:
         limit = as_limit(timeout)
         # The owner gets a moment to answer, even if the caller only wants to look.
         patience = min(max(limit, 0.1), PEER_TIMEOUT)
+        deliveries, strict = _native.deliveries_in(self._data)
         # The first goes first. Once that has no reads, every reader of a strict ticket holds all.
-        waiting = _native.deliveries_in(self._data)[::-1]
-        strict = _native.is_strict(self._data)
+        waiting = deliveries[::-1]
 
         def released() -> bool:
             try:

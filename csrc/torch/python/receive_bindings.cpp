@@ -196,14 +196,13 @@ py::object open_unspent_ticket(const Ticket& ticket, double timeout, const Regio
 void bind_receive(py::module_& module) {
   module.def("receive", &receive);
   module.def("describe_ticket", &describe_ticket);
-  module.def("is_strict", [](const py::bytes& data) { return decode_ticket(data).strict; });
   module.def("deliveries_in", [](const py::bytes& data) {
     py::list deliveries;
     const Ticket ticket = decode_ticket(data);
     for (const Message& message : ticket.messages) {
       deliveries.append(py::bytes(message.delivery.encode()));
     }
-    return deliveries;
+    return py::make_tuple(deliveries, ticket.strict);
   });
 }
 
