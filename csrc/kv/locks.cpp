@@ -33,7 +33,9 @@ Locks::~Locks() {
 
 bool Locks::try_lock_rows(Range rows) {
   row_bytes_ = bytes_of_rows(rows);
-  return file_->try_lock(row_bytes_, Mode::kExclusive);
+  if (ahead_.empty() && file_->try_lock(row_bytes_, Mode::kExclusive)) return true;
+  dequeued_ = std::make_shared<SharedEvent>();
+  return false;
 }
 
 void Locks::lock_rows(Range rows) {

@@ -36,13 +36,13 @@ class Locks {
   ~Locks();
 
   // Keeps other writers off these rows until this is destroyed. It is done at most once.
+  // If the first fails, this call is in the queue, and the second waits for its turn.
   bool try_lock_rows(Range rows);
   void lock_rows(Range rows);
   // The kernel has no queue: a wait for many rows lasts as long as others keep any of them locked.
-  // So a process's calls form their own. After this, lock_rows() lets `earlier` go first.
+  // So a process's calls form their own. This comes before those two, for each call in the queue
+  // that goes first.
   void queue_behind(const Locks& earlier) { ahead_.push_back(earlier.dequeued_); }
-  // Comes before lock_rows(), and before any other call queues behind this one.
-  void enqueue() { dequeued_ = std::make_shared<SharedEvent>(); }
 
   // The call's helpers may use this at the same time, each for another shard.
   Held try_lock_shard(size_t shard, Access access) const;

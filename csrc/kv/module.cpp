@@ -158,15 +158,11 @@ bool begin_call(CallObject* self) {
   });
   self->call = new Call(table.store);
   Locks& locks = self->call->locks();
-  bool is_first = true;
   for (const CallObject* other : calls_in_flight) {
     if (jumps_the_queue || other->has_rows || other->call->store().is_inherited()) continue;
-    if (!write_same_rows(*other, *self)) continue;
-    locks.queue_behind(other->call->locks());
-    is_first = false;
+    if (write_same_rows(*other, *self)) locks.queue_behind(other->call->locks());
   }
-  const bool has_rows = is_first && locks.try_lock_rows(self->rows_to_write);
-  if (!has_rows) locks.enqueue();
+  const bool has_rows = locks.try_lock_rows(self->rows_to_write);
   calls_in_flight.push_back(self);
   return has_rows;
 }
