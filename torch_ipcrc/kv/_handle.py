@@ -6,8 +6,7 @@ import sys
 import time
 import weakref
 
-import torch
-
+from .._compat import _tracers
 from ._folder import Folder
 from ._layout import Layout
 from ._library import Call, library
@@ -24,10 +23,7 @@ _writers: weakref.WeakValueDictionary[tuple[int, int], _Writer] = weakref.WeakVa
 
 def refuse_tracing() -> None:
     """A tracer sees none of a call's work, and would record a look-up as ``torch.empty``."""
-    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    mode = proxies and proxies.get_proxy_mode()
-    # The mode of torch.export may be another thread's. In its own, the fake tensors are refused.
-    if torch.jit.is_tracing() or (mode and not mode.pre_dispatch):  # type: ignore[attr-defined]
+    if _tracers.is_tracing():
         raise RuntimeError(
             "a KVTensor can't be traced, as by make_fx or torch.jit.trace. Look the rows up "
             "outside, and pass them in."
