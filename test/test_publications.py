@@ -378,7 +378,7 @@ def test_threads_publish_at_once_in_a_folder(name, tmp_path):
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda i: ipcrc.publish(f"{name} {{i}}", []).close(), range(2000)))
         """
-    assert run_python(source, check=False, TORCH_IPCRC_DIR=tmp_path).stderr == ""
+    assert run_python(source, TORCH_IPCRC_DIR=tmp_path).stderr == ""
 
 
 def test_reads_that_overlap_on_one_thread_are_reported_once(name, capfd):
