@@ -288,7 +288,7 @@ def test_a_graph_reuses_what_its_pool_has_under_another_tag(first, second, is_fu
         result = full(3, 200 * MIB)
     assert torch.cuda.memory_reserved() < 300 * MIB
     saver.pause(), saver.resume(), graphs[-1].replay()
-    assert holds(result, 3)
+    assert holds(result.cpu(), 3)
     """
     run_preloaded(ONE_POOL + source)
 
