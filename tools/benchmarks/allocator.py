@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 from .report import report
-from .side_by_side import Figures, measure, started
+from .side_by_side import Figures, keep_to_one_core, measure, started
 from .workloads import WORKLOADS, module_of, runnable
 
 STOCK = {"native": "", "expandable": "expandable_segments:True"}
@@ -95,6 +95,7 @@ def main() -> None:
         # RMM's pool never gives memory back, and the workloads need it.
         if RMM in processes:
             processes[RMM].shutdown()
+        keep_to_one_core(without_rmm)
         for workload in workloads:
             job = partial(time_workload, workload)
             for name, ours, stock in measure(without_rmm, job, options.rounds, summary):

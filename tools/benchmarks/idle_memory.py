@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import torch
 
 from .report import report
-from .side_by_side import Figures, measure, started
+from .side_by_side import Figures, keep_to_one_core, measure, started
 from .workloads import llama, runnable
 
 MIB = 2**20
@@ -96,6 +96,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="after one that is not counted")
     rounds = 1 + parser.parse_args().rounds
     with started(BASELINES) as processes:
+        keep_to_one_core(processes)
         if runnable(["streams"]):
             for name, ours, others in measure(processes, serve, rounds, summary):
                 report(name, ours, others, 0.9 if name == SERVER_MIB else 1.02)

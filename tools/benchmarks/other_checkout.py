@@ -6,7 +6,6 @@ core, and a figure is the median of the rounds.
 
 import argparse
 import contextlib
-import os
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -18,10 +17,10 @@ import torch
 
 from .allocator import compile_timer, time_allocations
 from .report import report
-from .side_by_side import OURS, check_backend, measure
+from .side_by_side import OURS, check_backend, keep_to_one_core, measure
 
 
-def start(other_checkout: Path | None, core: int) -> None:
+def start(other_checkout: Path | None) -> None:
     if other_checkout:
         sys.path.insert(0, str(other_checkout))
     import torch_ipcrc as ipcrc
@@ -29,7 +28,6 @@ def start(other_checkout: Path | None, core: int) -> None:
     with contextlib.nullcontext() if other_checkout else ipcrc.region("unused from now on"):
         torch.zeros(1, device="cuda")
     check_backend(ours=True)
-    os.sched_setaffinity(0, {core})
 
 
 def main() -> None:
@@ -44,14 +42,14 @@ def main() -> None:
 
     # The second process of the other checkout shows how far two processes differ by chance.
     checkouts = dict.fromkeys(("other", "other again"), options.folder.resolve()) | {OURS: None}
-    core = max(os.sched_getaffinity(0))
     with contextlib.ExitStack() as stack:
         processes = {
             name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
             for name in checkouts
         }
-        for begun in [processes[name].submit(start, at, core) for name, at in checkouts.items()]:
+        for begun in [processes[name].submit(start, at) for name, at in checkouts.items()]:
             begun.result()
+        keep_to_one_core(processes)
         timer = compile_timer(stack.enter_context(tempfile.TemporaryDirectory()))
         job = partial(time_allocations, timer, 1)
         for name, ours, others in measure(processes, job, options.rounds):

@@ -56,6 +56,13 @@ def started(baselines: dict[str, str]) -> Iterator[Processes]:
         yield processes
 
 
+def keep_to_one_core(processes: Processes) -> None:
+    """Cores can differ by more than the allocators do. Threads that run already stay free."""
+    core = max(os.sched_getaffinity(0))
+    for process in processes.values():
+        process.submit(os.sched_setaffinity, 0, {core}).result()
+
+
 def measure(
     processes: Processes,
     job: Callable[[], Figures],

@@ -10,11 +10,10 @@ import importlib.util
 import os
 import tempfile
 import time
-from functools import partial
 from typing import Any
 
 from .report import report
-from .side_by_side import Figures, measure, started
+from .side_by_side import Figures, keep_to_one_core, measure, started
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 32, 16, 64
 ENVIRONMENT = {
@@ -88,9 +87,7 @@ def generate() -> int:
     return sum(len(answer.outputs[0].token_ids) for answer in answers)
 
 
-def time_a_round(core: int) -> Figures:
-    # Cores differ by more than the allocators do. Threads that the engine has started stay free.
-    os.sched_setaffinity(0, {core})
+def time_a_round() -> Figures:
     began = time.perf_counter()
     return {"tokens a second from vLLM": generate() / (time.perf_counter() - began)}
 
@@ -112,8 +109,8 @@ def main() -> None:
         write_model(model)
         for start in [process.submit(start_engine, model) for process in processes.values()]:
             start.result()
-        job = partial(time_a_round, max(os.sched_getaffinity(0)))
-        for name, ours, stock in measure(processes, job, options.rounds):
+        keep_to_one_core(processes)
+        for name, ours, stock in measure(processes, time_a_round, options.rounds):
             report(name, ours, stock, 0.98, higher_is_better=True)
 
 
