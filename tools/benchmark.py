@@ -1,7 +1,7 @@
 """Runs every benchmark that this machine can, and prints each figure beside its baseline.
 
-With a GPU that takes five to ten minutes. Each part is a module of tools/benchmarks/, which can be
-run by itself, with options of its own.
+With a GPU that takes about a quarter of an hour. Each part is a module of tools/benchmarks/, which
+can be run by itself, with options of its own.
 """
 
 import argparse
