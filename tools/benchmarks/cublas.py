@@ -1,6 +1,5 @@
 """Compares our cuBLAS workspaces with PyTorch's on a GPU: memory, and a small product's time."""
 
-import os
 import threading
 import time
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 import torch
 
 from .report import report
-from .side_by_side import Figures, measure, started
+from .side_by_side import Figures, keep_to_one_core, measure, started
 
 MIB = 2**20
 
@@ -42,8 +41,6 @@ def memory_of_threads(rounds: int) -> Figures:
 
 
 def time_of_a_product(stream_count: int) -> Figures:
-    # Every process uses the same core, since cores differ by more than the allocators do.
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     x = torch.randn(64, 64, device="cuda")
     streams = [torch.cuda.Stream() for _ in range(stream_count)]
 
@@ -68,6 +65,7 @@ def main() -> None:
             for name, ours, stock in measure(processes, partial(memory_of_threads, rounds), 1):
                 target, limit = (1 / 5, None) if "peak" in name else (None, 64)
                 report(name, ours, stock, target, limit=limit)
+        keep_to_one_core(processes)
         for streams in 1, 4, 32:
             for name, ours, stock in measure(processes, partial(time_of_a_product, streams), 31):
                 report(name, ours, stock, 1.02)
